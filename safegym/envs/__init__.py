@@ -1,0 +1,1 @@
+"""Gymnasium environments. Each is a ``System``, whose dynamics are written once, for a batch."""

@@ -1,0 +1,45 @@
+"""A ``System`` as a Gymnasium environment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from safegym.envs.system import make_system
+from safegym.frames import Layout
+
+
+class SystemEnv(gymnasium.Env[Any, Any]):
+    """One episode at a time. ``reset(options={"state": x})`` starts it at ``x``."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
+
+    def __init__(self, entry: str, render_mode: str | None = None, **keywords: Any) -> None:
+        self.system = make_system(entry, **keywords)
+        self.observation_space, self.action_space = self.system.observation_space, self.system.action_space
+        self.state_names = self.system.state_names
+        self.render_mode = render_mode
+        self._layout, self._action_layout = Layout.of(self.observation_space), Layout.of(self.action_space)
+        self._states = np.zeros((1, self._layout.size), self._layout.dtype)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        start = (options or {}).get("state")
+        self._states = self.system.starts(1, self.np_random) if start is None else self.system.admit(start, 1)
+        return self._observation(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        step = self.system.step(self._states, self._action_layout.from_user(action, "action"), self.np_random)
+        self._states = step.states
+        info = {key: values[0].item() for key, values in step.info.items()}
+        return self._observation(), float(step.reward[0]), bool(step.terminated[0]), False, info
+
+    def render(self) -> Any:
+        return self.system.render(self._states[0]) if self.render_mode == "rgb_array" else None
+
+    def _observation(self) -> Any:
+        return self._layout.unstack(self._states.copy())[0]

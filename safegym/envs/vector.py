@@ -1,0 +1,70 @@
+"""A ``System`` as a native Gymnasium vector environment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from safegym.envs.single import SystemEnv
+from safegym.envs.system import make_system
+from safegym.frames import Layout
+
+
+class SystemVectorEnv(VectorEnv[Any, Any, Any]):
+    """Many episodes at once. ``reset(options={"state": x})`` takes one state for all, or one each."""
+
+    metadata = {**SystemEnv.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
+
+    def __init__(
+        self,
+        entry: str,
+        num_envs: int = 1,
+        max_episode_steps: int | None = None,
+        render_mode: str | None = None,
+        **keywords: Any,
+    ) -> None:
+        self.system = make_system(entry, **keywords)
+        self.num_envs, self.max_episode_steps, self.render_mode = num_envs, max_episode_steps, render_mode
+        self.state_names = self.system.state_names
+        self.single_observation_space = self.system.observation_space
+        self.single_action_space = self.system.action_space
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self._layout = Layout.of(self.single_observation_space)
+        self._action_layout = Layout.of(self.single_action_space)
+        self._states = np.zeros((num_envs, self._layout.size), self._layout.dtype)
+        self._steps, self._ended = np.zeros(num_envs, int), np.zeros(num_envs, bool)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        start, count = (options or {}).get("state"), self.num_envs
+        fresh = (
+            self.system.starts(count, self.np_random) if start is None else self.system.admit(start, count)
+        )
+        mask = (options or {}).get("reset_mask", slice(None))
+        self._states[mask], self._steps[mask], self._ended[mask] = fresh[mask], 0, False
+        return self._layout.unflatten(self._states.copy()), {}
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        step = self.system.step(self._states, self._action_layout.flatten(actions), self.np_random)
+        live = ~self._ended
+        self._states = step.states
+        if self._ended.any():
+            self._states[self._ended] = self.system.starts(int(self._ended.sum()), self.np_random)
+        self._steps = (self._steps + 1) * live
+        terminated = step.terminated & live
+        limit = self.max_episode_steps
+        truncated = self._steps >= (limit if limit is not None and limit > 0 else np.inf)
+        self._ended = terminated | truncated
+        info = {key: np.where(live, values, values.dtype.type(0)) for key, values in step.info.items()}
+        info |= {f"_{key}": live.copy() for key in step.info}
+        observations = self._layout.unflatten(self._states.copy())
+        return observations, np.where(live, step.reward, 0.0), terminated, truncated, info
+
+    def render(self) -> Any:
+        return tuple(map(self.system.render, self._states)) if self.render_mode == "rgb_array" else None

@@ -1,0 +1,29 @@
+"""Errors that a user can cause. Each message names the cause and the remedy."""
+
+
+class SafeGymError(Exception):
+    """Base of every error that comes from the user's input."""
+
+
+class ArgumentError(SafeGymError, ValueError):
+    """An option has a value that makes no sense."""
+
+
+class SpecError(SafeGymError, ValueError):
+    """A set, a condition or a horizon is malformed, or does not fit the states."""
+
+
+class PolicyError(SafeGymError):
+    """An agent cannot be loaded, or does not fit the environment."""
+
+
+class EnvError(SafeGymError):
+    """An environment cannot be made, or cannot give independent episodes."""
+
+
+class DataError(SafeGymError, ValueError):
+    """A file, a log or a table is missing or malformed."""
+
+
+class LimitError(SafeGymError):
+    """The input is past a stated limit of size, nesting or memory."""

@@ -1,0 +1,58 @@
+"""One moment of a batch of episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from safegym.frames.info import Info
+from safegym.frames.layout import Layout
+
+
+@dataclass(slots=True)
+class Frame:
+    """States x_k of n episodes, with what the step that led to them returned.
+
+    At x_0, and wherever only states are known, the values that only steps have are ``None``.
+    """
+
+    states: np.ndarray
+    """``(n, layout.size)``."""
+    layout: Layout
+    step: int = 0
+    reward: np.ndarray | None = None
+    terminated: np.ndarray | None = None
+    truncated: np.ndarray | None = None
+    info: Info | None = None
+    totals: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The running sums that a spec asks for, by the text of their term."""
+    masks: np.ndarray | None = None
+    """``(n, m)`` booleans: the actions that the env allows, for a policy that asks."""
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    @property
+    def stepped(self) -> bool:
+        """Whether it holds a step's results."""
+        return self.reward is not None or self.terminated is not None
+
+    def take(self, rows: np.ndarray) -> Frame:
+        """The frame of the rows with these indices."""
+
+        def part(values: np.ndarray | None) -> np.ndarray | None:
+            return None if values is None else values[rows]
+
+        return Frame(
+            self.states[rows],
+            self.layout,
+            self.step,
+            part(self.reward),
+            part(self.terminated),
+            part(self.truncated),
+            None if self.info is None else self.info.take(rows),
+            {term: total[rows] for term, total in self.totals.items()},
+            part(self.masks),
+        )

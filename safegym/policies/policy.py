@@ -1,0 +1,92 @@
+"""What the rollout loop and the embedding need from any agent."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import PolicyError
+from safegym.frames import Frame, Layout
+
+Memory = dict[str, np.ndarray]
+"""What a policy carries between steps. Each array is batch-first, so the loop can drop finished episodes."""
+
+
+class Policy(ABC):
+    """Maps a batch of episodes to their actions.
+
+    All that belongs to an episode lives in ``memory`` and all chance comes from ``rng``. So one policy can
+    serve any batch in any process, and its episodes are independent.
+    """
+
+    stochastic: bool | None = False
+    """``None`` for a user's function, where it is not known."""
+    time_varying: bool = False
+    remembers: bool = False
+    """Whether actions depend on earlier steps, as with a recurrent network or a frame stack."""
+    needs_masks: bool = False
+    """Whether it reads ``frame.masks``."""
+    layout: Layout | None = None
+    """The raw observations that it takes, where it knows them."""
+
+    @abstractmethod
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        """Actions as the env applies them, batch first. ``memory`` starts empty and is updated in place."""
+
+    def check(self, states: Layout, actions: Layout | None) -> None:  # noqa: B027
+        """Raise ``PolicyError`` if it was made for other spaces."""
+
+    def describe(self) -> dict[str, Any]:
+        """JSON data for a certificate: ``kind``, ``sha256``, and where they apply ``path`` and ``deterministic``."""
+        return {"kind": type(self).__name__, "sha256": None}
+
+    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        """What ``act`` gives, checked against the action space, as a new ``(n, layout.size)`` array."""
+        if not len(frame):
+            return np.empty((0, layout.size), layout.dtype)
+        return _conform(self.act(frame, rng, memory), len(frame), layout)
+
+    def __call__(self, observations: Any, step: int = 0, *, seed: int | None = None) -> Any:
+        """Actions for a batch of raw observations, each taken as the first of its episode."""
+        layout = self.layout or Layout.plain(np.atleast_2d(observations).shape[1])
+        frame = Frame(layout.from_user(observations, "observations"), layout, step)
+        return self.act(frame, np.random.default_rng(seed), {})
+
+
+def _conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
+    try:
+        actions = layout.flatten(raw) if layout.nested and isinstance(raw, dict | tuple) else np.asarray(raw)
+    except (KeyError, ValueError) as error:
+        raise PolicyError(
+            f"The policy's actions do not fit {layout}: {error}. Return one for each state."
+        ) from error
+    if (
+        actions.dtype.kind not in "biuf"
+        or actions.shape[:1] != (count,)
+        or actions.size != count * layout.size
+    ):
+        raise PolicyError(
+            f"The policy returned {actions.dtype} of shape {actions.shape} for {count} states, and the action space is "
+            f"{layout}. It must take a batch of states (n, d) and return numbers of shape (n, {layout.size})."
+        )
+    actions = actions.reshape(count, layout.size)
+    if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+        raise PolicyError(
+            "The policy returned NaN or infinity for a finite state. Check its weights or its formula."
+        )
+    start = 0
+    for part in layout.fields:
+        if part.counts is not None:
+            values = actions[:, start : start + part.size] - np.array(part.first)
+            wrong = (values < 0) | (values >= np.array(part.counts))
+            if values.dtype.kind == "f":
+                wrong |= values != np.floor(values)
+            if wrong.any():
+                raise PolicyError(
+                    f"The policy returned the action {actions[wrong.any(axis=1)][0].tolist()}, which is not in "
+                    f"{layout.space or layout}. Return whole numbers in that range."
+                )
+        start += part.size
+    return actions.astype(layout.dtype)

@@ -1,0 +1,1 @@
+"""The one episode loop, its seeds and its workers."""

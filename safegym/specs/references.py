@@ -1,0 +1,160 @@
+"""The values that a condition reads from a frame: ``x[0]``, a state's name, ``reward``, ``info["key"]``."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import SpecError
+from safegym.frames import Frame
+
+
+class OnlyStepsHaveIt(Exception):
+    """The frame holds no step, so the test that reads this value is skipped."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    root: str
+    keys: tuple[Any, ...]
+    text: str
+    default: Any = None
+    """From ``info.get(key, default)``."""
+
+    @classmethod
+    def parse(cls, node: ast.expr) -> Reference:
+        text, default = ast.unparse(node), None
+        keys: list[Any] = []
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "get":
+            if not 1 <= len(node.args) <= 2 or node.keywords:
+                raise SpecError(f'`{text}` takes a key and a default, such as info.get("cost", 0).')
+            keys, default = [_literal(node.args[0])], _literal(node.args[1]) if node.args[1:] else 0
+            node = node.func.value
+        while isinstance(node, ast.Subscript):
+            indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            keys, node = [*map(_index, indices), *keys], node.value
+        if not isinstance(node, ast.Name) or (default is not None and node.id != "info"):
+            raise SpecError(
+                f'A condition cannot hold `{text}`. It may use x[i], x["key"][i], the names of the state\'s columns, '
+                'reward, terminated, info["key"], total(...), numbers, arithmetic and functions such as abs.'
+            )
+        if node.id == "info" and not (keys and isinstance(keys[0], str)):
+            raise SpecError(f'`{text}` needs a key in quotes, such as info["cost"].')
+        return cls(node.id, tuple(keys), text, default)
+
+    @property
+    def info_path(self) -> tuple[str, ...]:
+        return tuple(takewhile(lambda key: isinstance(key, str), self.keys))
+
+    def __call__(self, frame: Frame) -> np.ndarray:
+        """``(n, k)`` floats. Floats keep their precision, so that ``float32(0.1) <= 0.1``."""
+        values = self._read(frame)
+        if values.dtype.kind not in "biuf":
+            raise SpecError(
+                f'`{self.text}` is not a number. Compare text with ==, as in {self.text} == "word".'
+            )
+        return values if values.dtype.kind == "f" else values.astype(float)
+
+    def text_values(self, frame: Frame) -> np.ndarray:
+        values = self._read(frame)
+        if values.dtype.kind != "U":
+            raise SpecError(f"`{self.text}` is not text. Compare it with a number, without quotes.")
+        return values
+
+    def _read(self, frame: Frame) -> np.ndarray:
+        values, keys = self._root(frame)
+        for key in keys:
+            values = self._descend(values, key)
+        if isinstance(values, dict | tuple):
+            if keys:
+                raise SpecError(f"`{self.text}` has parts of its own. Name one of them.")
+            values = frame.states
+        return values.reshape(len(frame), values.size // max(len(frame), 1))
+
+    def _root(self, frame: Frame) -> tuple[Any, tuple[Any, ...]]:
+        layout, root = frame.layout, self.root
+        if root == "info":
+            return self._info(frame), self.keys[len(self.info_path) :]
+        if root == "total" and self.keys and self.keys[0] in frame.totals:
+            return frame.totals[self.keys[0]], ()
+        if root == "terminated":
+            return np.zeros(len(frame)) if frame.terminated is None else frame.terminated, self.keys
+        if root == "reward" and frame.reward is not None:
+            return frame.reward, self.keys
+        if root == "reward" or self.text.startswith("total("):
+            if frame.stepped:
+                raise SpecError(
+                    f"The condition reads `{self.text}`, which the log does not hold. Log it too."
+                )
+            raise OnlyStepsHaveIt
+        if root in layout.names and not self.keys:
+            return frame.states[:, layout.names.index(root)], ()
+        if root == "x" and len(self.keys) == 1 and self.keys[0] in layout.names:
+            return frame.states[:, layout.names.index(self.keys[0])], ()
+        if root == "x":
+            structured = layout.nested or len(layout.fields[0].shape) > 1
+            return layout.unflatten(frame.states) if structured else frame.states, self.keys
+        names = ", ".join([*layout.names[:20], "x", "reward", "terminated", "info"])
+        raise SpecError(f"The condition uses the unknown name `{self.text}`. Use one of: {names}.")
+
+    def _info(self, frame: Frame) -> np.ndarray:
+        try:
+            if frame.info is None:
+                raise KeyError
+            return frame.info.column(self.info_path, self.default if frame.stepped else None)
+        except KeyError:
+            if not frame.stepped:
+                raise OnlyStepsHaveIt from None
+        known = ", ".join("/".join(path) for path in frame.info.paths()) if frame.info is not None else ""
+        raise SpecError(
+            f"`{self.text}` is missing at step {frame.step}; info holds: {known or 'nothing'}. Check the key. "
+            f'If only some steps have it, give a default: info.get("{self.info_path[-1]}", 0).'
+        )
+
+    def _descend(self, values: Any, key: Any) -> Any:
+        if isinstance(values, dict):
+            if not isinstance(key, str) or key not in values:
+                raise SpecError(
+                    f"`{self.text}`: the state has no key {key!r}. Use one of: {', '.join(values)}."
+                )
+            return values[key]
+        if isinstance(key, str):
+            raise SpecError(f"`{self.text}`: the value has no key {key!r}. Index it by position, as in x[0].")
+        if isinstance(values, np.ndarray) and values.ndim == 1:
+            values = values[:, None]
+        size = len(values) if isinstance(values, tuple) else values.shape[1]
+        ends = (key.start or 0, (key.stop or 1) - 1) if isinstance(key, slice) else (key,)
+        if not all(-size <= end < size for end in ends) or (isinstance(key, slice) and not range(size)[key]):
+            raise SpecError(
+                f"`{self.text}` is past the end: the size is {size}. Use an index from 0 to {size - 1}."
+            )
+        if isinstance(values, tuple):
+            return np.column_stack(values[key]) if isinstance(key, slice) else values[key]
+        # A slice's axis moves last, so that the next index applies to the next axis, as in x[0:2, 1].
+        return np.moveaxis(values[:, key], 1, -1) if isinstance(key, slice) else values[:, key]
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        value = ast.literal_eval(node)
+    except (ValueError, TypeError):
+        value = None
+    if not isinstance(value, int | float | str):
+        raise SpecError(
+            f"`{ast.unparse(node)}` is not a plain number or text in quotes, as an index or key must be."
+        )
+    return value
+
+
+def _index(node: ast.expr) -> Any:
+    if isinstance(node, ast.Slice):
+        parts = [None if part is None else _literal(part) for part in (node.lower, node.upper, node.step)]
+        if all(part is None or type(part) is int for part in parts) and parts[2] != 0:
+            return slice(*parts)
+    elif type(value := _literal(node)) in (int, str):
+        return value
+    raise SpecError(f"`{ast.unparse(node)}` is not an index. Use whole numbers, or a key in quotes.")

@@ -1,0 +1,86 @@
+"""Boxes and polytopes. Both are closed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from safegym.errors import SpecError
+from safegym.frames import Frame
+from safegym.specs.sets import Doubt, Set
+
+
+class Box(Set):
+    """The states with ``low <= x <= high``. A bound may be infinite, and one number serves every column."""
+
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
+        try:
+            self.low, self.high = np.broadcast_arrays(np.array(low, dtype=float), np.array(high, dtype=float))
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"A Box takes two numbers or two lists of equal length: {error}") from error
+        if not (self.low <= self.high).all():
+            raise SpecError(f"{self} has a low bound above its high bound, or a NaN. Give low first.")
+
+    def bounds(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """``(size,)`` low and high bounds."""
+        if self.low.ndim and self.low.size != size:
+            raise SpecError(
+                f"The box has {self.low.size} dimensions and the state has {size}. "
+                "Give a bound for each; use inf for a column that is free."
+            )
+        return np.broadcast_to(self.low.ravel(), size), np.broadcast_to(self.high.ravel(), size)
+
+    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        states = frame.states
+        low, high = self.bounds(states.shape[1])
+        if states.dtype.kind == "f":  # float32(0.1) must lie in a box that ends at 0.1
+            with np.errstate(over="ignore"):
+                low, high = low.astype(states.dtype), high.astype(states.dtype)
+        return ((low <= states) & (states <= high)).all(axis=1)
+
+    def encode(self) -> dict[str, Any]:
+        return {"box": [_jsonable(self.low), _jsonable(self.high)]}
+
+    def __str__(self) -> str:
+        return f"Box({_short(self.low)}, {_short(self.high)})"
+
+
+class Polytope(Set):
+    """The states with ``A x <= b``, for ``A`` of shape ``(faces, d)``."""
+
+    def __init__(self, A: ArrayLike, b: ArrayLike) -> None:
+        try:
+            self.A, self.b = np.atleast_2d(np.array(A, dtype=float)), np.array(b, dtype=float).ravel()
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"A Polytope takes a matrix and a vector of numbers: {error}") from error
+        if self.A.ndim != 2 or len(self.A) != len(self.b):
+            raise SpecError(
+                f"A has shape {self.A.shape} and b has {len(self.b)} entries. Give one for each row of A."
+            )
+        if not np.isfinite(self.A).all() or np.isnan(self.b).any():
+            raise SpecError("The polytope holds a NaN, or A an infinite entry. Give finite numbers.")
+
+    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        if self.A.shape[1] != frame.states.shape[1]:
+            raise SpecError(
+                f"The polytope has {self.A.shape[1]} dimensions and the state has {frame.states.shape[1]}. "
+                "Give A a column for each."
+            )
+        return (frame.states @ self.A.T <= self.b).all(axis=1)
+
+    def encode(self) -> dict[str, Any]:
+        return {"polytope": [_jsonable(self.A), _jsonable(self.b)]}
+
+    def __str__(self) -> str:
+        return f"Polytope({len(self.b)} faces in {self.A.shape[1]} dimensions)"
+
+
+def _jsonable(values: np.ndarray) -> Any:
+    """JSON has no infinity, so it is stored as the text that ``float`` reads."""
+    return np.where(np.isinf(values), values.astype(str).astype(object), values.astype(object)).tolist()
+
+
+def _short(values: np.ndarray) -> str:
+    return np.array2string(values, separator=", ", threshold=12, formatter={"float_kind": "{:g}".format})

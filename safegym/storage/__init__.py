@@ -1,0 +1,1 @@
+"""Files: atomic writes, versioned archives and tables of text."""

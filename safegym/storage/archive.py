@@ -1,0 +1,109 @@
+"""Versioned ``.npz`` archives: arrays and a JSON header, never a pickle."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import DataError, LimitError
+from safegym.storage.files import PathLike, atomic_write, existing
+
+HEADER = "safegym"
+MAX_UNPACKED_BYTES = 16 * 2**30
+MAX_INFLATION = 500
+"""An archive that unpacks to over 1 GiB may do so to at most this many times its size."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of stored file, and the newest version of it, which this release writes."""
+
+    name: str
+    version: int
+
+    def stamp(self) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version}
+
+    def check(self, header: Any, path: PathLike) -> None:
+        found = header.get("format") if isinstance(header, dict) else None
+        if found != self.name:
+            holds = f"a {found}" if found else "something else"
+            raise DataError(f"{path} holds {holds}, not a {self.name}. Check that it is the right file.")
+        version = header.get("version")
+        if not isinstance(version, int) or not 1 <= version <= self.version:
+            raise DataError(
+                f"{path} is a {self.name} of version {version}, and this release reads up to "
+                f"version {self.version}. Upgrade safegym from its repository."
+            )
+
+    def save(self, path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        text = json.dumps({**self.stamp(), **header})
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in {HEADER: np.frombuffer(text.encode(), np.uint8), **arrays}.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+    def load(self, path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        return self.unpack(read_arrays(path, self.name), path)
+
+    def unpack(
+        self, arrays: dict[str, np.ndarray], path: PathLike
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Split what ``read_arrays`` gave into the checked header and the other arrays."""
+        try:
+            header = json.loads(arrays[HEADER].tobytes())
+        except (KeyError, ValueError, RecursionError):
+            header = None
+        self.check(header, path)
+        return header, {name: array for name, array in arrays.items() if name != HEADER}
+
+
+def open_zip(path: Path) -> zipfile.ZipFile:
+    """A zip file whose unpacked size is within the limits."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+        raise DataError(
+            f"{path} is not a zip archive, or is cut short ({error}). Save or copy it again."
+        ) from error
+    size = sum(member.file_size for member in archive.infolist())
+    limit = min(MAX_UNPACKED_BYTES, max(2**30, MAX_INFLATION * path.stat().st_size))
+    if size > limit:
+        archive.close()
+        raise LimitError(
+            f"{path} unpacks to {size / 2**30:.1f} GiB, and the limit for a file of its size is "
+            f"{limit / 2**30:.1f} GiB. Split it, or save it without compression."
+        )
+    return archive
+
+
+def read_arrays(path: PathLike, what: str) -> dict[str, np.ndarray]:
+    """Every array of an ``.npz`` file."""
+    arrays = {}
+    with open_zip(existing(path, what)) as archive:
+        for name in archive.namelist():
+            if not name.endswith(".npy"):
+                continue
+            try:
+                with archive.open(name) as member:
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+            except (
+                zipfile.BadZipFile,
+                zlib.error,
+                OSError,
+                EOFError,
+                ValueError,
+                MemoryError,
+                RuntimeError,
+            ) as error:
+                raise DataError(
+                    f"Cannot read {name} in {path}: {error}. Save it again, as plain arrays of numbers."
+                ) from error
+    return arrays

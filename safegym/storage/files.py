@@ -1,0 +1,67 @@
+"""Opening users' files, and writing so that a failure leaves the old file whole."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from safegym.errors import DataError
+
+PathLike = str | os.PathLike[str]
+
+
+def existing(path: PathLike, what: str) -> Path:
+    """The path, or an error that says which file is missing."""
+    found = Path(path).expanduser()
+    if not found.exists():
+        raise DataError(
+            f"The {what} {path} does not exist. Check the path; the working folder is {Path.cwd()}."
+        )
+    return found
+
+
+def writable(path: PathLike) -> Path:
+    """The path, or an error if no file can be written there. Call it before long work."""
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise DataError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not target.parent.is_dir():
+        raise DataError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+    if not os.access(target.parent, os.W_OK):
+        raise DataError(f"Cannot write {path}: the folder {target.parent} is read-only. Choose another.")
+    return target
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """A binary file that replaces ``path`` only once it is complete and on disk."""
+    target = writable(path)
+    if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
+        with target.open("wb") as stream:
+            yield stream
+        return
+    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise DataError(
+            f"Cannot write {path}: {error}. Any old file is unchanged; try another place."
+        ) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
