@@ -24,9 +24,7 @@ class SystemEnv(gymnasium.Env[Any, Any]):
         self._layout, self._action_layout = Layout.of(self.observation_space), Layout.of(self.action_space)
         self._states = np.zeros((1, self._layout.size), self._layout.dtype)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         start = (options or {}).get("state")
         self._states = self.system.starts(1, self.np_random) if start is None else self.system.admit(start, 1)

@@ -55,16 +55,12 @@ class System(ABC):
         try:
             rows = np.broadcast_to(np.array(states, dtype=float).reshape(-1, size), (count, size))
         except (TypeError, ValueError):
-            raise EnvError(
-                f"The start {states!r:.80} is not a state of {space}. Give {size} numbers."
-            ) from None
+            raise EnvError(f"The start {states!r:.80} is not a state of {space}. Give {size} numbers.") from None
         wrong = ~np.isfinite(rows)
         if isinstance(space, spaces.Discrete):
             wrong |= (rows < 0) | (rows >= space.n) | (rows != np.floor(rows))
         if wrong.any():
-            raise EnvError(
-                f"The start {rows[wrong.any(axis=1)][0].tolist()} is not in {space}. Give one that is."
-            )
+            raise EnvError(f"The start {rows[wrong.any(axis=1)][0].tolist()} is not in {space}. Give one that is.")
         return rows.astype(space.dtype)
 
 

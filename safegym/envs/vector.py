@@ -38,14 +38,10 @@ class SystemVectorEnv(VectorEnv[Any, Any, Any]):
         self._states = np.zeros((num_envs, self._layout.size), self._layout.dtype)
         self._steps, self._ended = np.zeros(num_envs, int), np.zeros(num_envs, bool)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         start, count = (options or {}).get("state"), self.num_envs
-        fresh = (
-            self.system.starts(count, self.np_random) if start is None else self.system.admit(start, count)
-        )
+        fresh = self.system.starts(count, self.np_random) if start is None else self.system.admit(start, count)
         mask = (options or {}).get("reset_mask", slice(None))
         self._states[mask], self._steps[mask], self._ended[mask] = fresh[mask], 0, False
         return self._layout.unflatten(self._states.copy()), {}

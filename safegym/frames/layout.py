@@ -78,9 +78,7 @@ class Layout:
         if self.names:
             return self.names
         return tuple(
-            prefix + "".join(f'["{k}"]' if isinstance(k, str) else f"[{k}]" for k in path)
-            if path
-            else f"{prefix}[0]"
+            prefix + "".join(f'["{k}"]' if isinstance(k, str) else f"[{k}]" for k in path) if path else f"{prefix}[0]"
             for part in self.fields
             for path in ((*part.path, *index) for index in np.ndindex(part.shape))
         )
@@ -97,9 +95,7 @@ class Layout:
 
     def _join(self, parts: list[Any]) -> np.ndarray:
         # Values keep their own type: a cast to the declared one could round away a NaN or a fraction.
-        columns = [
-            np.array(part).reshape(len(part), f.size) for part, f in zip(parts, self.fields, strict=True)
-        ]
+        columns = [np.array(part).reshape(len(part), f.size) for part, f in zip(parts, self.fields, strict=True)]
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
     def unflatten(self, rows: np.ndarray) -> Any:
@@ -140,15 +136,12 @@ class Layout:
         try:
             array = np.asarray(values)
         except ValueError as error:
-            raise DataError(
-                f"The {what} have rows of unequal length. Give {self.size} numbers a row."
-            ) from error
+            raise DataError(f"The {what} have rows of unequal length. Give {self.size} numbers a row.") from error
         single = array.size == self.size and (array.ndim <= 1 or array.shape == self.fields[0].shape)
         batch = array.ndim > 0 and (math.prod(array.shape[1:]) == self.size or not len(array))
         if array.dtype.kind not in "biuf" or not (single or batch):
             raise DataError(
-                f"The {what} have shape {array.shape} and type {array.dtype}. "
-                f"Give numbers of shape (n, {self.size})."
+                f"The {what} have shape {array.shape} and type {array.dtype}. Give numbers of shape (n, {self.size})."
             )
         return array.reshape(-1, self.size)
 

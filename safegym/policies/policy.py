@@ -59,23 +59,15 @@ def _conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
     try:
         actions = layout.flatten(raw) if layout.nested and isinstance(raw, dict | tuple) else np.asarray(raw)
     except (KeyError, ValueError) as error:
-        raise PolicyError(
-            f"The policy's actions do not fit {layout}: {error}. Return one for each state."
-        ) from error
-    if (
-        actions.dtype.kind not in "biuf"
-        or actions.shape[:1] != (count,)
-        or actions.size != count * layout.size
-    ):
+        raise PolicyError(f"The policy's actions do not fit {layout}: {error}. Return one for each state.") from error
+    if actions.dtype.kind not in "biuf" or actions.shape[:1] != (count,) or actions.size != count * layout.size:
         raise PolicyError(
             f"The policy returned {actions.dtype} of shape {actions.shape} for {count} states, and the action space is "
             f"{layout}. It must take a batch of states (n, d) and return numbers of shape (n, {layout.size})."
         )
     actions = actions.reshape(count, layout.size)
     if actions.dtype.kind == "f" and not np.isfinite(actions).all():
-        raise PolicyError(
-            "The policy returned NaN or infinity for a finite state. Check its weights or its formula."
-        )
+        raise PolicyError("The policy returned NaN or infinity for a finite state. Check its weights or its formula.")
     start = 0
     for part in layout.fields:
         if part.counts is not None:

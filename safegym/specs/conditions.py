@@ -83,16 +83,12 @@ def one_number(term: Term, frame: Frame, text: str) -> np.ndarray:
             f"`{text}` gives {values.shape[1]} values for each state. Pick one, as in x[0], "
             "or join them with all(...), any(...) or sum(...)."
         )
-    return (
-        values[:, 0] if values.shape == (len(frame), 1) else np.broadcast_to(values.ravel()[:1], len(frame))
-    )
+    return values[:, 0] if values.shape == (len(frame), 1) else np.broadcast_to(values.ravel()[:1], len(frame))
 
 
 def _parse(text: str) -> ast.expr:
     if len(text) > MAX_LENGTH:
-        raise LimitError(
-            f"The condition has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Use a function."
-        )
+        raise LimitError(f"The condition has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Use a function.")
     too_deep = LimitError(f"The condition nests deeper than {MAX_DEPTH} levels. Use sum(...) or a function.")
     if not text.strip():
         raise SpecError('The condition is empty. Write one such as "not terminated and abs(x[0]) <= 1".')
@@ -134,7 +130,5 @@ def _logic(node: ast.expr, terms: Terms) -> Set:
     arithmetic = isinstance(node, ast.BinOp | ast.UnaryOp)
     numeric_call = isinstance(node, ast.Call) and getattr(node.func, "id", "all") not in ("all", "any")
     if arithmetic or numeric_call:
-        raise SpecError(
-            f"`{ast.unparse(node)}` is a number, not a test. Compare it, as in `{ast.unparse(node)} <= 1`."
-        )
+        raise SpecError(f"`{ast.unparse(node)}` is a number, not a test. Compare it, as in `{ast.unparse(node)} <= 1`.")
     return _Test(ast.unparse(node), term)

@@ -58,9 +58,7 @@ class ReachAvoid:
         on_termination: str | None = None,
     ) -> None:
         if not isinstance(horizon, Integral) or isinstance(horizon, bool) or horizon < 0:
-            raise SpecError(
-                f"The horizon is {horizon!r}. Give the number of steps as a whole number, 0 or more."
-            )
+            raise SpecError(f"The horizon is {horizon!r}. Give the number of steps as a whole number, 0 or more.")
         if horizon > MAX_HORIZON:
             raise LimitError(f"The horizon is {horizon:,} steps; the limit is {MAX_HORIZON:,}. Shorten it.")
         if hitting not in ("first", "terminal"):
@@ -218,7 +216,5 @@ def _decode(data: Mapping[str, Any]) -> Set:
         case {"not": part}:
             return Complement(_decode(part))
         case {"function": name}:
-            raise SpecError(
-                f"The spec uses the Python function {name}, which no file can hold. Pass spec= again."
-            )
+            raise SpecError(f"The spec uses the Python function {name}, which no file can hold. Pass spec= again.")
     raise SpecError(f"The stored spec holds an unknown set, {data!r:.80}. Check that the file is whole.")

@@ -54,9 +54,7 @@ class Reference:
         """``(n, k)`` floats. Floats keep their precision, so that ``float32(0.1) <= 0.1``."""
         values = self._read(frame)
         if values.dtype.kind not in "biuf":
-            raise SpecError(
-                f'`{self.text}` is not a number. Compare text with ==, as in {self.text} == "word".'
-            )
+            raise SpecError(f'`{self.text}` is not a number. Compare text with ==, as in {self.text} == "word".')
         return values if values.dtype.kind == "f" else values.astype(float)
 
     def text_values(self, frame: Frame) -> np.ndarray:
@@ -87,9 +85,7 @@ class Reference:
             return frame.reward, self.keys
         if root == "reward" or self.text.startswith("total("):
             if frame.stepped:
-                raise SpecError(
-                    f"The condition reads `{self.text}`, which the log does not hold. Log it too."
-                )
+                raise SpecError(f"The condition reads `{self.text}`, which the log does not hold. Log it too.")
             raise OnlyStepsHaveIt
         if root in layout.names and not self.keys:
             return frame.states[:, layout.names.index(root)], ()
@@ -118,9 +114,7 @@ class Reference:
     def _descend(self, values: Any, key: Any) -> Any:
         if isinstance(values, dict):
             if not isinstance(key, str) or key not in values:
-                raise SpecError(
-                    f"`{self.text}`: the state has no key {key!r}. Use one of: {', '.join(values)}."
-                )
+                raise SpecError(f"`{self.text}`: the state has no key {key!r}. Use one of: {', '.join(values)}.")
             return values[key]
         if isinstance(key, str):
             raise SpecError(f"`{self.text}`: the value has no key {key!r}. Index it by position, as in x[0].")
@@ -129,9 +123,7 @@ class Reference:
         size = len(values) if isinstance(values, tuple) else values.shape[1]
         ends = (key.start or 0, (key.stop or 1) - 1) if isinstance(key, slice) else (key,)
         if not all(-size <= end < size for end in ends) or (isinstance(key, slice) and not range(size)[key]):
-            raise SpecError(
-                f"`{self.text}` is past the end: the size is {size}. Use an index from 0 to {size - 1}."
-            )
+            raise SpecError(f"`{self.text}` is past the end: the size is {size}. Use an index from 0 to {size - 1}.")
         if isinstance(values, tuple):
             return np.column_stack(values[key]) if isinstance(key, slice) else values[key]
         # A slice's axis moves last, so that the next index applies to the next axis, as in x[0:2, 1].
@@ -144,9 +136,7 @@ def _literal(node: ast.expr) -> Any:
     except (ValueError, TypeError):
         value = None
     if not isinstance(value, int | float | str):
-        raise SpecError(
-            f"`{ast.unparse(node)}` is not a plain number or text in quotes, as an index or key must be."
-        )
+        raise SpecError(f"`{ast.unparse(node)}` is not a plain number or text in quotes, as an index or key must be.")
     return value
 
 

@@ -106,9 +106,7 @@ class Predicate(Set):
         try:
             result = np.asarray(self.function(frame.layout.for_user(frame.states.copy())))
         except (IndexError, KeyError) as error:
-            raise SpecError(
-                f"The {self} does not fit states of {frame.layout}: {error}. Check its indices."
-            ) from error
+            raise SpecError(f"The {self} does not fit states of {frame.layout}: {error}. Check its indices.") from error
         if result.shape not in ((len(frame),), (len(frame), 1)) or not _is_boolean(result):
             raise SpecError(
                 f"The {self} returned {result.dtype} of shape {result.shape} for {len(frame)} states. It must "
@@ -192,9 +190,7 @@ class Tube(Set):
 
     def at(self, step: int) -> Set:
         if not 0 <= step < len(self.sets):
-            raise SpecError(
-                f"The tube has no set for step {step}. Give a step from 0 to {len(self.sets) - 1}."
-            )
+            raise SpecError(f"The tube has no set for step {step}. Give a step from 0 to {len(self.sets) - 1}.")
         return self.sets[step]
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:

@@ -56,9 +56,7 @@ class Polytope(Set):
         except (TypeError, ValueError) as error:
             raise SpecError(f"A Polytope takes a matrix and a vector of numbers: {error}") from error
         if self.A.ndim != 2 or len(self.A) != len(self.b):
-            raise SpecError(
-                f"A has shape {self.A.shape} and b has {len(self.b)} entries. Give one for each row of A."
-            )
+            raise SpecError(f"A has shape {self.A.shape} and b has {len(self.b)} entries. Give one for each row of A.")
         if not np.isfinite(self.A).all() or np.isnan(self.b).any():
             raise SpecError("The polytope holds a NaN, or A an infinite entry. Give finite numbers.")
 

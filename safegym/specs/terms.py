@@ -85,9 +85,7 @@ class Terms:
             case ast.BinOp(op=ast.BitXor()):
                 raise SpecError(f"`{ast.unparse(node)}` uses ^. Write a power as **.")
             case ast.BinOp(op=ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(op=ast.Invert()):
-                raise SpecError(
-                    f"`{ast.unparse(node)}` uses &, | or ~ on a number. Write `and`, `or` and `not`."
-                )
+                raise SpecError(f"`{ast.unparse(node)}` uses &, | or ~ on a number. Write `and`, `or` and `not`.")
         reference = Reference.parse(node)
         self.references.append(reference)
         return reference
@@ -112,17 +110,11 @@ class Terms:
             raise SpecError("A condition cannot use `is`. Write == or !=.")
         compare = _COMPARISONS[type(op)]
         for word, other in ((left, right), (right, left)):
-            if (
-                isinstance(word, ast.Constant)
-                and isinstance(word.value, str)
-                and isinstance(op, ast.Eq | ast.NotEq)
-            ):
+            if isinstance(word, ast.Constant) and isinstance(word.value, str) and isinstance(op, ast.Eq | ast.NotEq):
                 reference, text = Reference.parse(other), word.value
                 self.references.append(reference)
                 return lambda frame: compare(reference.text_values(frame), text).astype(float)
-        return self._apply(
-            lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b)), [left, right]
-        )
+        return self._apply(lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b)), [left, right])
 
     def _call(self, name: str, node: ast.Call) -> Term:
         count = len(node.args)
@@ -133,9 +125,7 @@ class Terms:
             return self._apply(lambda *values: reduce(pairwise, values), node.args)
         if name in _REDUCTIONS and count == 1:
             reduction = _REDUCTIONS[name]
-            return self._apply(
-                lambda values: reduction(np.atleast_2d(values), axis=1, keepdims=True), node.args
-            )
+            return self._apply(lambda values: reduction(np.atleast_2d(values), axis=1, keepdims=True), node.args)
         if name == "total" and count == 1:
             term, key = self.compile(node.args[0]), ast.unparse(node.args[0])
             self.sums[key] = term

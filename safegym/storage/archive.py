@@ -53,9 +53,7 @@ class Format:
     def load(self, path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         return self.unpack(read_arrays(path, self.name), path)
 
-    def unpack(
-        self, arrays: dict[str, np.ndarray], path: PathLike
-    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def unpack(self, arrays: dict[str, np.ndarray], path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Split what ``read_arrays`` gave into the checked header and the other arrays."""
         try:
             header = json.loads(arrays[HEADER].tobytes())
@@ -70,9 +68,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
-        raise DataError(
-            f"{path} is not a zip archive, or is cut short ({error}). Save or copy it again."
-        ) from error
+        raise DataError(f"{path} is not a zip archive, or is cut short ({error}). Save or copy it again.") from error
     size = sum(member.file_size for member in archive.infolist())
     limit = min(MAX_UNPACKED_BYTES, max(2**30, MAX_INFLATION * path.stat().st_size))
     if size > limit:

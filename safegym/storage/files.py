@@ -19,9 +19,7 @@ def existing(path: PathLike, what: str) -> Path:
     """The path, or an error that says which file is missing."""
     found = Path(path).expanduser()
     if not found.exists():
-        raise DataError(
-            f"The {what} {path} does not exist. Check the path; the working folder is {Path.cwd()}."
-        )
+        raise DataError(f"The {what} {path} does not exist. Check the path; the working folder is {Path.cwd()}.")
     return found
 
 
@@ -55,9 +53,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        raise DataError(
-            f"Cannot write {path}: {error}. Any old file is unchanged; try another place."
-        ) from error
+        raise DataError(f"Cannot write {path}: {error}. Any old file is unchanged; try another place.") from error
     finally:
         draft.unlink(missing_ok=True)
 
