@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safegym.errors import DataError
+from safegym.errors import ArgumentError
 from safegym.frames import Frame, InfoColumns, Layout
+from safegym.storage.files import PathLike
+from safegym.transitions import checks
+
+Batch = ArrayLike | Mapping[str, Any]
 
 
 class Transitions:
@@ -17,14 +21,19 @@ class Transitions:
 
     ``rewards`` and ``episode`` are ``(n,)`` or ``None``; ``terminated`` and ``truncated`` are ``(n,)`` booleans.
     ``info`` maps a key to its values, batch first; a nested key is ``"outer/inner"`` and NaN marks a step without it.
-    The rows of one episode are in order of time.
+    The rows of one episode are in order of time. ``partial`` numbers the episodes whose first steps are missing.
+
+    States and actions are finite, with one exception: a terminated row keeps a next state that is not finite, and
+    then may have a NaN reward. ``diverged`` marks such rows. They fail every spec, and dropping them would hide that.
+
+    The arrays are copied, unless ``copy=False`` hands them over.
     """
 
     def __init__(
         self,
-        states: ArrayLike,
-        actions: ArrayLike | None,
-        next_states: ArrayLike,
+        states: Batch,
+        actions: Batch | None,
+        next_states: Batch,
         *,
         rewards: ArrayLike | None = None,
         terminated: ArrayLike | None = None,
@@ -34,27 +43,54 @@ class Transitions:
         names: Sequence[str] = (),
         layout: Layout | None = None,
         action_layout: Layout | None = None,
+        partial: Iterable[int] = (),
+        copy: bool = True,
     ) -> None:
-        def rows(values: ArrayLike) -> np.ndarray:
-            array = np.asarray(values)
-            return array.reshape(len(array), -1)
+        self.states, layout = checks.table(states, "states", layout, copy=copy)
+        self.layout, count = checks.named(layout, names), len(self.states)
+        next_states, _ = checks.table(next_states, "next_states", layout, copy=copy)
+        self.next_states = checks.same_length(next_states, "next_states", count)
+        self.actions: np.ndarray | None = None
+        self.action_layout: Layout | None = None
+        if actions is not None:
+            actions, self.action_layout = checks.table(actions, "actions", action_layout, copy=copy)
+            self.actions = checks.same_length(actions, "actions", count)
+        self.rewards: np.ndarray | None = None
+        if rewards is not None:
+            self.rewards = checks.column(checks.numbers(rewards, "rewards", copy=False), "rewards", count).astype(float)
+        self.terminated = checks.flags(terminated, "terminated", count)
+        self.truncated = checks.flags(truncated, "truncated", count)
+        self.episode = None if episode is None else checks.episode_numbers(episode, count)
+        self.info = checks.info_columns({} if info is None else info, count, copy=copy)
+        self.partial = tuple(sorted({int(number) for number in partial}))
+        self.diverged = checks.not_finite(self.next_states)
+        self._check_finite()
 
-        if not len(np.asarray(states)):
-            raise DataError("The log is empty. Collect at least one transition.")
-        self.states, self.next_states = rows(states), rows(next_states)
-        self.actions = None if actions is None else rows(actions)
-        self.rewards = None if rewards is None else np.asarray(rewards, float)
-        self.terminated = np.zeros(len(self), bool) if terminated is None else np.asarray(terminated, bool)
-        self.truncated = np.zeros(len(self), bool) if truncated is None else np.asarray(truncated, bool)
-        self.episode = None if episode is None else np.asarray(episode)
-        self.info = {key: np.asarray(values) for key, values in (info or {}).items()}
-        self.layout = layout or Layout.plain(self.states.shape[1], self.states.dtype, names)
-        if action_layout is None and self.actions is not None:
-            action_layout = Layout.plain(self.actions.shape[1], self.actions.dtype)
-        self.action_layout = action_layout
+    def _check_finite(self) -> None:
+        names = self.layout.names
+        remedy = " If the system diverged there, mark the row terminated: it then counts as a failure."
+        checks.refuse(checks.not_finite(self.states), self.states, "states", names)
+        checks.refuse(self.diverged & ~self.terminated, self.next_states, "next_states", names, remedy)
+        if self.actions is not None:
+            checks.refuse(checks.not_finite(self.actions), self.actions, "actions")
+        if self.rewards is not None:
+            checks.refuse(np.isnan(self.rewards) & ~self.diverged, self.rewards, "rewards")
 
     def __len__(self) -> int:
         return len(self.states)
+
+    def __repr__(self) -> str:
+        names = self.layout.names
+        listed = f" [{', '.join(names[:8])}{', ...' * (len(names) > 8)}]" if names else ""
+        size = f"{len(self):,} steps"
+        if self.episode is not None:
+            size += f" in {len(np.unique(self.episode)):,} episodes"
+        ends = {"terminated": self.terminated, "truncated": self.truncated, "diverged": self.diverged}
+        parts = [size, f"states {self.layout}{listed}", f"actions {self.action_layout}"]
+        parts += [f"{rows.sum():,} {name}" for name, rows in ends.items() if rows.any()]
+        if self.info:
+            parts.append(f"info {list(self.info)}")
+        return f"Transitions({', '.join(parts)})"
 
     def arrivals(self, rows: np.ndarray, step: int = 1) -> Frame:
         """The next states of the rows with these indices, with what their steps returned."""
@@ -65,3 +101,60 @@ class Transitions:
         reward = None if self.rewards is None else self.rewards[rows]
         ends = self.terminated[rows], self.truncated[rows]
         return Frame(self.next_states[rows], self.layout, step, reward, *ends, InfoColumns(columns, rows))
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The arrays that the log has, apart from ``info``, by the name of their argument."""
+        names = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
+        return {name: values for name in names if (values := getattr(self, name)) is not None}
+
+    @classmethod
+    def from_columns(cls, columns: Mapping[str, Any], **options: Any) -> Transitions:
+        """The inverse of ``columns``. It takes over the arrays."""
+        return cls(**{"actions": None, **columns, **options, "copy": False})
+
+    def take(self, rows: ArrayLike | slice) -> Transitions:
+        """A new log of some rows, given as indices, a mask or a slice."""
+        try:
+            index = np.atleast_1d(np.arange(len(self))[rows if isinstance(rows, slice) else _indices(rows)])
+        except IndexError as error:
+            raise ArgumentError(f"Cannot take those rows of {len(self):,}: {error}. Give indices or a mask.") from error
+        partial: Iterable[int] = ()
+        if self.episode is not None:
+            numbers, first = np.unique(self.episode, return_index=True)
+            cut = ~np.isin(first, index) | np.isin(numbers, self.partial)
+            partial = numbers[cut & np.isin(numbers, self.episode[index])].tolist()
+        return Transitions.from_columns(
+            {name: values[index] for name, values in self.columns().items()},
+            info={key: values[index] for key, values in self.info.items()},
+            layout=self.layout,
+            action_layout=self.action_layout,
+            partial=partial,
+        )
+
+    def episodes(self) -> list[np.ndarray]:
+        """The rows of each episode, in order of time; episodes come in the order in which they began.
+
+        Each step must start where the last one ended, and none may follow a termination or a truncation. Without
+        episode numbers, those ends divide the rows. An episode in ``partial`` is left out. One whose last row is
+        neither terminated nor truncated is kept: it was still running when the log stopped.
+        """
+        from safegym.transitions.episodes import split
+
+        return split(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write a versioned ``.npz`` that holds no pickle."""
+        from safegym.transitions import npz
+
+        npz.write(self, path)
+
+    @classmethod
+    def load(cls, source: Any) -> Transitions:
+        from safegym.transitions import npz
+
+        return npz.read(source)
+
+
+def _indices(rows: ArrayLike) -> np.ndarray:
+    index = np.asarray(rows)
+    return index if index.size else index.astype(int)

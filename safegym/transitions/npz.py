@@ -1,0 +1,43 @@
+"""Our own ``.npz`` file of a log."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import DataError, SafeGymError
+from safegym.frames import Layout
+from safegym.storage.archive import Format
+from safegym.storage.files import PathLike
+from safegym.transitions.log import Transitions
+
+FORMAT = Format("safegym log", 1)
+
+
+def write(log: Transitions, path: PathLike) -> None:
+    header = {
+        "layout": log.layout.encode(),
+        "action_layout": log.action_layout and log.action_layout.encode(),
+        "info": list(log.info),  # a key may be any text, so it cannot name a member of the zip
+        "partial": log.partial,
+    }
+    FORMAT.save(path, header, log.columns() | {f"info_{i}": values for i, values in enumerate(log.info.values())})
+
+
+def read(path: PathLike) -> Transitions:
+    return decode(*FORMAT.load(path), path)
+
+
+def decode(header: dict[str, Any], arrays: dict[str, np.ndarray], path: PathLike) -> Transitions:
+    try:
+        info = {key: arrays.pop(f"info_{i}") for i, key in enumerate(header["info"])}
+        action_layout = header["action_layout"] and Layout.decode(header["action_layout"])
+        layout = Layout.decode(header["layout"])
+        return Transitions.from_columns(
+            arrays, info=info, layout=layout, action_layout=action_layout, partial=header["partial"]
+        )
+    except SafeGymError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DataError(f"The log {path} is damaged ({error!r}). Save or copy it again.") from error
