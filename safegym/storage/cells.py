@@ -1,0 +1,96 @@
+"""The rows below a table's header, split into cells."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from safegym.errors import DataError
+
+
+@dataclass(frozen=True)
+class ListedCells:
+    """Any table, as the ``csv`` module splits it."""
+
+    lines: np.ndarray
+    columns: list[tuple[str, ...]]
+    mark: str | None
+
+    def raw(self, column: int, rows: np.ndarray) -> list[str]:
+        return [self.columns[column][row] for row in rows.tolist()]
+
+    def plain(self, column: int) -> np.ndarray:
+        """``(n,)`` numbers, with NaN wherever the text needs a closer look."""
+        cells = self.columns[column]
+        if self.mark == "." and "_" not in "".join(cells):  # float() would read 1_0 as 10
+            with suppress(ValueError):
+                return np.array([float(cell or "nan") for cell in cells])
+        return np.full(len(cells), np.nan)
+
+
+@dataclass(frozen=True)
+class ScannedCells:
+    """A large and regular table, as ``scanner.scan`` splits it."""
+
+    lines: np.ndarray
+    data: bytes
+    offsets: np.ndarray
+    values: np.ndarray
+
+    def raw(self, column: int, rows: np.ndarray) -> list[str]:
+        spans = zip(self.offsets[rows, column].tolist(), self.offsets[rows, column + 1].tolist(), strict=True)
+        return [self.data[start : stop - 1].decode().strip('"') for start, stop in spans]
+
+    def plain(self, column: int) -> np.ndarray:
+        return self.values[:, column].copy()
+
+
+def split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the index of its first line."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    line = 0
+    for cells in reader:
+        if "".join(cells).strip():
+            yield line, cells
+        line = reader.line_num
+
+
+def listed(lines: Iterable[str], first: int, separator: str, mark: str | None, width: int, path: str) -> ListedCells:
+    """The rows of ``lines``, which start at line ``first`` of the file and must have ``width`` cells."""
+    numbers: list[int] = []
+    rows = []
+    closed = chain(lines, [_END])
+    try:
+        for line, cells in split(closed, separator):
+            if cells[-1].endswith(_END):
+                if cells == [_END]:
+                    break
+                raise DataError(f'{path}, line {first + line}: a quote (") is never closed. Close or remove it.')
+            if len(cells) != width:
+                if cells[0].lstrip().startswith(("#", "```")):
+                    continue
+                if len(cells) < width or "".join(cells[width:]).strip():
+                    raise DataError(_ragged(path, first + line, cells, width, separator))
+            numbers.append(first + line)
+            rows.append(cells[:width])
+    except csv.Error as error:
+        after = numbers[-1] if numbers else first - 1
+        raise DataError(f"{path}, after line {after}: {error}. Look for a quote that is never closed.") from error
+    return ListedCells(np.array(numbers, int), list(zip(*rows, strict=True)), mark)
+
+
+_END = "\ud800"
+"""No decoded text holds it. An open quote swallows it, along with the rows that would be lost."""
+
+
+def _ragged(path: str, line: int, cells: list[str], width: int, separator: str) -> str:
+    remedy = f"Put quotes around a value that holds {separator!r}, and name every column."
+    if len(cells) < width:
+        remedy = "Keep the separators of empty cells. Remove the line if it is a note, or if the file was cut short."
+    shown = separator.join(cells)[:80]
+    return f"{path}, line {line}: {shown!r} has {len(cells)} cells, but the header has {width}. {remedy}"
