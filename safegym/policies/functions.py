@@ -29,15 +29,19 @@ class FunctionPolicy(Policy):
         return self.function(states, frame.step) if self.time_varying else self.function(states)
 
     def describe(self) -> dict[str, Any]:
-        try:
-            digest = hashlib.sha256(cloudpickle.dumps(self.function)).hexdigest()
-        except Exception:  # any object that the function holds may refuse, in its own way
-            digest = None
         name = getattr(self.function, "__name__", type(self.function).__name__)
-        return {"kind": "function", "name": name, "sha256": digest}
+        return {"kind": "function", "name": name, "sha256": pickled_digest(self.function)}
 
 
 class TimeVarying(FunctionPolicy):
     """``function(states, step)``, where ``step`` counts from 0 in each episode."""
 
     time_varying = True
+
+
+def pickled_digest(value: Any) -> str | None:
+    """The SHA-256 of an object's pickle, if it has one."""
+    try:
+        return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+    except Exception:  # any object that it holds may refuse, in its own way
+        return None

@@ -2,11 +2,93 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
+import numpy as np
+
+from safegym.errors import ArgumentError, PolicyError
 from safegym.policies.functions import FunctionPolicy
 from safegym.policies.policy import Policy
+from safegym.policies.sb3.agent import Options, SB3Policy
+from safegym.policies.sb3.live import from_live, from_predictor
+from safegym.policies.sb3.saved import from_path
+from safegym.policies.tables import TablePolicy
+from safegym.storage.files import PathLike
 
 
-def as_policy(agent: Any, *, deterministic: bool = True, vecnormalize: Any = None, trust: bool = False) -> Policy:
-    return agent if isinstance(agent, Policy) else FunctionPolicy(agent)
+def as_policy(
+    agent: Any,
+    *,
+    deterministic: bool = True,
+    vecnormalize: Any = None,
+    trust: bool = False,
+    frame_stack: int | None = None,
+) -> Policy:
+    """A policy on raw observations, from any kind of agent.
+
+    ``agent`` is a ``Policy``, an object with an ``as_policy()`` method, an SB3 model or policy, a path that
+    ``load_policy`` takes, an object with SB3's ``predict`` (or that method), a function of a batch of states, or a
+    table. A live model is copied, so later training does not change the result. The options are ``load_policy``'s.
+    """
+    options = Options(deterministic, vecnormalize, trust, frame_stack)
+    if isinstance(agent, str | os.PathLike):
+        return from_path(agent, options)
+    if isinstance(agent, type):
+        raise PolicyError(f"The agent is the class {agent.__name__}. Give a trained instance, or the path of its zip.")
+    if getattr(agent, "__name__", None) == "predict" and hasattr(agent, "__self__"):
+        agent = agent.__self__
+    if callable(getattr(agent, "as_policy", None)):
+        agent = agent.as_policy()
+    if _is_sb3(agent):
+        return from_live(agent, options)
+    if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
+        return from_predictor(agent, options)
+    if vecnormalize not in (None, False) or frame_stack is not None:
+        raise ArgumentError(
+            f"vecnormalize= and frame_stack= go with an SB3 model or its files, and the agent is a "
+            f"{type(agent).__name__}. Give the model or its path, or leave them out."
+        )
+    if isinstance(agent, Policy):
+        return agent.sampled() if isinstance(agent, SB3Policy) and not deterministic else agent
+    if isinstance(agent, np.ndarray | list | tuple):
+        return TablePolicy(agent)
+    if callable(agent):
+        return FunctionPolicy(agent)
+    raise PolicyError(
+        f"The agent is a {type(agent).__name__}. Give an SB3 model, the path of its zip, a function from a batch of "
+        "states to actions, or a table."
+    )
+
+
+def load_policy(
+    path: PathLike,
+    vecnormalize: Any = None,
+    trust: bool = False,
+    *,
+    deterministic: bool = True,
+    frame_stack: int | None = None,
+) -> Policy:
+    """The agent in an SB3 zip or an rl-zoo3 run folder, as a policy on raw observations.
+
+    Args:
+        path: The zip, with or without ``.zip``, or the folder.
+        vecnormalize: Observation statistics: a path, a ``VecNormalize``, ``False`` for none, or ``None`` to look
+            beside the agent.
+        trust: Whether code from the agent's files may run, as custom classes need.
+        deterministic: Take the likeliest action, or sample one.
+        frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training, which a zip does not record.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"The path is a {type(path).__name__}. Give the path of a zip or of a run folder.")
+    return from_path(path, Options(deterministic, vecnormalize, trust, frame_stack))
+
+
+def _is_sb3(agent: Any) -> bool:
+    if "stable_baselines3" not in sys.modules:  # then no such object exists, and the import is slow
+        return False
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from stable_baselines3.common.policies import BasePolicy
+
+    return isinstance(agent, BaseAlgorithm | BasePolicy)

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from safegym.errors import PolicyError
-from safegym.frames import Frame, Layout
+from safegym.frames import Field, Frame, Layout
 
 Memory = dict[str, np.ndarray]
 """What a policy carries between steps. Each array is batch-first, so the loop can drop finished episodes."""
+
+
+@dataclass(frozen=True)
+class EnvSetup:
+    """How the environment that an agent was trained on is built."""
+
+    env_id: str | None = None
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[tuple[str, dict[str, Any]], ...] = ()
+    """``("module:Class", keywords)`` for each wrapper, innermost first."""
 
 
 class Policy(ABC):
@@ -30,10 +42,16 @@ class Policy(ABC):
     """Whether it reads ``frame.masks``."""
     layout: Layout | None = None
     """The raw observations that it takes, where it knows them."""
+    env_setup: EnvSetup | None = None
+    """Its training environment, where its files describe one."""
 
     @abstractmethod
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
         """Actions as the env applies them, batch first. ``memory`` starts empty and is updated in place."""
+
+    def probabilities(self, frame: Frame) -> np.ndarray | None:
+        """``(n, A)`` chances of each ``Discrete`` action, one-hot when deterministic; ``None`` where not known."""
+        return None
 
     def check(self, states: Layout, actions: Layout | None) -> None:  # noqa: B027
         """Raise ``PolicyError`` if it was made for other spaces."""
@@ -48,14 +66,37 @@ class Policy(ABC):
             return np.empty((0, layout.size), layout.dtype)
         return _conform(self.act(frame, rng, memory), len(frame), layout)
 
-    def __call__(self, observations: Any, step: int = 0, *, seed: int | None = None) -> Any:
+    def __call__(self, observations: Any, step: int = 0, *, seed: int | None = None, masks: Any = None) -> Any:
         """Actions for a batch of raw observations, each taken as the first of its episode."""
-        layout = self.layout or Layout.plain(np.atleast_2d(observations).shape[1])
+        layout = self._layout_for(observations)
         frame = Frame(layout.from_user(observations, "observations"), layout, step)
+        frame.masks = None if masks is None else np.atleast_2d(masks)
         return self.act(frame, np.random.default_rng(seed), {})
+
+    def _layout_for(self, observations: Any) -> Layout:
+        """The layout in which to read a batch that comes without one."""
+        if self.layout is not None:
+            return self.layout
+        parts = observations.items() if isinstance(observations, Mapping) else [(None, np.atleast_2d(observations))]
+        return Layout(
+            tuple(Field(() if key is None else (key,), np.shape(x)[1:], np.asarray(x).dtype.name) for key, x in parts)
+        )
+
+
+def draw(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One column index for each row of ``(n, A)`` weights; a column of weight 0 is never drawn."""
+    sums = np.cumsum(probabilities.T, axis=0, dtype=np.float64)
+    return (sums < (1.0 - rng.random(len(probabilities))) * sums[-1]).sum(axis=0)
+
+
+def one_hot(indices: np.ndarray, count: int) -> np.ndarray:
+    """``(n,)`` indices to ``(n, count)`` rows."""
+    return (np.asarray(indices).reshape(-1, 1) == np.arange(count)).astype(np.float64)
 
 
 def _conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
+    if isinstance(raw, tuple) and len(raw) == 2 and raw[1] is None:
+        raise PolicyError("The policy returned (actions, None), as SB3's predict does. Give the model itself.")
     try:
         actions = layout.flatten(raw) if layout.nested and isinstance(raw, dict | tuple) else np.asarray(raw)
     except (KeyError, ValueError) as error:

@@ -1,0 +1,33 @@
+"""The part of an agent that turns prepared observations into actions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from safegym.policies.policy import Memory
+from safegym.policies.sb3.inputs import Parts
+
+
+class Actor(ABC):
+    samples: bool | None = True
+    """Whether it has a stochastic mode of its own; ``None`` where that is not known."""
+    recurrent: bool = False
+    masked: bool = False
+
+    @abstractmethod
+    def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
+        """What SB3's ``predict`` gives for a batch that is not empty: sampled from ``rng``, or the mode without one."""
+
+    def probabilities(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray | None:
+        """``(n, A)`` chances of each ``Discrete`` action when sampling; ``None`` where not known."""
+        return None
+
+
+def episode_noise(std: np.ndarray, count: int, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+    """gSDE's matrices ``(n, latent, A)``: each episode draws its own, once, where SB3 shares one across a batch."""
+    if "gsde" not in memory:
+        memory["gsde"] = std * rng.standard_normal((count, *std.shape), np.float32)
+    return memory["gsde"]

@@ -1,0 +1,69 @@
+"""Rebuilding a saved SB3 policy in torch, without its algorithm, replay buffer or env."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safegym.errors import DataError, PolicyError
+from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Blueprint, family_of
+from safegym.policies.sb3.pickles import Name
+from safegym.policies.sb3.torch_actor import TorchActor, own_generator
+
+
+def state_dict(data: bytes) -> dict[str, Any]:
+    return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+
+
+def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], weights: bytes, path: Path) -> TorchActor:
+    """``cls`` and the values of ``keywords`` are trusted objects, or the ``Name`` of stock ones."""
+    _check_widths(keywords.get("net_arch"), plan, path)
+    keywords = {name: _imported(value) for name, value in keywords.items()}
+    cls = _imported(cls)
+    arguments: list[Any] = [plan.observation_space, plan.action_space]
+    if family_of(cls) != "ARS":
+        arguments.append(lambda _: 0.0)  # the learning rate
+        if plan.family:  # the first real optimiser costs a second of imports
+            keywords["optimizer_class"] = _no_optimizer
+    state = state_dict(weights)
+    try:
+        with own_generator():
+            policy = cls(*arguments, **keywords)
+        for name, copy in itertools.product(list(state), ("pi_", "vf_")):
+            if name.startswith("features_extractor.") and hasattr(policy, f"{copy}features_extractor"):
+                state.setdefault(copy + name, state[name])  # before SB3 1.7, the shared extractor had one name
+        policy.load_state_dict(state)
+    except Exception as error:  # a constructor, which may be the user's, can raise anything
+        raise PolicyError(
+            f"Cannot rebuild the network in {path}: {str(error)[:400]}. Use the version of SB3 that saved it, or "
+            "load the model yourself and give it as the agent."
+        ) from error
+    return TorchActor(policy)
+
+
+def _no_optimizer(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _imported(value: Any) -> Any:
+    if not isinstance(value, Name) or (value not in FAMILIES and value not in LAYERS):
+        return value
+    module, _, name = value.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except ImportError as error:
+        raise PolicyError(f"This agent needs {module}: {error}. Run: pip install sb3-contrib") from error
+
+
+def _check_widths(architecture: Any, plan: Blueprint, path: Path) -> None:
+    """The constructor allocates the layers that the file names, so they may not outgrow the weights that it holds."""
+    stored = sum(values.size for values in plan.weights.values())
+    for widths in architecture.values() if isinstance(architecture, dict) else [architecture or []]:
+        numbers = [1, *(width for width in widths if isinstance(width, int))]
+        if plan.family and sum(a * b for a, b in itertools.pairwise(numbers)) > stored:
+            raise DataError(f"{path} names larger layers than its weights fill, so it is damaged. Save it again.")

@@ -1,0 +1,134 @@
+"""From raw observations to what the network saw in training: normalisation, frame stacks, image orientation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from safegym.errors import PolicyError
+from safegym.policies.policy import Memory
+
+Key = str | None
+Parts = dict[Key, np.ndarray]
+"""A batch of observations: an array for each key of a ``Dict`` space, or one under ``None``."""
+Shapes = dict[Key, tuple[int, ...]]
+
+
+def parts_of(value: Any) -> dict[Key, Any]:
+    """The parts of an observation, a space or a set of statistics."""
+    return dict(value.items()) if isinstance(value, Mapping | spaces.Dict) else {None: value}
+
+
+def joined(parts: Mapping[Key, Any]) -> Any:
+    """The inverse of ``parts_of``."""
+    return parts[None] if None in parts else dict(parts)
+
+
+def shapes_of(space: spaces.Space[Any]) -> Shapes:
+    return {key: tuple(part.shape) for key, part in parts_of(space).items()}
+
+
+def is_image(space: spaces.Space[Any]) -> bool:
+    """SB3's test: it divides such observations by 255 and puts their channels first."""
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or space.dtype != np.uint8:
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[2], shape[0], shape[1]) if len(shape) == 3 else shape
+
+
+def oriented(batch: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The batch, with images turned from channels-last if ``shape`` asks for that."""
+    turn = batch.ndim == 4 and batch.shape[1:] != shape and channels_first(batch.shape[1:]) == shape
+    return batch.transpose(0, 3, 1, 2) if turn else batch
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """A frozen ``VecNormalize``: ``clip((x - mean) / scale, -limit, limit)`` for each key that has statistics."""
+
+    means: Parts
+    scales: Parts
+    limit: float
+
+    def __call__(self, parts: Parts, memory: Memory) -> Parts:
+        result = dict(parts)
+        for key, mean in self.means.items():
+            values = (oriented(parts[key], mean.shape) - mean) / self.scales[key]
+            result[key] = values.clip(-self.limit, self.limit).astype(np.float32)
+        return result
+
+    def fits(self, shapes: Shapes) -> bool:
+        return all(
+            key in shapes and shapes[key] in (mean.shape, channels_first(mean.shape))
+            for key, mean in self.means.items()
+        )
+
+    def digest(self) -> bytes:
+        arrays = (self.means[key].tobytes() + self.scales[key].tobytes() for key in sorted(self.means, key=str))
+        return repr(self.limit).encode() + b"".join(arrays)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A ``VecFrameStack``: the last ``count`` frames, oldest first, with zeros before the episode's start."""
+
+    count: int
+    shapes: Shapes
+    """Of one frame."""
+    axes: Mapping[Key, int]
+    """The axis of a batch along which frames are joined."""
+
+    @classmethod
+    def behind(cls, space: spaces.Space[Any], count: int) -> Stack:
+        """The stack that gives a network this observation space, with SB3's default channel order."""
+        shapes, axes = {}, {}
+        for key, part in parts_of(space).items():
+            axis = 0 if is_image(part) and np.argmin(part.shape) == 0 else -1
+            if not isinstance(part, spaces.Box) or not part.shape or part.shape[axis] % count:
+                raise PolicyError(
+                    f"The agent takes observations of shape {part.shape}, which is no stack of {count} frames. "
+                    "Set frame_stack= to the n_stack used in training."
+                )
+            shape = list(part.shape)
+            shape[axis] //= count
+            shapes[key], axes[key] = tuple(shape), 1 if axis == 0 else -1
+        return cls(count, shapes, axes)
+
+    def __call__(self, parts: Parts, memory: Memory) -> Parts:
+        result = {}
+        for key, axis in self.axes.items():
+            frame, slot = oriented(parts[key], self.shapes[key]), f"frames/{key}"
+            if slot in memory:
+                past = [np.split(memory[slot], [frame.shape[axis]], axis)[1]]
+            else:
+                past = [np.zeros_like(frame)] * (self.count - 1)
+            result[key] = memory[slot] = np.concatenate([*past, frame], axis)
+        return result
+
+    def digest(self) -> bytes:
+        return f"stack {self.count}".encode()
+
+
+Step = Normalize | Stack
+
+
+def arrange(space: spaces.Space[Any], normalize: Normalize | None, stack: Stack | None) -> tuple[Step, ...]:
+    """The steps in their training order, which the shape of the statistics shows."""
+    if normalize is None:
+        return (stack,) if stack else ()
+    if stack and normalize.fits(stack.shapes):
+        return (normalize, stack)
+    if normalize.fits(shapes_of(space)):
+        return (stack, normalize) if stack else (normalize,)
+    found = joined({key: mean.shape for key, mean in normalize.means.items()})
+    raise PolicyError(
+        f"The VecNormalize statistics have shape {found}, and the agent takes {joined(shapes_of(space))}. Give this "
+        "agent's own statistics as vecnormalize=, or frame_stack= (--frame-stack) if it was trained on stacked frames."
+    )

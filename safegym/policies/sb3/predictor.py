@@ -1,0 +1,90 @@
+"""Objects that only promise SB3's ``predict(observation, state, episode_start, deterministic)``."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import PolicyError
+from safegym.frames import Frame, Layout
+from safegym.policies.functions import pickled_digest
+from safegym.policies.policy import Memory, Policy
+from safegym.policies.sb3.inputs import Parts, Stack, Step, joined, parts_of
+
+
+class PredictorPolicy(Policy):
+    """Calls ``predictor.predict``, with whichever of SB3's keywords it takes.
+
+    It is called for one episode at a time where a batch could tie episodes together: when it returns a state, whose
+    batch axis is not known, and when it samples, since it may flip one coin for the batch as DQN does.
+    """
+
+    stochastic = None
+
+    def __init__(self, predictor: Any, steps: tuple[Step, ...], deterministic: bool) -> None:
+        self.predictor, self.steps, self.deterministic = predictor, steps, deterministic
+        parameters = inspect.signature(predictor.predict).parameters
+        self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self._keywords = set(parameters)
+        self.needs_masks = "action_masks" in parameters
+        self.remembers = any(isinstance(step, Stack) for step in steps)
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        if not len(frame):
+            return np.empty(0)
+        parts = parts_of(frame.layout.unflatten(frame.states.copy()))
+        for step in self.steps:
+            parts = step(parts, memory)
+        first = "state" not in memory
+        states = memory.setdefault("state", np.full(len(frame), None, object))
+        if self.deterministic and all(state is None for state in states):
+            actions, state = self._predict(parts, None, np.full(len(frame), first), frame.masks)
+            if state is None:
+                return actions
+        rows = []
+        for row in range(len(frame)):
+            one = {key: _rows(values, row) for key, values in parts.items()}
+            masks = None if frame.masks is None else frame.masks[row : row + 1]
+            action, states[row] = self._predict(one, states[row], np.array([first]), masks)
+            rows.append(np.atleast_1d(action))
+        return np.concatenate(rows)
+
+    def check(self, states: Layout, actions: Layout | None) -> None:
+        if states.space is None or self.needs_masks:
+            return
+        space = copy.deepcopy(states.space)
+        space.seed(0)
+        memory: Memory = {}
+        with suppress(Exception):  # a made-up observation may be one that it cannot handle
+            self.act(Frame(states.stack([space.sample()]), states), np.random.default_rng(0), memory)
+            self.remembers |= memory["state"][0] is not None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": "predictor",
+            "name": type(self.predictor).__name__,
+            "sha256": pickled_digest((self.predictor, self.steps)),
+            "deterministic": bool(self.deterministic),
+        }
+
+    def _predict(self, parts: Parts, state: Any, starts: np.ndarray, masks: np.ndarray | None) -> tuple[Any, Any]:
+        offered = {"state": state, "episode_start": starts, "deterministic": self.deterministic}
+        keywords = {name: value for name, value in offered.items() if self._any_keyword or name in self._keywords}
+        if self.needs_masks:
+            if masks is None:
+                raise PolicyError("The agent takes action_masks. Give the environment an action_masks() method.")
+            keywords["action_masks"] = masks
+        result = self.predictor.predict(joined(parts), **keywords)
+        # scikit-learn's models, and others, return the actions alone.
+        return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+
+
+def _rows(values: Any, row: int) -> Any:
+    """A batch of one, from a batch that may be nested."""
+    if isinstance(values, dict):
+        return {key: _rows(part, row) for key, part in values.items()}
+    return tuple(_rows(part, row) for part in values) if isinstance(values, tuple) else values[row : row + 1]

@@ -1,0 +1,205 @@
+"""Policies from SB3's zip files. Only the entries that decide actions are read."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium import spaces
+
+from safegym.errors import DataError, LimitError, PolicyError, SafeGymError
+from safegym.policies.sb3.actor import Actor
+from safegym.policies.sb3.agent import Options, SB3Policy
+from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Q_FAMILIES, Blueprint, dotted, family_of
+from safegym.policies.sb3.inputs import Normalize, arrange
+from safegym.policies.sb3.numpy_actor import numpy_actor
+from safegym.policies.sb3.pickles import UNREADABLE, Name, Record, needs_trust, read_pickle, read_tensors
+from safegym.policies.sb3.statistics import Trace, find_statistics, given_statistics
+from safegym.policies.sb3.zoo import Run, agent_in, read_run
+from safegym.storage.archive import open_zip
+from safegym.storage.files import PathLike, existing
+
+_DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, *UNREADABLE)
+_TRAINING_KEYWORDS = ("optimizer_class", "optimizer_kwargs", "device")
+
+
+def from_path(path: PathLike, options: Options) -> SB3Policy:
+    """From a zip or a run folder."""
+    file = _locate(path)
+    run = read_run(file, options.trust)
+    if run and options.frame_stack is None:
+        options = replace(options, frame_stack=run.frame_stack)
+    try:
+        with open_zip(file) as archive:
+            if not {"data", "policy.pth"} <= set(archive.namelist()):
+                raise DataError(f"{file} is not an SB3 agent. Give the zip that model.save() wrote.")
+            saved = _Saved(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
+        plan, actor, family = saved.network()
+        normalize, source = _statistics(saved, plan.observation_space, run, options)
+        exploration = float(saved.plain("exploration_rate") or 0) if family in Q_FAMILIES else 0.0
+    except SafeGymError:
+        raise
+    except _DAMAGED as error:
+        raise DataError(f"{file} is damaged, or is not an SB3 agent: {error!r}. Save or copy it again.") from error
+    again = {"vecnormalize": source, "trust": bool(options.trust), "frame_stack": options.frame_stack}
+    return SB3Policy(
+        actor,
+        plan.observation_space,
+        plan.action_space,
+        arrange(plan.observation_space, normalize, options.stack(plan.observation_space)),
+        options.deterministic,
+        saved.algorithm(family) or plan.policy_class,
+        plan.digest(),
+        exploration,
+        {"path": str(file), "options": again},
+        run.env if run else None,
+    )
+
+
+def _locate(path: PathLike) -> Path:
+    given = Path(os.path.abspath(Path(path).expanduser()))  # not resolved: its neighbours are beside a link
+    zipped = Path(f"{given}.zip")
+    if not given.is_file() and zipped.is_file():
+        return zipped
+    return agent_in(given) if existing(path, "agent").is_dir() else given
+
+
+def _statistics(saved: _Saved, space: Any, run: Run | None, options: Options) -> tuple[Normalize | None, Any]:
+    """The statistics, and the JSON value of ``vecnormalize=`` that gives them again."""
+    source = options.vecnormalize
+    if source is not None:
+        normalize = given_statistics(source, options.trust)
+        if isinstance(source, str | os.PathLike):
+            return normalize, os.path.abspath(Path(source).expanduser())
+        return normalize, None if normalize else False
+    if run and not run.normalized:
+        return None, False
+    found = find_statistics(saved.path, run.folder if run else saved.path.parent)
+    if run:
+        found = found or run.folder / "vecnormalize.pkl"
+        return given_statistics(found, options.trust), str(found)
+    trace = Trace(saved.plain("_last_obs"), saved.plain("_last_original_obs"), "buffer_size" in saved.data, space)
+    if found is None:
+        trace.require_raw(saved.path)
+        return None, False
+    normalize = trace.adopt(given_statistics(found, options.trust), saved.path, found)
+    return normalize, str(found) if normalize else False
+
+
+@dataclass(frozen=True)
+class _Saved:
+    path: Path
+    data: dict[str, Any]
+    weights: bytes
+    trust: bool
+
+    def plain(self, key: str) -> Any:
+        """An entry as data, with no code run."""
+        pickled = self._pickled(key)
+        return self.data.get(key) if pickled is None else read_pickle(pickled)
+
+    def trusted(self, key: str, what: str) -> Any:
+        """An entry as SB3 loads it."""
+        if not self.trust:
+            raise needs_trust(self.path, what)
+        pickled = self._pickled(key)
+        try:
+            return self.data.get(key) if pickled is None else cloudpickle.loads(pickled)
+        except Exception as error:  # the file's own code may raise anything
+            raise PolicyError(
+                f"Cannot load {what} from {self.path}: {error!r}. Make its module importable, and use the version "
+                "of Python that saved it."
+            ) from error
+
+    def _pickled(self, key: str) -> bytes | None:
+        entry = self.data.get(key)
+        return base64.b64decode(entry[":serialized:"]) if isinstance(entry, dict) and ":serialized:" in entry else None
+
+    def space(self, key: str) -> spaces.Space[Any]:
+        space = self.plain(key)
+        if isinstance(space, Record):
+            space = self.trusted(key, f"a custom {key.replace('_', ' ')} ({space.name})")
+        if not isinstance(space, spaces.Space):
+            raise ValueError(f"it has no {key}")
+        return space
+
+    def network(self) -> tuple[Blueprint, Actor, str | None]:
+        """The network, its actor and its family."""
+        cls, keywords = self.plain("policy_class"), self._keywords(self.plain("policy_kwargs"))
+        if cls is None:
+            raise ValueError("it has no policy_class")
+        family = FAMILIES.get(cls) if isinstance(cls, str) else None
+        custom = _custom(keywords) if family else cls if isinstance(cls, Name) else "policy_class"
+        if custom:
+            what = f"a custom class or function ({custom})"
+            cls, keywords = self.trusted("policy_class", what), self._keywords(self.trusted("policy_kwargs", what))
+            family = family_of(cls)
+        if self.data.get("use_sde"):
+            keywords["use_sde"] = True
+        names = {name: dotted(value) if callable(value) else value for name, value in keywords.items()}
+        both = self.space("observation_space"), self.space("action_space")
+        plan = Blueprint(dotted(cls) if custom else str(cls), names, self._arrays(), *both)
+        actor = None if custom else numpy_actor(plan)
+        if actor is None:
+            from safegym.policies.sb3.building import torch_actor
+
+            actor = torch_actor(plan, cls, keywords, self.weights, self.path)
+        return plan, actor, family
+
+    def algorithm(self, family: str | None) -> str | None:
+        """A zip does not name it, so it is told from the hyperparameters."""
+        if family == "PPO" and "clip_range" not in self.data:
+            return "TRPO" if "cg_max_steps" in self.data else "A2C"
+        if family == "TD3" and self.data.get("policy_delay") == 1 and self.data.get("target_noise_clip") == 0:
+            return "DDPG"
+        return family
+
+    @staticmethod
+    def _keywords(saved: Any) -> dict[str, Any]:
+        keywords = {name: value for name, value in (saved or {}).items() if name not in _TRAINING_KEYWORDS}
+        if not keywords.get("sde_net_arch"):  # SB3 1 saved its default
+            keywords.pop("sde_net_arch", None)
+        match keywords.get("net_arch"):
+            case [dict(parts)]:  # before SB3 1.8
+                keywords["net_arch"] = parts
+        return keywords
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        if zipfile.is_zipfile(io.BytesIO(self.weights)):
+            with zipfile.ZipFile(io.BytesIO(self.weights)) as archive:
+                if sum(member.file_size for member in archive.infolist()) > len(self.weights):
+                    raise LimitError(
+                        f"The weights in {self.path} are compressed, which torch never does. Save it again."
+                    )
+                try:
+                    arrays = read_tensors(archive)
+                except (KeyError, ValueError):  # a number format that only torch reads
+                    arrays = {}
+            if arrays and all(isinstance(values, np.ndarray) for values in arrays.values()):
+                return arrays
+        from safegym.policies.sb3.building import state_dict
+        from safegym.policies.sb3.torch_actor import arrays_of
+
+        return arrays_of(state_dict(self.weights))
+
+
+def _custom(keywords: dict[str, Any]) -> str | None:
+    """The first thing in ``policy_kwargs`` that is neither plain data nor a stock layer."""
+    pending, seen = list(keywords.items()), set()
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, Record) or (isinstance(value, Name) and value not in LAYERS):
+            return f"{key}={value}" if isinstance(value, Name) else key
+        if isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            pending += [(key, item) for item in (value.values() if isinstance(value, dict) else value)]
+    return None

@@ -1,0 +1,102 @@
+"""Any SB3 policy, run through its own ``predict``."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from torch.overrides import TorchFunctionMode
+
+from safegym.policies.policy import Memory
+from safegym.policies.sb3.actor import Actor, episode_noise
+from safegym.policies.sb3.blueprint import NOISELESS_FAMILIES, family_of
+from safegym.policies.sb3.inputs import Parts, joined
+
+_TORCH = threading.RLock()
+"""Threads share torch's generator, and an SB3 policy keeps its last distribution on itself."""
+
+
+class TorchActor(Actor):
+    """Takes over ``policy``, which must be a private copy."""
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy.cpu()
+        self.policy.set_training_mode(False)
+        family = family_of(type(policy))
+        self.samples = None if family is None else family not in NOISELESS_FAMILIES
+        self.recurrent = family == "RecurrentPPO"
+        self.masked = family == "MaskablePPO"
+
+    def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
+        count = len(next(iter(parts.values())))
+        keywords: dict[str, Any] = {"action_masks": masks} if self.masked else {}
+        if "hidden" in memory:
+            keywords["state"] = tuple(np.ascontiguousarray(memory[name].swapaxes(0, 1)) for name in ("hidden", "cell"))
+        with own_generator(rng):
+            if rng:
+                self._set_noise(count, rng, memory)
+            actions, state = self.policy.predict(joined(parts), deterministic=rng is None, **keywords)
+        if self.recurrent:  # torch keeps it as (layers, n, size)
+            memory["hidden"], memory["cell"] = (values.swapaxes(0, 1) for values in state)
+        return actions
+
+    def probabilities(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray | None:
+        if family_of(type(self.policy)) not in ("PPO", "MaskablePPO") or overrides_acting(self.policy):
+            return None
+        with _TORCH, torch.no_grad():
+            observations, _ = self.policy.obs_to_tensor(joined(parts))
+            distribution = self.policy.get_distribution(observations, *([masks] if self.masked else []))
+            return torch.softmax(distribution.distribution.logits.double(), dim=1).numpy()
+
+    def _set_noise(self, count: int, rng: np.random.Generator, memory: Memory) -> None:
+        owner = getattr(self.policy, "actor", self.policy)
+        distribution = getattr(owner, "action_dist", None)
+        if isinstance(distribution, StateDependentNoiseDistribution):
+            std = distribution.get_std(owner.log_std).detach().numpy()
+            distribution.exploration_matrices = torch.tensor(episode_noise(std, count, rng, memory))
+            distribution.exploration_mat = distribution.exploration_matrices[0]  # what SB3 uses for a batch of one
+
+
+def overrides_acting(policy: Any) -> bool:
+    """Whether the user's own code stands between the policy's distribution and its action."""
+    methods = (getattr(policy, name) for name in ("predict", "_predict"))
+    return not all(getattr(m, "__module__", "").startswith(("stable_baselines3.", "sb3_contrib.")) for m in methods)
+
+
+@contextmanager
+def own_generator(rng: np.random.Generator | None = None) -> Iterator[None]:
+    """Let torch draw from ``rng``, and leave its global generator as it was."""
+    with _TORCH, torch.random.fork_rng(devices=[]):
+        if rng:
+            torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        yield
+
+
+class _Detach(TorchFunctionMode):
+    """A trained policy holds tensors from its last gradient step, which ``deepcopy`` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def frozen_copy(policy: Any) -> Any:
+    """A copy of an SB3 policy on the CPU, without its optimisers."""
+    optimizers = (getattr(module, "optimizer", None) for module in policy.modules())
+    with _Detach():
+        return copy.deepcopy(policy, {id(optimizer): None for optimizer in optimizers if optimizer}).cpu()
+
+
+def arrays_of(state: Any) -> dict[str, np.ndarray]:
+    """The tensors of a state dict."""
+    tensors = {name: value.detach().cpu() for name, value in state.items() if isinstance(value, torch.Tensor)}
+    return {
+        name: (value.float() if value.dtype == torch.bfloat16 else value).numpy() for name, value in tensors.items()
+    }

@@ -1,0 +1,125 @@
+"""rl-zoo3 run folders: ``<env>.zip`` beside ``<env>/config.yml``, ``args.yml`` and ``vecnormalize.pkl``."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from safegym.errors import DataError, PolicyError
+from safegym.policies.policy import EnvSetup
+from safegym.policies.sb3.pickles import Name, needs_trust
+
+_WRAPPER_MODULES = (
+    "gymnasium.wrappers",
+    "stable_baselines3.common.atari_wrappers",
+    "sb3_contrib.common.wrappers",
+    "rl_zoo3.wrappers",
+)
+_RECORDERS = ("Monitor", "RecordVideo", "HumanRendering", "VecMonitor", "VecCheckNan", "VecVideoRecorder")
+"""Stock wrappers that change no episode. They are left out, since they write files or open windows."""
+_STOCK = ("gymnasium.", "stable_baselines3.")
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run's settings say about its agent."""
+
+    folder: Path
+    """Where the settings and the statistics are."""
+    env: EnvSetup
+    normalized: bool
+    frame_stack: int | None
+
+
+def agent_in(folder: Path) -> Path:
+    """The final agent of a run folder, or else the folder's only zip."""
+    zips = sorted(path for path in folder.glob("*.zip") if path.name != "train_eval_metrics.zip")
+    found = [path for path in zips if _has_settings(path.with_suffix(""))] or zips
+    if len(found) != 1:
+        holds = f"several zips ({', '.join(path.name for path in found[:5])})" if found else "no zip"
+        raise DataError(
+            f"The folder {folder} holds {holds}. Give the agent's zip, or one run's folder: logs/<algo>/<env>_<n>."
+        )
+    return found[0]
+
+
+def read_run(agent: Path, trust: bool) -> Run | None:
+    """The run that a zip belongs to, if any. Runs from the Hugging Face Hub keep their settings beside the zip."""
+    own = agent.with_suffix("")
+    folders = [own] if _has_settings(own) else [path.parent for path in agent.parent.glob("*/args.yml")]
+    # Another run's folder may lie beside an unrelated zip, so those count only for the names that rl-zoo3 writes.
+    if folders != [own] and not agent.stem.startswith(("best_model", "rl_model_")):
+        folders = []
+    folders = [folder for folder in [*folders, agent.parent] if _has_settings(folder)]
+    if not folders:
+        return None
+    from safegym.policies.sb3.settings import read_settings
+
+    folder = folders[0]
+    path = folder / "config.yml"
+    config = read_settings(path, ("env_kwargs", "env_wrapper", "vec_env_wrapper", "normalize", "frame_stack"), trust)
+    args = read_settings(folder / "args.yml", ("env", "env_kwargs", "gym_packages"), trust)
+    for name, _ in _entries(config.get("vec_env_wrapper"), path):
+        raise PolicyError(
+            f"{path} lists the VecEnv wrapper {name}, whose effect is not known. Apply the same change to the "
+            "environment as a Gymnasium wrapper, and remove vec_env_wrapper from a copy of the folder."
+        )
+    keywords = args.get("env_kwargs") or config.get("env_kwargs") or {}  # the command line replaces the config's
+    if not isinstance(keywords, dict):
+        raise DataError(f"env_kwargs in {folder} is {keywords!r}. Make it a mapping of keywords.")
+    wrappers = tuple(
+        (_wrapper(name, path, trust), kwargs) for name, kwargs in _entries(config.get("env_wrapper"), path)
+    )
+    env = EnvSetup(_env_id(args, folder, trust), keywords, wrappers)
+    return Run(folder, env, bool(config.get("normalize")), config.get("frame_stack") or None)
+
+
+def _has_settings(folder: Path) -> bool:
+    return (folder / "config.yml").is_file() and (folder / "args.yml").is_file()
+
+
+def _env_id(args: dict[str, Any], folder: Path, trust: bool) -> str | None:
+    env_id = args.get("env")
+    if not isinstance(env_id, str):
+        return None
+    module, _, name = env_id.rpartition(":")
+    if module not in ("", "safegym") and not trust:
+        raise needs_trust(folder / "args.yml", f"the environment module {module}")
+    packages = [package for package in args.get("gym_packages") or () if package != "safegym"]
+    return f"{packages[0]}:{name}" if trust and not module and len(packages) == 1 else env_id
+
+
+def _entries(listed: Any, path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Wrappers in any form that rl-zoo3 takes, as dotted names and keywords."""
+    entries = []
+    for entry in listed if isinstance(listed, list) else [listed] if listed else []:
+        name, keywords = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, {})
+        name = f"{name.__module__}.{name.__qualname__}" if isinstance(name, type) else name
+        if not isinstance(name, str | Name) or "." not in name or not isinstance(keywords or {}, dict):
+            raise DataError(f"{path} lists the wrapper {entry!r}. Write it as module.Class, or module.Class: keywords.")
+        name = "gymnasium." + name.removeprefix("gym.") if name.startswith("gym.") else str(name)
+        if not (name.startswith(_STOCK) and name.rpartition(".")[2] in _RECORDERS):
+            entries.append((name, keywords or {}))
+    return entries
+
+
+def _wrapper(name: str, path: Path, trust: bool) -> str:
+    module, _, attribute = name.rpartition(".")
+    if trust:
+        return f"{module}:{attribute}"
+    if not f"{module}.".startswith(tuple(f"{stock}." for stock in _WRAPPER_MODULES)):
+        raise needs_trust(path, f"the custom wrapper {name}")
+    try:
+        cls = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, gymnasium.error.Error) as error:
+        raise PolicyError(
+            f"{path} lists the wrapper {name}, which cannot be imported: {error}. Install the package and version "
+            "that the agent was trained with, or put the wrapper's present name in that file."
+        ) from error
+    if not (isinstance(cls, type) and issubclass(cls, gymnasium.Wrapper)):
+        raise needs_trust(path, f"{name}, which is not a wrapper class")
+    return f"{module}:{attribute}"

@@ -1,0 +1,104 @@
+"""Policies for finite state spaces, written as arrays."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from safegym.errors import PolicyError
+from safegym.frames import Frame, Layout
+from safegym.policies.policy import Memory, Policy, draw, one_hot
+
+ROW_TOLERANCE = 1e-5
+
+
+class TablePolicy(Policy):
+    """An action for each state ``(S,)``, or the probability of each action ``(S, A)``, which is always sampled.
+
+    States and actions are counted from the first value of their ``Discrete`` space.
+    """
+
+    def __init__(self, table: Any) -> None:
+        self.table = _checked(table)
+        self.layout = Layout.of(spaces.Discrete(len(self.table)))
+        self.stochastic = self.table.ndim == 2 and bool((np.count_nonzero(self.table, axis=1) > 1).any())
+        self._action_count = self.table.shape[1] if self.table.ndim == 2 else int(self.table.max()) + 1
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        rows = self._rows(frame)
+        return rows if self.table.ndim == 1 else draw(rows, rng)
+
+    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        part = layout.fields[0]
+        from_zero = Layout.of(spaces.Discrete(part.counts[0])) if _first(layout) and part.counts else layout
+        return super().actions(frame, from_zero, rng, memory) + _first(layout)
+
+    def probabilities(self, frame: Frame) -> np.ndarray:
+        rows = self._rows(frame)
+        return one_hot(rows, self._action_count) if self.table.ndim == 1 else rows
+
+    def check(self, states: Layout, actions: Layout | None) -> None:
+        if not _is_finite(states) or (states.fields[0].counts or (len(self.table),)) != (len(self.table),):
+            raise PolicyError(
+                f"The table has {len(self.table)} rows, and the observations are {states}. A table needs a Discrete "
+                "observation space and one row for each state; for other spaces, give a function."
+            )
+        if actions is None:
+            return
+        (count, *_) = actions.fields[0].counts or (self._action_count,)
+        fits = count == self._action_count if self.table.ndim == 2 else count >= self.table.max() + 1
+        if not _is_finite(actions) or not fits:
+            raise PolicyError(
+                f"The table is for {self._action_count} actions, and the action space is {actions}. Give an action "
+                "index for each state (S,), or a probability for each state and action (S, A)."
+            )
+        self._action_count = count  # a table of indices does not show the actions that it never takes
+
+    def describe(self) -> dict[str, Any]:
+        digest = hashlib.sha256(repr(self.table.shape).encode() + self.table.tobytes()).hexdigest()
+        return {"kind": "table", "sha256": digest, "deterministic": not self.stochastic}
+
+    def _rows(self, frame: Frame) -> np.ndarray:
+        values = frame.states[:, 0] - _first(frame.layout)
+        wrong = ~((values >= 0) & (values < len(self.table)) & (values == np.floor(values)))
+        if wrong.any():
+            raise PolicyError(
+                f"The table has {len(self.table)} rows, and none for the state {frame.states[wrong][0, 0]}. "
+                "Give one row for each state."
+            )
+        return self.table[values.astype(np.intp)]
+
+
+def _first(layout: Layout) -> int:
+    return (layout.fields[0].first or (0,))[0]
+
+
+def _is_finite(layout: Layout) -> bool:
+    """One category; a log without a space may hold it as a plain number."""
+    return layout.size == 1 and (layout.space is None or bool(layout.discrete[0]))
+
+
+def _checked(table: Any) -> np.ndarray:
+    form = "Give an action for each state (S,), or a probability for each state and action (S, A)."
+    try:
+        array = np.array(table, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise PolicyError(f"The table is not an array of numbers: {error}. {form}") from error
+    if array.ndim not in (1, 2) or not array.size:
+        raise PolicyError(f"The table has shape {array.shape}. {form}")
+    if array.ndim == 1:
+        wrong = ~(np.isfinite(array) & (array >= 0) & (array == np.floor(array)))
+        if wrong.any():
+            raise PolicyError(f"The action for state {wrong.argmax()} is {array[wrong][0]}, not an index. {form}")
+        return array.astype(np.int64)
+    totals = array.sum(axis=1, keepdims=True)
+    wrong = ~((array >= 0).all(axis=1) & (np.abs(totals[:, 0] - 1) <= ROW_TOLERANCE))
+    if wrong.any():
+        raise PolicyError(
+            f"Row {wrong.argmax()} of the table is {array[wrong][0]}, which is not a set of probabilities that "
+            "sum to 1. For a table of Q-values, give table.argmax(axis=1)."
+        )
+    return array / totals
