@@ -103,7 +103,7 @@ class SB3Policy(Policy):
 
     def describe(self) -> dict[str, Any]:
         digest = self.digest and hashlib.sha256(b"".join([self.digest, *(step.digest() for step in self.steps)]))
-        description = {
+        description: dict[str, Any] = {
             "kind": "sb3",
             "algorithm": self.algorithm,
             "sha256": digest.hexdigest() if digest else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import itertools
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ from safegym.policies.sb3.pickles import Name
 from safegym.policies.sb3.torch_actor import TorchActor, own_generator
 
 
-def state_dict(data: bytes) -> dict[str, Any]:
-    return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+def state_dict(data: bytes, trust: bool) -> dict[str, Any]:
+    try:
+        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trust))
+    except pickle.UnpicklingError as error:  # torch's message is a page of advice about its own options
+        raise ValueError("its weights are not plain tensors") from error
 
 
-def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], weights: bytes, path: Path) -> TorchActor:
+def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], state: dict[str, Any], path: Path) -> TorchActor:
     """``cls`` and the values of ``keywords`` are trusted objects, or the ``Name`` of stock ones."""
     _check_widths(keywords.get("net_arch"), plan, path)
     keywords = {name: _imported(value) for name, value in keywords.items()}
@@ -30,7 +34,6 @@ def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], weights: by
         arguments.append(lambda _: 0.0)  # the learning rate
         if plan.family:  # the first real optimiser costs a second of imports
             keywords["optimizer_class"] = _no_optimizer
-    state = state_dict(weights)
     try:
         with own_generator():
             policy = cls(*arguments, **keywords)

@@ -116,7 +116,7 @@ def _wrappers(env: Any) -> tuple[list[Normalize | None], Stack | None]:
 
 
 def _keywords(policy: Any) -> dict[str, Any]:
-    keywords = {}
+    keywords: dict[str, Any] = {}
     for owner in (getattr(policy, "action_dist", None), policy, getattr(policy, "actor", None)):
         keywords |= {name: getattr(owner, name) for name in ACTING_KEYWORDS if hasattr(owner, name)}
     if "activation_fn" in keywords:

@@ -134,7 +134,8 @@ class _Saved:
 
     def network(self) -> tuple[Blueprint, Actor, str | None]:
         """The network, its actor and its family."""
-        cls, keywords = self.plain("policy_class"), self._keywords(self.plain("policy_kwargs"))
+        cls, keywords = self.plain("policy_class"), self.plain("policy_kwargs")
+        keywords = {"policy_kwargs": keywords} if isinstance(keywords, Record) else self._keywords(keywords)
         if cls is None:
             raise ValueError("it has no policy_class")
         family = FAMILIES.get(cls) if isinstance(cls, str) else None
@@ -150,9 +151,9 @@ class _Saved:
         plan = Blueprint(dotted(cls) if custom else str(cls), names, self._arrays(), *both)
         actor = None if custom else numpy_actor(plan)
         if actor is None:
-            from safegym.policies.sb3.building import torch_actor
+            from safegym.policies.sb3.building import state_dict, torch_actor
 
-            actor = torch_actor(plan, cls, keywords, self.weights, self.path)
+            actor = torch_actor(plan, cls, keywords, state_dict(self.weights, self.trust), self.path)
         return plan, actor, family
 
     def algorithm(self, family: str | None) -> str | None:
@@ -186,10 +187,13 @@ class _Saved:
                     arrays = {}
             if arrays and all(isinstance(values, np.ndarray) for values in arrays.values()):
                 return arrays
+            for value in arrays.values():
+                if isinstance(value, Record) and not value.name.startswith("torch.") and not self.trust:
+                    raise needs_trust(self.path, f"a custom object among its weights ({value.name})")
         from safegym.policies.sb3.building import state_dict
         from safegym.policies.sb3.torch_actor import arrays_of
 
-        return arrays_of(state_dict(self.weights))
+        return arrays_of(state_dict(self.weights, self.trust))
 
 
 def _custom(keywords: dict[str, Any]) -> str | None:

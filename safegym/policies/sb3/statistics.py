@@ -159,7 +159,9 @@ def _read(path: Path, trust: bool) -> Normalize | None:
         record = read_pickle(data)
     except (OSError, *UNREADABLE) as error:
         raise DataError(f"Cannot read {path} as a pickle: {error}. {_REMEDY}") from error
-    if not isinstance(record, Record) or not isinstance(record.state, dict) or "clip_obs" not in record.state:
+    if not isinstance(record, Record) or (
+        record.name.startswith("stable_baselines3.") and record.name != VEC_NORMALIZE
+    ):
         raise DataError(f"{path} holds no VecNormalize statistics. {_REMEDY}")
     if record.name == VEC_NORMALIZE:
         try:
@@ -167,7 +169,7 @@ def _read(path: Path, trust: bool) -> Normalize | None:
         except MALFORMED as error:
             raise DataError(f"The statistics in {path} are damaged: {error!r}. {_REMEDY}") from error
     if not trust:
-        raise needs_trust(path, f"the custom class {record.name}")
+        raise needs_trust(path, f"{record.name} in place of SB3's VecNormalize")
     try:
         wrapper = pickle.loads(data)
     except Exception as error:  # the file's own code may raise anything
