@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import csv
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from itertools import chain
 import numpy as np
 
 from safegym.errors import DataError
+
+_FORMULA = re.compile(r"'*[=+\-@]")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,17 @@ class ScannedCells:
 
     def plain(self, column: int) -> np.ndarray:
         return self.values[:, column].copy()
+
+
+def inert(text: str) -> str:
+    """The text, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    return f"'{text.strip()}" if _FORMULA.match(text.strip()) else text
+
+
+def clean(cell: str) -> str:
+    """What a cell says: no spaces around it, accents in one form, and no apostrophe from ``inert``."""
+    text = unicodedata.normalize("NFC", cell.strip().strip("\0\ufeff\u200b").strip())
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -18,9 +18,18 @@ PathLike = str | os.PathLike[str]
 def existing(path: PathLike, what: str) -> Path:
     """The path, or an error that says which file is missing."""
     found = Path(path).expanduser()
-    if not found.exists():
+    if not os.path.exists(found):  # unlike Path.exists, it never raises
         raise DataError(f"The {what} {path} does not exist. Check the path; the working folder is {Path.cwd()}.")
     return found
+
+
+def read_bytes(path: PathLike, what: str, size: int = -1) -> bytes:
+    """The file's bytes, or its first ``size`` of them."""
+    try:
+        with existing(path, what).open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise DataError(f"Cannot read the {what} {path}: {error.strerror}. Give a file that you may read.") from error
 
 
 def writable(path: PathLike) -> Path:

@@ -9,41 +9,29 @@ from __future__ import annotations
 import codecs
 import csv
 import io
-import re
-import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, islice
 
 import numpy as np
 
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.storage import numerals
-from safegym.storage.cells import ListedCells, ScannedCells, listed, split
-from safegym.storage.files import PathLike, atomic_write, existing
+from safegym.storage.cells import ListedCells, ScannedCells, clean, inert, listed, split
+from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
+from safegym.storage.header import MAX_TITLE_LINES, Header, key, locate
 
 MAX_BYTES = 2 * 2**30
-MAX_TITLE_LINES = 100
 SCAN_FROM_BYTES = 4 * 2**20
 """Below this size, the ``csv`` module is done before Numba has loaded."""
-SEPARATORS = ",;\t| "
 SAMPLED_CELLS = 5_000
 """So many cells at the top decide the decimal mark."""
-_FORMULA = re.compile(r"'*[=+\-@]")
-
-
-def key(name: str) -> str:
-    """A column's name without letter case, spaces and punctuation: ``Next state`` is ``next_state``."""
-    return re.sub(r"[\s_\-.\[\]()]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass(frozen=True, repr=False)
-class Table:
+class Table(Header):
     """A header and n rows, none of them blank. Columns are given by index; ``find`` gives it."""
 
-    path: str
-    header: tuple[str, ...]
     cells: ListedCells | ScannedCells
     mark: str | None
     """The decimal mark, if the file shows it."""
@@ -56,40 +44,10 @@ class Table:
         """``(n,)``: the line of the file, from 1, on which each row starts."""
         return self.cells.lines
 
-    @cached_property
-    def _by_key(self) -> dict[str, list[int]]:
-        columns: dict[str, list[int]] = {}
-        for column, name in enumerate(self.header):
-            columns.setdefault(key(name), []).append(column)
-        return columns
-
-    def find(self, *names: str) -> int | None:
-        """The column with the first of these names that the header holds, compared by ``key``."""
-        for name in names:
-            found = self._by_key.get(key(name), [])
-            found = [column for column in found if self.header[column] == name] or found
-            if len(found) > 1:
-                raise DataError(
-                    f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}. Rename one."
-                )
-            if found:
-                return found[0]
-        return None
-
-    def require(self, *names: str) -> int:
-        """As ``find``, with an error if there is none."""
-        column = self.find(*names)
-        if column is None:
-            raise DataError(f"{self.path} has no column {names[0]!r}. Add or rename one; {self.listing()}.")
-        return column
-
-    def listing(self) -> str:
-        return "its columns are " + ", ".join(repr(name[:40]) for name in self.header[:30])
-
     def text(self, column: int, rows: np.ndarray | None = None) -> list[str]:
         """The cells of a column, without the spaces around them."""
         raw = self.cells.raw(column, np.arange(len(self)) if rows is None else rows)
-        cleaned = {cell: _clean(cell) for cell in set(raw)}
+        cleaned = {cell: clean(cell) for cell in set(raw)}
         return [cleaned[cell] for cell in raw]
 
     def numbers(self, column: int, *, blank: float | None = None, finite: bool = True) -> np.ndarray:
@@ -149,7 +107,7 @@ def read_table(
     if not "".join(head).strip():
         raise DataError(f"The {what} {path} is empty. Save it again, with a header and its rows.")
     try:
-        top, separator, header = _header(head, {key(name) for name in expected}, path)
+        top, separator, header = locate(head, {key(name) for name in expected}, path)
         sample = chain.from_iterable(cells for _, cells in split(lines(top), separator))
         shown = {decimal} if decimal else numerals.marks_shown(islice(sample, SAMPLED_CELLS))
     except csv.Error as error:
@@ -173,51 +131,16 @@ def read_table(
 
 
 def _read(path: PathLike, what: str) -> bytes:
-    found = existing(path, what)
+    if (size := existing(path, what).stat().st_size) > MAX_BYTES:
+        raise LimitError(f"{path} has {size / 2**30:.1f} GiB, and the limit for a CSV file is 2 GiB. Split it.")
+    data = read_bytes(path, what)
     try:
-        if (size := found.stat().st_size) > MAX_BYTES:
-            raise LimitError(f"{path} has {size / 2**30:.1f} GiB, and the limit for a CSV file is 2 GiB. Split it.")
-        data = found.read_bytes()
         if not data.isascii():
             data.decode()
-    except OSError as error:
-        raise DataError(f"Cannot read the {what} {path}: {error.strerror}. Give a CSV file.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise DataError(f'{path}, line {line}: this is not UTF-8 text. Save the {what} as "CSV UTF-8".') from None
     return data
-
-
-def _header(head: list[str], expected: set[str], path: PathLike) -> tuple[int, str, list[str]]:
-    """How many lines come before the rows, the separator, and the names.
-
-    The header is the line above the numbers that has the most expected names, and then the most names.
-    """
-    candidates = []
-    for separator in SEPARATORS:
-        for index, line in enumerate(head):
-            names = [_clean(cell) for _, cells in split([line.lstrip("#")], separator) for cell in cells]
-            filled = [name for name in names if name]
-            if len(filled) > 1 and all(map(numerals.is_number, filled)):
-                break
-            if separator == " " and any(other in line for other in SEPARATORS[:-1]):
-                continue
-            below = next(split(head[index + 1 :], separator), (0, names))[1]
-            if filled and (separator != " " or len(filled) == sum(map(bool, below))):
-                words = sum(not numerals.is_number(name) for name in filled)
-                score = len(expected & set(map(key, filled))), words == len(filled), len(filled), -index
-                candidates.append((score, index + 1, separator, names))
-    score, top, separator, names = max(candidates, key=lambda found: found[0])
-    if not score[0] and (not score[1] or (score[2] == 1 and not re.search(r"[^\W\d_eE]", names[0]))):
-        raise DataError(
-            f"{path} has no header in its first {MAX_TITLE_LINES} lines. Add a line that names the columns."
-        )
-    return top, separator, names
-
-
-def _clean(cell: str) -> str:
-    text = unicodedata.normalize("NFC", cell.strip().strip("\0\ufeff\u200b").strip())
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def write_table(path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
@@ -225,9 +148,6 @@ def write_table(path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
 
     Text that a spreadsheet would run as a formula gets an apostrophe in front, which ``read_table`` removes.
     """
-
-    def inert(text: str) -> str:
-        return f"'{text.strip()}" if _FORMULA.match(text.strip()) else text
 
     def cells(values: np.ndarray) -> list[object]:
         items = (values.astype(np.uint8) if values.dtype == bool else values).tolist()

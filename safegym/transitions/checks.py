@@ -40,17 +40,17 @@ def same_length(array: np.ndarray, what: str, count: int) -> np.ndarray:
     return array
 
 
-def _leaves(values: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(values: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(values, Mapping):
         for key in values:
-            yield from _leaves(values[key], (*path, str(key)))
+            yield from leaves(values[key], (*path, str(key)))
     else:
         yield path, values
 
 
 def table(values: Any, what: str, layout: Layout | None, *, copy: bool) -> tuple[np.ndarray, Layout]:
     """``(n, size)`` rows and their layout, from an array or a dict of arrays. Keys are sorted, as in a Dict space."""
-    parts = {path: numbers(leaf, "/".join((what, *path)), copy=copy) for path, leaf in _leaves(values)}
+    parts = {path: numbers(leaf, "/".join((what, *path)), copy=copy) for path, leaf in leaves(values)}
     count = min(map(len, parts.values()), default=0)
     if not count:
         raise DataError(f"The log is empty: `{what}` has no rows. Collect at least one transition.")
@@ -108,7 +108,7 @@ def info_columns(info: Any, count: int, *, copy: bool) -> dict[str, np.ndarray]:
     if not isinstance(info, Mapping):
         raise DataError(f'`info` is a {type(info).__name__}. Give one array a key, as in info={{"cost": costs}}.')
     columns = {}
-    for path, values in _leaves(info):
+    for path, values in leaves(info):
         key = "/".join(path)
         what = f'info["{key}"]'
         columns[key] = same_length(_array(values, what, copy), what, count)
@@ -124,12 +124,6 @@ def not_finite(rows: np.ndarray) -> np.ndarray:
     return ~finite.all(axis=1)
 
 
-class NotFiniteError(DataError):
-    """A NaN or an infinity in a log. A reader of files can say where ``row`` came from."""
-
-    row = 0
-
-
 def refuse(wrong: np.ndarray, values: np.ndarray, what: str, names: Sequence[str] = (), remedy: str = "") -> None:
     """Raise an error that names the first of the ``wrong`` rows, and its first column that is not finite."""
     if not wrong.any():
@@ -139,9 +133,7 @@ def refuse(wrong: np.ndarray, values: np.ndarray, what: str, names: Sequence[str
     if values.ndim == 2:
         index = int(np.isfinite(value).argmin())
         value, where = value[index], f"{where}, column {index}" + (f" ({names[index]})" if names else "")
-    error = NotFiniteError(
+    raise DataError(
         f"`{what}` holds {'NaN' if np.isnan(value) else value} at {where}, counting from 0; {wrong.sum():,} of "
         f"{len(wrong):,} rows are not finite. Fix or remove those rows.{remedy}"
     )
-    error.row = row
-    raise error

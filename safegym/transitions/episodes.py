@@ -50,3 +50,16 @@ def split(log: Transitions) -> list[np.ndarray]:
             "Keep every step of an episode, in order of time, and give each episode its own number."
         )
     return np.split(rows, np.flatnonzero(~within) + 1) if len(rows) else []
+
+
+def runs(log: Transitions) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the number of its unbroken run of steps; and the numbers of the runs that begin no episode."""
+    ended = log.terminated | log.truncated
+    episode = numbered(ended) if log.episode is None else log.episode
+    rows = grouped(episode)
+    before, after = rows[:-1], rows[1:]
+    fresh = np.append(True, (episode[before] != episode[after]) | ended[before])
+    starts = fresh | np.append(True, jumps(log.next_states[before], log.states[after]))
+    number = np.empty(len(log), np.int64)
+    number[rows] = np.cumsum(starts) - 1
+    return number, np.flatnonzero((~fresh | np.isin(episode[rows], log.partial))[starts])

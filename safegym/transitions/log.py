@@ -149,10 +149,34 @@ class Transitions:
         npz.write(self, path)
 
     @classmethod
-    def load(cls, source: Any) -> Transitions:
-        from safegym.transitions import npz
+    def load(cls, source: Any, **options: Any) -> Transitions:
+        """Read our ``.npz``, a D4RL-style ``.npz``, a CSV file, a Minari dataset or an SB3 replay buffer.
 
-        return npz.read(source)
+        ``source`` is a path, a local Minari id, a ``MinariDataset``, a ``ReplayBuffer`` or an off-policy model.
+        The options are the fields of ``safegym.transitions.options.Options``. One that is ``None`` is not given.
+        """
+        from safegym.transitions.loading import load
+
+        return load(source, options)
+
+    @classmethod
+    def join(cls, logs: Iterable[Transitions]) -> Transitions:
+        """One log of all these logs' rows, in order, with episodes numbered afresh so that no two merge."""
+        from safegym.transitions.joining import join
+
+        return join(logs)
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write one transition a row. Numbers read back exactly; a structured state is written flat."""
+        from safegym.transitions import csv_export
+
+        csv_export.write(self, path)
+
+    def to_minari(self, dataset_id: str, *, root: PathLike | None = None) -> Any:
+        """Write a new Minari dataset under ``root``, by default Minari's own folder, and return it."""
+        from safegym.transitions import minari_export
+
+        return minari_export.write(self, dataset_id, root)
 
 
 def _indices(rows: ArrayLike) -> np.ndarray:

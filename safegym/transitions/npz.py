@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from safegym.errors import DataError, SafeGymError
@@ -25,19 +23,18 @@ def write(log: Transitions, path: PathLike) -> None:
     FORMAT.save(path, header, log.columns() | {f"info_{i}": values for i, values in enumerate(log.info.values())})
 
 
-def read(path: PathLike) -> Transitions:
-    return decode(*FORMAT.load(path), path)
-
-
-def decode(header: dict[str, Any], arrays: dict[str, np.ndarray], path: PathLike) -> Transitions:
+def decode(members: dict[str, np.ndarray], path: PathLike) -> Transitions:
+    header, arrays = FORMAT.unpack(members, path)
     try:
         info = {key: arrays.pop(f"info_{i}") for i, key in enumerate(header["info"])}
         action_layout = header["action_layout"] and Layout.decode(header["action_layout"])
         layout = Layout.decode(header["layout"])
+        for part in layout.fields + (action_layout.fields if action_layout else ()):
+            _check(part)
         return Transitions.from_columns(
             arrays, info=info, layout=layout, action_layout=action_layout, partial=header["partial"]
         )
     except SafeGymError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, SyntaxError) as error:
         raise DataError(f"The log {path} is damaged ({error!r}). Save or copy it again.") from error

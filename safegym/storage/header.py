@@ -1,0 +1,84 @@
+"""The line of a table that names its columns."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+
+from safegym.errors import DataError
+from safegym.storage import numerals
+from safegym.storage.cells import clean, split
+from safegym.storage.files import PathLike
+
+MAX_TITLE_LINES = 100
+SEPARATORS = ",;\t| "
+
+
+def key(name: str) -> str:
+    """A column's name without letter case, spaces and punctuation: ``Next state`` is ``next_state``."""
+    return re.sub(r"[\s_\-.\[\]()]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+@dataclass(frozen=True)
+class Header:
+    path: str
+    header: tuple[str, ...]
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        columns: dict[str, list[int]] = {}
+        for column, name in enumerate(self.header):
+            columns.setdefault(key(name), []).append(column)
+        return columns
+
+    def find(self, *names: str) -> int | None:
+        """The column with the first of these names that the header holds, compared by ``key``."""
+        for name in names:
+            found = self._by_key.get(key(name), [])
+            found = [column for column in found if self.header[column] == name] or found
+            if len(found) > 1:
+                raise DataError(
+                    f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}. Rename one."
+                )
+            if found:
+                return found[0]
+        return None
+
+    def require(self, *names: str) -> int:
+        """As ``find``, with an error if there is none."""
+        column = self.find(*names)
+        if column is None:
+            raise DataError(f"{self.path} has no column {names[0]!r}. Add or rename one; {self.listing()}.")
+        return column
+
+    def listing(self) -> str:
+        return "its columns are " + ", ".join(repr(name[:40]) for name in self.header[:30])
+
+
+def locate(head: list[str], expected: set[str], path: PathLike) -> tuple[int, str, list[str]]:
+    """How many lines come before the rows, the separator, and the names.
+
+    The header is the line above the numbers that has the most expected names, and then the most names.
+    """
+    candidates = []
+    for separator in SEPARATORS:
+        for index, line in enumerate(head):
+            names = [clean(cell) for _, cells in split([line.lstrip("#")], separator) for cell in cells]
+            filled = [name for name in names if name]
+            if len(filled) > 1 and all(map(numerals.is_number, filled)):
+                break
+            if separator == " " and any(other in line for other in SEPARATORS[:-1]):
+                continue
+            below = next(split(head[index + 1 :], separator), (0, names))[1]
+            if filled and (separator != " " or len(filled) == sum(map(bool, below))):
+                words = sum(not numerals.is_number(name) for name in filled)
+                score = len(expected & set(map(key, filled))), words == len(filled), len(filled), -index
+                candidates.append((score, index + 1, separator, names))
+    score, top, separator, names = max(candidates, key=lambda found: found[0])
+    if not score[0] and (not score[1] or (score[2] == 1 and not re.search(r"[^\W\d_eE]", names[0]))):
+        raise DataError(
+            f"{path} has no header in its first {MAX_TITLE_LINES} lines. Add a line that names the columns."
+        )
+    return top, separator, names

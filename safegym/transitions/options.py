@@ -1,0 +1,69 @@
+"""The options of ``Transitions.load``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from safegym.errors import ArgumentError
+
+Names = str | Sequence[str] | None
+COLUMNS = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
+CHOICES = {"ends": ("terminated", "truncated"), "results": ("leaving", "arriving")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The first nine name columns of a CSV file or arrays of an ``.npz``.
+
+    Give a name, a list of names, or names with commas between them. ``""`` says that the file has no such column.
+    """
+
+    states: Names = None
+    actions: Names = None
+    next_states: Names = None
+    rewards: Names = None
+    terminated: Names = None
+    truncated: Names = None
+    episode: Names = None
+    """In a CSV file, several columns may name an episode together, as in ``"run,episode"``."""
+    time: Names = None
+    """The column that orders the rows of an episode."""
+    info: Names = None
+    """The columns to keep as ``info``; by default, all that have no other use."""
+    decimal: str | None = None
+    """``"."`` or ``","``, where the numbers of a CSV file do not show it."""
+    results: str | None = None
+    """With a time step a row: whether reward, ends and info belong to the step "leaving" or "arriving" at the state."""
+    ends: str | None = None
+    """How to read an end that the source records only in part: "terminated" or "truncated"."""
+    clip_obs: float | str | None = None
+    """For a replay buffer: the ``clip_obs`` of the ``VecNormalize`` that it was filled under, or inf for none."""
+    trust: bool = False
+    """Let a file run code. Only a custom replay buffer, or a Minari dataset that lacks its spaces, needs it."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], kind: str, allowed: Sequence[str]) -> Options:
+        """The options for a source of this kind, which can use those in ``allowed``."""
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():
+            if name not in (known := [option.name for option in fields(cls)]):
+                raise ArgumentError(f"A log has no option {name!r}. Use one of: {', '.join(known)}.")
+            if name not in (*allowed, "trust"):
+                raise ArgumentError(f"The option {name!r} does not apply to {kind}. Leave it out.")
+            if name in CHOICES and value not in CHOICES[name]:
+                raise ArgumentError(f"{name}={value!r} is not known. Give {' or '.join(map(repr, CHOICES[name]))}.")
+            is_text = isinstance(value, Sequence) and all(isinstance(part, str) for part in value)
+            if name in (*COLUMNS, "time", "info") and not is_text:
+                raise ArgumentError(f"{name}={value!r} does not name columns. Give a name, or a list of names.")
+        if not isinstance(given.get("trust", False), bool):
+            raise ArgumentError(f"trust={given['trust']!r} is not known. Give True or False.")
+        return cls(**given)
+
+    def names(self, option: str) -> list[str] | None:
+        """The names that an option gives, or ``None`` if it is not given."""
+        value = getattr(self, option)
+        if value is None:
+            return None
+        return [name.strip() for name in (value.split(",") if isinstance(value, str) else value) if name.strip()]

@@ -1,0 +1,157 @@
+"""Recording a log while something else, such as training, drives the environment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from safegym.errors import DataError, EnvError
+from safegym.frames import Layout
+from safegym.storage.files import PathLike, writable
+from safegym.transitions import checks
+from safegym.transitions.log import Transitions
+
+MAX_INFO_SIZE = 64
+"""Larger arrays in ``info``, such as rendered frames, are not recorded."""
+BOOKKEEPING = {"terminal_observation", "TimeLimit.truncated", "episode"}
+"""What SB3's vector envs and episode monitors add to ``info``."""
+
+
+class Recorder:
+    """Steps of one or more environments, each known by its index. It keeps copies."""
+
+    def __init__(self, layout: Layout, action_layout: Layout) -> None:
+        self.layout, self.action_layout = layout, action_layout
+        self._steps: list[tuple[Any, ...]] = []
+        self._info: dict[str, dict[int, Any]] = {}
+        self._partial: list[int] = []
+        self._episodes = 0
+        self._running: dict[int, tuple[int, np.ndarray, int | None]] = {}
+        """For each environment in an episode: the episode's number, its state, and its latest row."""
+        self._abandoned: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def begin(self, env: int, state: np.ndarray, *, fresh: bool = True) -> None:
+        """Start an episode at a ``(d,)`` state. One that is not ``fresh`` had begun unseen."""
+        if env in self._running and (row := self._running.pop(env)[2]) is not None:
+            self._abandoned.append(row)
+        if np.isfinite(state).all():
+            self._partial += [] if fresh else [self._episodes]
+            self._running[env] = self._episodes, state, None
+            self._episodes += 1
+
+    def resume(self, env: int, state: np.ndarray) -> None:
+        """Go on from a state that may or may not be where the last step ended."""
+        if env not in self._running or not np.array_equal(self._running[env][1], state):
+            self.begin(env, state, fresh=False)
+
+    def step(
+        self, env: int, action: np.ndarray, state: np.ndarray, reward: float, ends: tuple[bool, bool], info: Any
+    ) -> None:
+        """Record the step to ``state``; ``ends`` is (terminated, truncated)."""
+        if env not in self._running:  # the step has no known start
+            if not any(ends):
+                self.begin(env, state, fresh=False)
+            return
+        diverged = not np.isfinite(state).all()
+        if not np.isfinite(action).all() or (reward != reward and not diverged):
+            raise DataError(
+                f"Step {len(self):,} has the action {action} and the reward {reward}, and a log cannot hold NaN there. "
+                "Fix the agent or the environment. The steps before it are recorded."
+            )
+        episode, before, _ = self._running.pop(env)
+        for key, value in _entries(info):
+            self._info.setdefault(key, {})[len(self)] = value
+        if not (any(ends) or diverged):
+            self._running[env] = episode, state, len(self)
+        self._steps.append((before, action, state, reward, ends[0] or diverged, ends[1], episode))
+
+    def log(self) -> Transitions:
+        if not self._steps:
+            raise DataError("The log is empty: no step has been recorded. Run the environment first.")
+        names = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
+        columns = dict(zip(names, map(np.array, zip(*self._steps, strict=True)), strict=True))
+        columns["truncated"][self._abandoned] = True
+        info = {key: column for key, values in self._info.items() if (column := _column(values, len(self))) is not None}
+        return Transitions.from_columns(
+            columns, info=info, layout=self.layout, action_layout=self.action_layout, partial=self._partial
+        )
+
+
+def _entries(info: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, value in checks.leaves({key: value for key, value in info.items() if key not in BOOKKEEPING}):
+        if isinstance(value, list | tuple) and all(isinstance(part, int | float | np.number) for part in value):
+            value = np.array(value)
+        if isinstance(value, int | float | str | np.number | np.bool_):
+            yield "/".join(path), value
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and 0 < value.size <= MAX_INFO_SIZE:
+            yield "/".join(path), value.copy()
+
+
+def _column(values: dict[int, Any], count: int) -> np.ndarray | None:
+    """The values by row, with NaN or empty text between them; ``None`` if they are not all of one form."""
+    if len({(getattr(value, "shape", ()), isinstance(value, str)) for value in values.values()}) > 1:
+        return None
+    present = np.array(list(values.values()))
+    if present.dtype.kind not in "biufU":
+        return None
+    if len(present) == count:
+        return present
+    is_text = present.dtype.kind == "U"
+    column = np.full((count, *present.shape[1:]), "" if is_text else np.nan, present.dtype if is_text else float)
+    column[list(values)] = present
+    return column
+
+
+def state_names(env: Any) -> tuple[str, ...]:
+    """The names that an environment gives to its state's columns, unless a wrapper changed the observation."""
+    inner = env.unwrapped
+    return tuple(getattr(inner, "state_names", ())) if env.observation_space is inner.observation_space else ()
+
+
+class RecordTransitions(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Records each step of the environment that it wraps. ``log`` gives them; ``close`` saves them to ``path``.
+
+    It sees what the wrapped environment takes and returns, so put it inside wrappers that normalise observations
+    or rescale actions, and outside ``TimeLimit``.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], *, path: PathLike | None = None) -> None:
+        if not isinstance(env, gym.Env):
+            raise EnvError(
+                f"RecordTransitions wraps one Gymnasium environment, not a {type(env).__name__}. Wrap each "
+                "environment inside a vector env, or record SB3's training with RecordingCallback."
+            )
+        # The path stays out of the spec: a copy made from it would write over this log.
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
+        self.path = None if path is None else writable(path)
+        self._recorder = Recorder(Layout.of(env.observation_space, state_names(env)), Layout.of(env.action_space))
+
+    @property
+    def log(self) -> Transitions:
+        """A new log of all the steps so far."""
+        return self._recorder.log()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._recorder.begin(0, self._recorder.layout.stack([observation])[0])
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        recorder = self._recorder
+        applied = recorder.action_layout.stack([action])[0]  # first, as the environment may change it in place
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        state, ends = recorder.layout.stack([observation])[0], (bool(terminated), bool(truncated))
+        recorder.step(0, applied, state, np.asarray(reward, float).item(), ends, info)
+        return observation, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        if self.path is not None and len(self._recorder):
+            self.log.save(self.path)
+        super().close()
