@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from safegym.errors import DataError, LimitError
+from safegym.errors import DataError, LimitError, SafeGymError
 from safegym.storage.files import PathLike, atomic_write, existing
 
 HEADER = "safegym"
@@ -69,15 +69,29 @@ def open_zip(path: Path) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
         raise DataError(f"{path} is not a zip archive, or is cut short ({error}). Save or copy it again.") from error
-    size = sum(member.file_size for member in archive.infolist())
+    try:
+        _check_members(archive.infolist(), path)
+    except SafeGymError:
+        archive.close()
+        raise
+    return archive
+
+
+def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
+    size = sum(member.file_size for member in members)
     limit = min(MAX_UNPACKED_BYTES, max(2**30, MAX_INFLATION * path.stat().st_size))
     if size > limit:
-        archive.close()
         raise LimitError(
             f"{path} unpacks to {size / 2**30:.1f} GiB, and the limit for a file of its size is "
             f"{limit / 2**30:.1f} GiB. Split it, or save it without compression."
         )
-    return archive
+    for member in members:
+        # zipfile unpacks other methods in one piece, whatever size the member declares.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise DataError(f"{path} is damaged, or packed by a method other than deflate. Zip or save it again.")
+        # A wrong length in the directory makes one entry swallow the next, and zipfile does not notice.
+        if b"PK\1\2" in member.comment + member.extra:
+            raise DataError(f"{path} has a damaged directory. Save or copy it again.")
 
 
 def read_arrays(path: PathLike, what: str) -> dict[str, np.ndarray]:
@@ -85,21 +99,25 @@ def read_arrays(path: PathLike, what: str) -> dict[str, np.ndarray]:
     arrays = {}
     with open_zip(existing(path, what)) as archive:
         for name in archive.namelist():
-            if not name.endswith(".npy"):
-                continue
             try:
-                with archive.open(name) as member:
-                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
-            except (
-                zipfile.BadZipFile,
-                zlib.error,
-                OSError,
-                EOFError,
-                ValueError,
-                MemoryError,
-                RuntimeError,
-            ) as error:
+                with archive.open(name) as member:  # which also checks the name against its second copy
+                    if name.endswith(".npy") and not name.startswith("__MACOSX/"):
+                        arrays[name.removesuffix(".npy")] = _read_array(member, archive.getinfo(name).file_size)
+            except Exception as error:  # NumPy parses a header as Python, so a damaged one raises almost anything
                 raise DataError(
-                    f"Cannot read {name} in {path}: {error}. Save it again, as plain arrays of numbers."
+                    f"Cannot read {name} in {path}: {error!s:.300}. Save it again, as plain arrays of numbers."
                 ) from error
     return arrays
+
+
+def _read_array(member: IO[bytes], size: int) -> np.ndarray:
+    """An ``.npy`` member, once its header is known to describe exactly the bytes that follow."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(member)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, which only a pickle can store")
+    if math.prod(shape) * max(dtype.itemsize, 1) != size - member.tell():
+        raise ValueError(f"its header claims the shape {shape}, but it holds {size - member.tell():,} bytes")
+    member.seek(0)
+    return npy.read_array(member, allow_pickle=False)

@@ -61,7 +61,7 @@ def inert(text: str) -> str:
 
 def clean(cell: str) -> str:
     """What a cell says: no spaces around it, accents in one form, and no apostrophe from ``inert``."""
-    text = unicodedata.normalize("NFC", cell.strip().strip("\0\ufeff\u200b").strip())
+    text = unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip().strip("\0\ufeff\u200b").strip())
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 

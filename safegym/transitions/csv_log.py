@@ -9,6 +9,7 @@ import numpy as np
 
 from safegym.errors import DataError
 from safegym.storage.files import PathLike
+from safegym.storage.header import key
 from safegym.storage.table import Table, read_table
 from safegym.transitions import checks, csv_columns
 from safegym.transitions.csv_steps import Steps
@@ -142,6 +143,7 @@ def _info(table: Table, columns: Sequence[int]) -> dict[str, np.ndarray]:
     for column in columns:
         name, values = table.header[column], _numbers(table, column)
         table.find(name)  # refuses a name that two columns have
+        name = "cost" if key(name) == "cost" else name
         if values is None:
             texts = table.text(column)
             if max(map(len, texts)) <= MAX_INFO_TEXT:
@@ -150,4 +152,4 @@ def _info(table: Table, columns: Sequence[int]) -> dict[str, np.ndarray]:
             vectors.setdefault(match[1], {})[int(match[2])] = values
         else:
             info[name.removeprefix("info/")] = values
-    return info | {key: np.column_stack([parts[i] for i in sorted(parts)]) for key, parts in vectors.items()}
+    return info | {name: np.column_stack([parts[i] for i in sorted(parts)]) for name, parts in vectors.items()}

@@ -38,3 +38,12 @@ def decode(members: dict[str, np.ndarray], path: PathLike) -> Transitions:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, SyntaxError) as error:
         raise DataError(f"The log {path} is damaged ({error!r}). Save or copy it again.") from error
+
+
+def _check(part: Field) -> None:
+    sizes = *part.shape, *(part.counts or ())
+    entries = {part.size} if part.counts is None else {len(part.counts), len(part.first or ())}
+    if not all(type(size) is int and size > 0 for size in sizes) or entries != {part.size}:
+        raise ValueError("a layout has impossible sizes")
+    if np.dtype(part.dtype).kind not in "biuf" or not all(isinstance(key, str | int) for key in part.path):
+        raise ValueError("a layout has an impossible type or key")
