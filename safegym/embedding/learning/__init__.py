@@ -1,0 +1,1 @@
+"""One step of a system, learned from a log."""

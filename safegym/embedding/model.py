@@ -1,0 +1,134 @@
+"""Fit once, then ask about any policy and spec."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from safegym.embedding.safety import Maximal, Safety
+from safegym.errors import ArgumentError, PolicyError, SpecError
+from safegym.frames import Frame
+from safegym.policies import Policy, as_policy
+from safegym.rollouts.seeds import resolve_seed
+from safegym.specs import ReachAvoid
+from safegym.storage.files import PathLike
+from safegym.transitions import Transitions
+
+MAX_CANDIDATES = 1024
+
+
+class Method(ABC):
+    """A way to fit a log."""
+
+    @abstractmethod
+    def fit(self, log: Transitions, seed: int) -> Model: ...
+
+
+def fit(log: Transitions, *, method: Method | None = None, seed: int | None = 0) -> Model:
+    """An embedding of the log's dynamics. The default method, ``Residual()``, needs no tuning."""
+    from safegym.embedding.residual import Residual
+
+    if not isinstance(log, Transitions):
+        raise ArgumentError(
+            f"The log is a {type(log).__name__}. Give Transitions(states, actions, next_states), "
+            "or Transitions.load(path)."
+        )
+    if method is not None and not isinstance(method, Method):
+        raise ArgumentError(f"The method is {method!r}. Give Residual() or Classic(), or leave it out.")
+    return (method or Residual()).fit(log, resolve_seed(seed))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model(ABC):
+    """The law of the next state given a state and an action, as estimated from ``log``."""
+
+    log: Transitions
+    seed: int
+
+    def evaluate(self, policy: Any, spec: ReachAvoid, *, quick: bool = False) -> Safety:
+        """The safety function of a policy. With ``None``, the log is taken as a closed loop.
+
+        ``quick`` caps the work at about a second, however many states are asked for, and gives up some precision.
+        """
+        self._check(spec)
+        if policy is None:
+            if self.log.actions is not None:
+                raise PolicyError(
+                    "The log has actions, so the estimate needs a policy. Give one; or, to ask about the policy "
+                    "that made the log, fit Transitions(states, None, next_states)."
+                )
+            return self._evaluate(None, spec, quick)
+        self._need_actions("cannot tell what a policy would change", "Give None as the policy")
+        policy = as_policy(policy)
+        if policy.remembers:
+            raise PolicyError(
+                "The policy remembers earlier steps (it is recurrent or stacks frames), so its safety is not a "
+                "function of the state. Use certify, which runs real episodes."
+            )
+        if policy.needs_masks:
+            raise PolicyError(
+                "The policy needs action masks, which a log does not give for new states. "
+                "Use certify, or wrap the policy in a function that works out the mask from the state."
+            )
+        policy.check(self.log.layout, self.log.action_layout)
+        self.act(policy, Frame(self.log.states[:3], self.log.layout), np.random.default_rng(self.seed))
+        return self._evaluate(policy, spec, quick)
+
+    def maximize(self, spec: ReachAvoid, *, actions: Any = None) -> Maximal:
+        """The safest policy that chooses among the candidates ``(k, m)``; by default, every discrete action."""
+        self._check(spec)
+        self._need_actions("leaves nothing to choose", "Evaluate it with None as the policy")
+        if not spec.horizon:
+            raise SpecError("The horizon is 0, which leaves nothing to choose. Give one of 1 or more.")
+        return self._maximize(spec, self._candidates(actions))
+
+    def act(self, policy: Policy | None, frame: Frame, rng: np.random.Generator) -> np.ndarray:
+        """``(n, m)`` actions; a closed loop has no columns."""
+        if policy is None or self.log.action_layout is None:
+            return np.empty((len(frame), 0), np.float32)
+        return policy.actions(frame, self.log.action_layout, rng, {})
+
+    def save(self, path: PathLike) -> None:
+        """Write a versioned ``.npz`` that holds no pickle. It includes the log."""
+        from safegym.embedding import stored
+
+        stored.write(self, path)
+
+    @staticmethod
+    def load(path: PathLike) -> Model:
+        from safegym.embedding import stored
+
+        return stored.read(path)
+
+    @abstractmethod
+    def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety: ...
+
+    @abstractmethod
+    def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal: ...
+
+    def _check(self, spec: ReachAvoid) -> None:
+        if not isinstance(spec, ReachAvoid):
+            raise SpecError(f"The spec is {spec!r:.80}. Give ReachAvoid(safe=..., horizon=...).")
+        spec.check(self.log.layout, self.log.states[:3])
+
+    def _need_actions(self, effect: str, remedy: str) -> None:
+        if self.log.actions is None:
+            raise PolicyError(f"The log has no actions, so it {effect}. {remedy}, or log the actions too.")
+
+    def _candidates(self, actions: Any) -> np.ndarray:
+        layout, logged = self.log.action_layout, self.log.actions
+        assert layout is not None and logged is not None
+        if actions is None:
+            if not (layout.discrete.all() or logged.dtype.kind in "biu"):
+                raise ArgumentError(
+                    "The actions are continuous, so the choice needs candidates. "
+                    f"Give actions= of shape (k, {layout.size}), such as a grid over their range."
+                )
+            actions = np.unique(logged, axis=0)
+        rows = layout.from_user(actions, "candidate actions")
+        if not 1 <= len(rows) <= MAX_CANDIDATES or not np.isfinite(rows).all():
+            raise ArgumentError(f"There are {len(rows):,} candidate actions. Give 1 to {MAX_CANDIDATES}, all finite.")
+        return rows.copy()

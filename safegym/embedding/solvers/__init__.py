@@ -1,0 +1,1 @@
+"""From one learned step to the probability of success over many."""
