@@ -51,8 +51,8 @@ class SB3Policy(Policy):
     steps: tuple[Step, ...]
     deterministic: bool
     algorithm: str
-    digest: bytes | None
-    """Of the network; ``None`` where the user's own code decides the actions."""
+    digest: bytes
+    """Of the network."""
     exploration: float = 0.0
     """DQN's chance of a uniformly random action, when sampling."""
     origin: dict[str, Any] = field(default_factory=dict)
@@ -102,11 +102,10 @@ class SB3Policy(Policy):
             check_actions(self.action_space, actions)
 
     def describe(self) -> dict[str, Any]:
-        digest = self.digest and hashlib.sha256(b"".join([self.digest, *(step.digest() for step in self.steps)]))
         description: dict[str, Any] = {
             "kind": "sb3",
             "algorithm": self.algorithm,
-            "sha256": digest.hexdigest() if digest else None,
+            "sha256": hashlib.sha256(b"".join([self.digest, *(step.digest() for step in self.steps)])).hexdigest(),
             "deterministic": bool(self.deterministic),
             "normalized": not all(isinstance(step, Stack) for step in self.steps),
         }

@@ -62,6 +62,11 @@ def dotted(cls: Any) -> str:
     return f"{getattr(cls, '__module__', '')}.{getattr(cls, '__qualname__', type(cls).__name__)}"
 
 
+def is_stock(value: Any) -> bool:
+    """Whether a class or a method is SB3's or sb3-contrib's own."""
+    return dotted(value).startswith(("stable_baselines3.", "sb3_contrib."))
+
+
 def family_of(cls: type) -> str | None:
     """The family of the nearest stock class that it derives from."""
     return next((FAMILIES[name] for name in map(dotted, cls.__mro__) if name in FAMILIES), None)

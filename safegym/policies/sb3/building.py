@@ -5,16 +5,21 @@ from __future__ import annotations
 import importlib
 import io
 import itertools
+import math
 import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from safegym.errors import DataError, PolicyError
+from safegym.errors import PolicyError
 from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Blueprint, family_of
-from safegym.policies.sb3.pickles import Name
+from safegym.policies.sb3.records import Name
 from safegym.policies.sb3.torch_actor import TorchActor, own_generator
+
+_SPARE_WEIGHTS = 2**25
+"""For layers that a constructor builds and then replaces."""
 
 
 def state_dict(data: bytes, trust: bool) -> dict[str, Any]:
@@ -26,7 +31,6 @@ def state_dict(data: bytes, trust: bool) -> dict[str, Any]:
 
 def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], state: dict[str, Any], path: Path) -> TorchActor:
     """``cls`` and the values of ``keywords`` are trusted objects, or the ``Name`` of stock ones."""
-    _check_widths(keywords.get("net_arch"), plan, path)
     keywords = {name: _imported(value) for name, value in keywords.items()}
     cls = _imported(cls)
     arguments: list[Any] = [plan.observation_space, plan.action_space]
@@ -35,7 +39,7 @@ def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], state: dict
         if plan.family:  # the first real optimiser costs a second of imports
             keywords["optimizer_class"] = _no_optimizer
     try:
-        with own_generator():
+        with own_generator(), _Budget(plan):
             policy = cls(*arguments, **keywords)
         for name, copy in itertools.product(list(state), ("pi_", "vf_")):
             if name.startswith("features_extractor.") and hasattr(policy, f"{copy}features_extractor"):
@@ -63,10 +67,16 @@ def _imported(value: Any) -> Any:
         raise PolicyError(f"This agent needs {module}: {error}. Run: pip install sb3-contrib") from error
 
 
-def _check_widths(architecture: Any, plan: Blueprint, path: Path) -> None:
-    """The constructor allocates the layers that the file names, so they may not outgrow the weights that it holds."""
-    stored = sum(values.size for values in plan.weights.values())
-    for widths in architecture.values() if isinstance(architecture, dict) else [architecture or []]:
-        numbers = [1, *(width for width in widths if isinstance(width, int))]
-        if plan.family and sum(a * b for a, b in itertools.pairwise(numbers)) > stored:
-            raise DataError(f"{path} names larger layers than its weights fill, so it is damaged. Save it again.")
+class _Budget(TorchFunctionMode):
+    """A constructor allocates whatever layers the file names, so they may not outgrow the weights that it holds."""
+
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__()
+        self.left = sum(values.size for values in plan.weights.values()) if plan.family else math.inf
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty:
+            self.left -= func(*args, device="meta").numel()
+            if self.left < -_SPARE_WEIGHTS:
+                raise ValueError("it names larger layers than its weights fill")
+        return func(*args, **kwargs or {})

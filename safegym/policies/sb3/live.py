@@ -12,13 +12,13 @@ from safegym.errors import ArgumentError, PolicyError
 from safegym.policies.policy import Policy
 from safegym.policies.sb3.actor import Actor
 from safegym.policies.sb3.agent import Options, SB3Policy
-from safegym.policies.sb3.blueprint import FLAT_EXTRACTORS, Q_FAMILIES, Blueprint, dotted, family_of
+from safegym.policies.sb3.blueprint import FLAT_EXTRACTORS, Q_FAMILIES, Blueprint, dotted, family_of, is_stock
 from safegym.policies.sb3.inputs import Normalize, Parts, Stack, Step, arrange, is_image, parts_of, shapes_of
 from safegym.policies.sb3.numpy_actor import ACTING_KEYWORDS, numpy_actor
 from safegym.policies.sb3.predictor import PredictorPolicy
-from safegym.policies.sb3.statistics import Trace, given_statistics
+from safegym.policies.sb3.statistics import given_statistics
+from safegym.policies.sb3.trace import Trace
 
-_STOCK = ("stable_baselines3.", "sb3_contrib.")
 _PLAIN_MODULES = {
     *FLAT_EXTRACTORS,
     "stable_baselines3.common.torch_layers.MlpExtractor",
@@ -41,11 +41,8 @@ def from_live(agent: Any, options: Options) -> Policy:
     model = agent if isinstance(agent, BaseAlgorithm) else None
     policy = frozen_copy(agent.policy if model else agent)
     steps = _steps(model, policy.observation_space, options)
-    if model and not dotted(model.predict).startswith(_STOCK):  # the user's own predict decides the actions
-        if "predict" not in vars(model):
-            model = copy.copy(model)
-            model.policy = policy
-        return PredictorPolicy(model, steps, options.deterministic)
+    if model and not is_stock(model.predict):
+        return _own_predict(model, policy, steps, options.deterministic)
     plan = Blueprint(
         dotted(type(policy)),
         _keywords(policy),
@@ -73,6 +70,19 @@ def from_predictor(predictor: Any, options: Options) -> Policy:
         raise ArgumentError("frame_stack= goes with an SB3 model or its files. Stack frames in predict's state.")
     normalize = None if options.vecnormalize is None else given_statistics(options.vecnormalize, options.trust)
     return PredictorPolicy(predictor, (normalize,) if normalize else (), options.deterministic)
+
+
+def _own_predict(model: Any, policy: Any, steps: tuple[Step, ...], deterministic: bool) -> Policy:
+    """A model whose ``predict`` is the user's own, which then decides the actions."""
+    if model.use_sde and not deterministic:
+        raise PolicyError(
+            f"{type(model).__name__} has its own predict, so its episodes would share one draw of gSDE's noise. "
+            "Move that code into the policy class, or use deterministic=True."
+        )
+    if "predict" not in vars(model):  # a patched one is bound to the original
+        model = copy.copy(model)
+        model.policy = policy
+    return PredictorPolicy(model, steps, deterministic, masked=family_of(type(policy)) == "MaskablePPO")
 
 
 def _steps(model: Any, space: spaces.Space[Any], options: Options) -> tuple[Step, ...]:
@@ -128,12 +138,12 @@ def _is_plain(policy: Any, plan: Blueprint) -> bool:
     """Whether no code of the user's is in it. Such code may act only in rare states, which probes would miss."""
     for module in policy.modules():
         name = dotted(type(module))
-        stock = name in _PLAIN_MODULES or name == plan.activation or (name.startswith(_STOCK) and ".policies." in name)
+        stock = name in _PLAIN_MODULES or name == plan.activation or (is_stock(type(module)) and ".policies." in name)
         patched = any(callable(getattr(type(module), attribute, None)) for attribute in vars(module))
         if not stock or patched or module._forward_hooks or module._forward_pre_hooks:
             return False
     owner = getattr(policy, "actor", policy)
-    return not hasattr(owner, "action_dist") or dotted(type(owner.action_dist)).startswith(_STOCK)
+    return not hasattr(owner, "action_dist") or is_stock(type(owner.action_dist))
 
 
 def _agrees(fast: Actor, reference: Actor, plan: Blueprint) -> bool:

@@ -25,12 +25,12 @@ class PredictorPolicy(Policy):
 
     stochastic = None
 
-    def __init__(self, predictor: Any, steps: tuple[Step, ...], deterministic: bool) -> None:
+    def __init__(self, predictor: Any, steps: tuple[Step, ...], deterministic: bool, *, masked: bool = False) -> None:
         self.predictor, self.steps, self.deterministic = predictor, steps, deterministic
         parameters = inspect.signature(predictor.predict).parameters
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._keywords = set(parameters)
-        self.needs_masks = "action_masks" in parameters
+        self.needs_masks = masked or "action_masks" in parameters
         self.remembers = any(isinstance(step, Stack) for step in steps)
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:

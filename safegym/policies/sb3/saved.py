@@ -22,8 +22,9 @@ from safegym.policies.sb3.agent import Options, SB3Policy
 from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Q_FAMILIES, Blueprint, dotted, family_of
 from safegym.policies.sb3.inputs import Normalize, arrange
 from safegym.policies.sb3.numpy_actor import numpy_actor
-from safegym.policies.sb3.pickles import UNREADABLE, Name, Record, needs_trust, read_pickle, read_tensors
-from safegym.policies.sb3.statistics import Trace, find_statistics, given_statistics
+from safegym.policies.sb3.records import UNREADABLE, Name, Record, needs_trust, read_plain, read_tensors
+from safegym.policies.sb3.statistics import find_statistics, given_statistics
+from safegym.policies.sb3.trace import Trace
 from safegym.policies.sb3.zoo import Run, agent_in, read_run
 from safegym.storage.archive import open_zip
 from safegym.storage.files import PathLike, existing
@@ -36,15 +37,17 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
     """From a zip or a run folder."""
     file = _locate(path)
     run = read_run(file, options.trust)
-    if run and options.frame_stack is None:
-        options = replace(options, frame_stack=run.frame_stack)
     try:
         with open_zip(file) as archive:
             if not {"data", "policy.pth"} <= set(archive.namelist()):
                 raise DataError(f"{file} is not an SB3 agent. Give the zip that model.save() wrote.")
             saved = _Saved(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
         plan, actor, family = saved.network()
-        normalize, source = _statistics(saved, plan.observation_space, run, options)
+        space = plan.observation_space
+        trace = Trace(saved.plain("_last_obs"), saved.plain("_last_original_obs"), "buffer_size" in saved.data, space)
+        normalize, source = _statistics(saved, trace, run, options)
+        if options.frame_stack is None:
+            options = replace(options, frame_stack=(run.frame_stack if run else None) or trace.frame_stack())
         exploration = float(saved.plain("exploration_rate") or 0) if family in Q_FAMILIES else 0.0
     except SafeGymError:
         raise
@@ -53,9 +56,9 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
     again = {"vecnormalize": source, "trust": bool(options.trust), "frame_stack": options.frame_stack}
     return SB3Policy(
         actor,
-        plan.observation_space,
+        space,
         plan.action_space,
-        arrange(plan.observation_space, normalize, options.stack(plan.observation_space)),
+        arrange(space, normalize, options.stack(space)),
         options.deterministic,
         saved.algorithm(family) or plan.policy_class,
         plan.digest(),
@@ -73,7 +76,7 @@ def _locate(path: PathLike) -> Path:
     return agent_in(given) if existing(path, "agent").is_dir() else given
 
 
-def _statistics(saved: _Saved, space: Any, run: Run | None, options: Options) -> tuple[Normalize | None, Any]:
+def _statistics(saved: _Saved, trace: Trace, run: Run | None, options: Options) -> tuple[Normalize | None, Any]:
     """The statistics, and the JSON value of ``vecnormalize=`` that gives them again."""
     source = options.vecnormalize
     if source is not None:
@@ -81,13 +84,10 @@ def _statistics(saved: _Saved, space: Any, run: Run | None, options: Options) ->
         if isinstance(source, str | os.PathLike):
             return normalize, os.path.abspath(Path(source).expanduser())
         return normalize, None if normalize else False
-    if run and not run.normalized:
-        return None, False
     found = find_statistics(saved.path, run.folder if run else saved.path.parent)
-    if run:
+    if run and run.normalized:
         found = found or run.folder / "vecnormalize.pkl"
         return given_statistics(found, options.trust), str(found)
-    trace = Trace(saved.plain("_last_obs"), saved.plain("_last_original_obs"), "buffer_size" in saved.data, space)
     if found is None:
         trace.require_raw(saved.path)
         return None, False
@@ -105,7 +105,7 @@ class _Saved:
     def plain(self, key: str) -> Any:
         """An entry as data, with no code run."""
         pickled = self._pickled(key)
-        return self.data.get(key) if pickled is None else read_pickle(pickled)
+        return self.data.get(key) if pickled is None else read_plain(pickled, f"{key} in {self.path}")
 
     def trusted(self, key: str, what: str) -> Any:
         """An entry as SB3 loads it."""
@@ -183,7 +183,7 @@ class _Saved:
                     )
                 try:
                     arrays = read_tensors(archive)
-                except (KeyError, ValueError):  # a number format that only torch reads
+                except KeyError:  # a format that only torch reads
                     arrays = {}
             if arrays and all(isinstance(values, np.ndarray) for values in arrays.values()):
                 return arrays

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from safegym.errors import DataError, LimitError, PolicyError
-from safegym.policies.sb3.pickles import Name, Record, needs_trust
+from safegym.policies.sb3.records import Name, Record, needs_trust
 
 MAX_BYTES = 2**18
 MAX_VALUES = 100_000
@@ -24,7 +24,7 @@ class _Loader(yaml.SafeLoader):
             return dict(*self.construct_sequence(node, deep=True))
         if tag == "tuple":
             return tuple(self.construct_sequence(node, deep=True))
-        return Name(tag.removeprefix("name:")) if tag.startswith("name:") else Record(tag, None)
+        return Name(tag.removeprefix("name:")) if tag.startswith("name:") else Record(tag)
 
 
 _Loader.add_multi_constructor(_PYTHON, _Loader.python_tag)

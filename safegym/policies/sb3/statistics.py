@@ -6,23 +6,20 @@ import os
 import pickle
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from safegym.errors import ArgumentError, DataError, LimitError, PolicyError
 from safegym.policies.sb3.blueprint import dotted
 from safegym.policies.sb3.inputs import Normalize, parts_of
-from safegym.policies.sb3.pickles import MALFORMED, UNREADABLE, Record, needs_trust, read_pickle
+from safegym.policies.sb3.records import UNREADABLE, Record, needs_trust, read_plain
 from safegym.storage.files import existing
 
 VEC_NORMALIZE = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
 MAX_BYTES = 2**28
-_DEFAULT_CLIP = 10
-_REMEDY = (
+REMEDY = (
     "Pass the file that VecNormalize.save() wrote as vecnormalize=PATH (--vecnormalize PATH), or "
     "vecnormalize=False (--no-vecnormalize) if observations were not normalised."
 )
@@ -56,118 +53,29 @@ def find_statistics(agent: Path, folder: Path) -> Path | None:
     for place, names in ((agent.parent, [checkpoint] * (checkpoint != agent.stem) + own), (folder, words)):
         found = [path for name in names if (path := place / f"{name}.pkl").is_file()]
         if len(found) > 1:
-            raise PolicyError(f"Both {found[0]} and {found[1]} may belong to {agent}. {_REMEDY}")
+            raise PolicyError(f"Both {found[0]} and {found[1]} may belong to {agent}. {REMEDY}")
         if found:
             return found[0]
     return None
 
 
-@dataclass(frozen=True)
-class Trace:
-    """What training left in a model, from which to tell whether its observations were normalised.
-
-    With ``VecNormalize``, ``original`` is a raw observation. Without it, an on-policy model has none, and an
-    off-policy model keeps there the observation one step before ``last``.
-    """
-
-    last: Any
-    original: Any
-    off_policy: bool
-    space: spaces.Space[Any]
-
-    def require_raw(self, agent: object) -> None:
-        """Refuse an agent whose statistics are missing."""
-        if self.original is not None and (not self.off_policy or self._looks_normalised()):
-            raise PolicyError(
-                f"{agent} was trained with VecNormalize, and its statistics were not found. Without them it acts on "
-                f"observations of another scale. {_REMEDY}"
-            )
-
-    def adopt(self, found: Normalize | None, agent: Path, path: Path) -> Normalize | None:
-        """The statistics found beside an agent, unless they belong to another one."""
-        if found is None or self.last is None:
-            return found
-        if self.original is None:  # it was trained, and not through a VecNormalize
-            return None
-        if not self.off_policy or self._looks_normalised():
-            return found
-        last, original = parts_of(self.last), parts_of(self.original)
-        if found.fits({key: values.shape[1:] for key, values in original.items()}):
-            as_normalised, as_raw = (_distance(last, parts) for parts in (found(original, {}), original))
-            if as_normalised <= as_raw:
-                return found
-        raise PolicyError(f"{path} does not match the last observation that {agent} saw in training. {_REMEDY}")
-
-    def _looks_normalised(self) -> bool:
-        if self.last is None:
-            return False
-        last, original = parts_of(self.last), parts_of(self.original)
-        return any(
-            _rescaled(original[key], last[key], space)
-            for key, space in parts_of(self.space).items()
-            if isinstance(space, spaces.Box)
-        )
-
-
-def _distance(first: Mapping[Any, np.ndarray], second: Mapping[Any, np.ndarray]) -> float:
-    return sum(float(np.abs(first[key].astype(float) - second[key]).sum()) for key in first)
-
-
-def _rescaled(raw: np.ndarray, last: np.ndarray, space: spaces.Box) -> bool:
-    """Whether ``last`` is ``raw`` normalised, and not the next raw observation: it breaks a rule that ``raw`` keeps."""
-    if raw.dtype != last.dtype or raw.shape != last.shape:
-        return True
-    if raw.dtype.kind != "f" or raw.size != len(raw) * space.low.size:
-        return False
-    raw, last = (values.reshape(len(values), -1).astype(np.float64) for values in (raw, last))
-    if np.abs(last).max() > _DEFAULT_CLIP and _inside(last, space):
-        return False
-    if _inside(raw, space) and not _inside(last, space):
-        return True
-    whole, zero = raw == np.round(raw), raw == 0
-    if whole.all() and (~zero).any() and (last != np.round(last))[~zero].all():  # a grid, or flags
-        return True
-    if (_on_circle(raw) & ~whole[:, 1:] & ~whole[:, :-1] & ~_on_circle(last)).all(axis=0).any():  # cos and sin
-        return True
-    collapsed = (np.abs(raw) > 3 * _DEFAULT_CLIP).all(axis=0) & (last != np.round(last)).all(axis=0)
-    return bool(collapsed.any()) or _affine(raw, last)
-
-
-def _inside(values: np.ndarray, space: spaces.Box) -> bool:
-    return bool(((values >= space.low.ravel()) & (values <= space.high.ravel())).all())
-
-
-def _on_circle(values: np.ndarray) -> np.ndarray:
-    return np.abs(np.hypot(values[:, :-1], values[:, 1:]) - 1) < 3e-7
-
-
-def _affine(raw: np.ndarray, last: np.ndarray) -> bool:
-    """Whether three or more parallel envs show one map ``last = a * raw + b`` in each column, with a far from 1."""
-    varied = np.array([len(np.unique(column)) >= 3 for column in raw.T])
-    if not varied.any():
-        return False
-    x, y = (values[:, varied] - values[:, varied].mean(axis=0) for values in (raw, last))
-    slopes = (x * y).sum(axis=0) / (x * x).sum(axis=0)
-    return bool(np.allclose(slopes * x, y, atol=1e-5) and (slopes > 0).all() and (np.abs(np.log(slopes)) > 0.3).any())
-
-
 def _read(path: Path, trust: bool) -> Normalize | None:
     if path.stat().st_size > MAX_BYTES:
-        raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for VecNormalize statistics. {_REMEDY}")
+        raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for VecNormalize statistics. {REMEDY}")
     try:
         data = path.read_bytes()
-        record = read_pickle(data)
+        record = read_plain(data, "it")
     except (OSError, *UNREADABLE) as error:
-        raise DataError(f"Cannot read {path} as a pickle: {error}. {_REMEDY}") from error
+        raise DataError(f"Cannot read {path}: {str(error).rstrip('.')}. {REMEDY}") from error
     if not isinstance(record, Record) or (
         record.name.startswith("stable_baselines3.") and record.name != VEC_NORMALIZE
     ):
-        raise DataError(f"{path} holds no VecNormalize statistics. {_REMEDY}")
+        raise DataError(f"{path} holds no VecNormalize statistics. {REMEDY}")
     if record.name == VEC_NORMALIZE:
         try:
             return _frozen(record.state)
-        except MALFORMED as error:
-            raise DataError(f"The statistics in {path} are damaged: {error!r}. {_REMEDY}") from error
+        except UNREADABLE as error:
+            raise DataError(f"The statistics in {path} are damaged: {error!r}. {REMEDY}") from error
     if not trust:
         raise needs_trust(path, f"{record.name} in place of SB3's VecNormalize")
     try:

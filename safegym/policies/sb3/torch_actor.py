@@ -13,9 +13,10 @@ import torch
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from torch.overrides import TorchFunctionMode
 
+from safegym.errors import PolicyError
 from safegym.policies.policy import Memory
 from safegym.policies.sb3.actor import Actor, episode_noise
-from safegym.policies.sb3.blueprint import NOISELESS_FAMILIES, family_of
+from safegym.policies.sb3.blueprint import NOISELESS_FAMILIES, family_of, is_stock
 from safegym.policies.sb3.inputs import Parts, joined
 
 _TORCH = threading.RLock()
@@ -29,7 +30,7 @@ class TorchActor(Actor):
         self.policy = policy.cpu()
         self.policy.set_training_mode(False)
         family = family_of(type(policy))
-        self.samples = None if family is None else family not in NOISELESS_FAMILIES
+        self.samples = None if family is None or _overrides_acting(policy) else family not in NOISELESS_FAMILIES
         self.recurrent = family == "RecurrentPPO"
         self.masked = family == "MaskablePPO"
 
@@ -38,16 +39,21 @@ class TorchActor(Actor):
         keywords: dict[str, Any] = {"action_masks": masks} if self.masked else {}
         if "hidden" in memory:
             keywords["state"] = tuple(np.ascontiguousarray(memory[name].swapaxes(0, 1)) for name in ("hidden", "cell"))
-        with own_generator(rng):
+        with own_generator(rng) if rng else _TORCH:
             if rng:
                 self._set_noise(count, rng, memory)
             actions, state = self.policy.predict(joined(parts), deterministic=rng is None, **keywords)
+        if state is not None and not self.recurrent:
+            raise PolicyError(
+                f"{type(self.policy).__name__} returns a state of its own kind. To have it carried for each episode, "
+                "give types.SimpleNamespace(predict=model.predict) as the agent."
+            )
         if self.recurrent:  # torch keeps it as (layers, n, size)
             memory["hidden"], memory["cell"] = (values.swapaxes(0, 1) for values in state)
         return actions
 
     def probabilities(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray | None:
-        if family_of(type(self.policy)) not in ("PPO", "MaskablePPO") or overrides_acting(self.policy):
+        if family_of(type(self.policy)) not in ("PPO", "MaskablePPO") or self.samples is None:
             return None
         with _TORCH, torch.no_grad():
             observations, _ = self.policy.obs_to_tensor(joined(parts))
@@ -63,10 +69,9 @@ class TorchActor(Actor):
             distribution.exploration_mat = distribution.exploration_matrices[0]  # what SB3 uses for a batch of one
 
 
-def overrides_acting(policy: Any) -> bool:
+def _overrides_acting(policy: Any) -> bool:
     """Whether the user's own code stands between the policy's distribution and its action."""
-    methods = (getattr(policy, name) for name in ("predict", "_predict"))
-    return not all(getattr(m, "__module__", "").startswith(("stable_baselines3.", "sb3_contrib.")) for m in methods)
+    return not (is_stock(policy.predict) and is_stock(policy._predict))
 
 
 @contextmanager

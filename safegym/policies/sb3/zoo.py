@@ -11,8 +11,10 @@ import gymnasium
 
 from safegym.errors import DataError, PolicyError
 from safegym.policies.policy import EnvSetup
-from safegym.policies.sb3.pickles import Name, needs_trust
+from safegym.policies.sb3.records import Name, needs_trust
 
+_CONFIG = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "normalize", "frame_stack")
+_ARGS = ("env", "env_kwargs", "gym_packages")
 _WRAPPER_MODULES = (
     "gymnasium.wrappers",
     "stable_baselines3.common.atari_wrappers",
@@ -38,7 +40,7 @@ class Run:
 def agent_in(folder: Path) -> Path:
     """The final agent of a run folder, or else the folder's only zip."""
     zips = sorted(path for path in folder.glob("*.zip") if path.name != "train_eval_metrics.zip")
-    found = [path for path in zips if _has_settings(path.with_suffix(""))] or zips
+    found = [path for path in zips if (path.with_suffix("") / "config.yml").is_file()] or zips
     if len(found) != 1:
         holds = f"several zips ({', '.join(path.name for path in found[:5])})" if found else "no zip"
         raise DataError(
@@ -49,20 +51,14 @@ def agent_in(folder: Path) -> Path:
 
 def read_run(agent: Path, trust: bool) -> Run | None:
     """The run that a zip belongs to, if any. Runs from the Hugging Face Hub keep their settings beside the zip."""
-    own = agent.with_suffix("")
-    folders = [own] if _has_settings(own) else [path.parent for path in agent.parent.glob("*/args.yml")]
-    # Another run's folder may lie beside an unrelated zip, so those count only for the names that rl-zoo3 writes.
-    if folders != [own] and not agent.stem.startswith(("best_model", "rl_model_")):
-        folders = []
-    folders = [folder for folder in [*folders, agent.parent] if _has_settings(folder)]
-    if not folders:
+    folder = _settings_folder(agent)
+    if folder is None:
         return None
     from safegym.policies.sb3.settings import read_settings
 
-    folder = folders[0]
     path = folder / "config.yml"
-    config = read_settings(path, ("env_kwargs", "env_wrapper", "vec_env_wrapper", "normalize", "frame_stack"), trust)
-    args = read_settings(folder / "args.yml", ("env", "env_kwargs", "gym_packages"), trust)
+    config = read_settings(path, _CONFIG, trust)
+    args = read_settings(folder / "args.yml", _ARGS, trust) if (folder / "args.yml").is_file() else {}
     for name, _ in _entries(config.get("vec_env_wrapper"), path):
         raise PolicyError(
             f"{path} lists the VecEnv wrapper {name}, whose effect is not known. Apply the same change to the "
@@ -78,8 +74,15 @@ def read_run(agent: Path, trust: bool) -> Run | None:
     return Run(folder, env, bool(config.get("normalize")), config.get("frame_stack") or None)
 
 
-def _has_settings(folder: Path) -> bool:
-    return (folder / "config.yml").is_file() and (folder / "args.yml").is_file()
+def _settings_folder(agent: Path) -> Path | None:
+    if (agent.with_suffix("") / "config.yml").is_file():
+        return agent.with_suffix("")
+    # A checkpoint is not named after the settings' folder. A folder with a zip in it is another agent's.
+    inner = [path.parent for path in agent.parent.glob("*/args.yml") if not any(path.parent.glob("*.zip"))]
+    found = [f for f in [*inner, agent.parent] if (f / "config.yml").is_file() and (f / "args.yml").is_file()]
+    if len(found) > 1:
+        raise DataError(f"Both {found[0]} and {found[1]} hold a run's settings. Put {agent} in its own run's folder.")
+    return found[0] if found else None
 
 
 def _env_id(args: dict[str, Any], folder: Path, trust: bool) -> str | None:

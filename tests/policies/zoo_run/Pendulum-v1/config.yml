@@ -1,0 +1,34 @@
+!!python/object/apply:collections.OrderedDict
+- - - clip_range
+    - 0.2
+  - - ent_coef
+    - 0.0
+  - - env_wrapper
+    - - sb3_contrib.common.wrappers.TimeFeatureWrapper:
+          test_mode: false
+  - - frame_stack
+    - 2
+  - - gae_lambda
+    - 0.95
+  - - gamma
+    - 0.9
+  - - learning_rate
+    - 0.001
+  - - n_envs
+    - 1
+  - - n_epochs
+    - 1
+  - - n_steps
+    - 128
+  - - n_timesteps
+    - 100000.0
+  - - normalize
+    - true
+  - - policy
+    - MlpPolicy
+  - - policy_kwargs
+    - dict(net_arch=[4],activation_fn=nn.ReLU)
+  - - sde_sample_freq
+    - 4
+  - - use_sde
+    - true
