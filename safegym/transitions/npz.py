@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from safegym.errors import DataError, SafeGymError
-from safegym.frames import Layout
+from safegym.frames import Field, Layout
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
 from safegym.transitions.log import Transitions
