@@ -63,22 +63,28 @@ def locate(head: list[str], expected: set[str], path: PathLike) -> tuple[int, st
     The header is the line above the numbers that has the most expected names, and then the most names.
     """
     candidates = []
-    for separator in SEPARATORS:
-        for index, line in enumerate(head):
-            names = [clean(cell) for _, cells in split([line.lstrip("#")], separator) for cell in cells]
+    for index, line in enumerate(head):
+        splits = {
+            separator: [clean(cell) for _, cells in split([line.lstrip("#")], separator) for cell in cells]
+            for separator in SEPARATORS
+            if separator != " " or not any(other in line for other in SEPARATORS[:-1])
+        }
+        if any(_is_data(names) for names in splits.values()):
+            break
+        for separator, names in splits.items():
             filled = [name for name in names if name]
-            if len(filled) > 1 and all(map(numerals.is_number, filled)):
-                break
-            if separator == " " and any(other in line for other in SEPARATORS[:-1]):
-                continue
             below = next(split(head[index + 1 :], separator), (0, names))[1]
             if filled and (separator != " " or len(filled) == sum(map(bool, below))):
-                words = sum(not numerals.is_number(name) for name in filled)
-                score = len(expected & set(map(key, filled))), words == len(filled), len(filled), -index
-                candidates.append((score, index + 1, separator, names))
-    score, top, separator, names = max(candidates, key=lambda found: found[0])
-    if not score[0] and (not score[1] or (score[2] == 1 and not re.search(r"[^\W\d_eE]", names[0]))):
+                known = len(expected & set(map(key, filled)))
+                if known or not any(map(numerals.is_number, filled)):
+                    candidates.append(((known, len(filled)), index + 1, separator, names))
+    if not candidates:
         raise DataError(
-            f"{path} has no header in its first {MAX_TITLE_LINES} lines. Add a line that names the columns."
+            f"{path} has no header above its numbers, within {MAX_TITLE_LINES} lines. Add a line that names the columns."
         )
-    return top, separator, names
+    return max(candidates, key=lambda found: found[0])[1:]
+
+
+def _is_data(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 1 and all(map(numerals.is_number, filled))

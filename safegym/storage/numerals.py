@@ -46,8 +46,8 @@ def is_number(text: str) -> bool:
 
 def marks_shown(cells: Iterable[str]) -> set[str]:
     """The decimal marks of the cells that can be read in only one way."""
-    readings = (_readings(_tidy(cell)) for cell in cells if "." in cell or "," in cell)
-    return {mark for found in readings if len(found) == 1 for mark in found}
+    readings = ((cell, _readings(_tidy(cell))) for cell in cells if "." in cell or "," in cell)
+    return {mark for cell, found in readings if len(found) == 1 for mark in found if mark in cell}
 
 
 def number(text: str, mark: str | None) -> float:

@@ -19,6 +19,8 @@ from safegym.errors import DataError
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, AssertionError, RecursionError)
 """What taking apart a record of the wrong form can raise."""
+MAX_BITS = 2**24
+"""Unlike other spaces, a MultiBinary can claim any size in a few bytes."""
 
 
 class Pickled:
@@ -134,5 +136,8 @@ def space(record: Pickled) -> spaces.Space[Any]:
     if "nvec" in state:
         return spaces.MultiDiscrete(array(state["nvec"]), start=start)
     if record.name == "MultiBinary":
-        return spaces.MultiBinary(state["n"] if isinstance(state["n"], tuple) else int(array(state["n"])))
+        shape = state["n"] if isinstance(state["n"], tuple) else int(array(state["n"]))
+        if np.prod(shape, dtype=float) > MAX_BITS:
+            raise ValueError("a MultiBinary space is too large")
+        return spaces.MultiBinary(shape)
     return spaces.Discrete(int(array(state["n"])), start=0 if start is None else int(start))

@@ -11,7 +11,7 @@ import numpy as np
 from numba import njit
 
 MAX_POWER = 250
-SPACE, CR, LF, QUOTE, PLUS, MINUS, ZERO, NINE, LOWER_E = b' \r\n"+-09e'
+TAB, SPACE, CR, LF, QUOTE, PLUS, MINUS, ZERO, NINE, LOWER_E = b'\t \r\n"+-09e'
 LOWER_CASE = 0x20
 TRUE, FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 
@@ -131,7 +131,7 @@ def _scan(
                     return -1
                 quoted = False
             elif char != SPACE:
-                value, blank = np.nan, blank and char < SPACE
+                value, blank = np.nan, blank and char == TAB
             at += 1
         if quoted:
             return -1

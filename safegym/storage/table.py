@@ -58,19 +58,22 @@ class Table(Header):
         values = self.cells.plain(column)
         unread = np.flatnonzero(~np.isfinite(values))
         known: dict[str, float] = {} if blank is None else {"": blank}
+        mark = self.mark
+        if mark is None and len(shown := numerals.marks_shown(self.text(column, unread[:SAMPLED_CELLS]))) == 1:
+            mark = shown.pop()  # the file shows both marks or neither, but this column shows one
         for rows in np.split(unread, [16]):  # a column of words fails before all of it is decoded
             texts = self.text(column, rows)
             for row, text in zip(rows.tolist(), texts, strict=True):
                 if text not in known:
-                    known[text] = self._number(text, row, column, finite)
+                    known[text] = self._number(text, mark, row, column, finite)
             values[rows] = [known[text] for text in texts]
         return values
 
-    def _number(self, text: str, row: int, column: int, finite: bool) -> float:
+    def _number(self, text: str, mark: str | None, row: int, column: int, finite: bool) -> float:
         if not text:
             raise self.error(row, column, "is empty. Fill it in, or remove the row.")
         try:
-            value = numerals.number(text, self.mark)
+            value = numerals.number(text, mark)
         except numerals.Ambiguous:
             problem = "may have a decimal mark or a thousands mark. Write it with more or fewer than three decimals, "
             raise self.error(row, column, problem + "or with no thousands mark.") from None

@@ -35,14 +35,12 @@ def resets(states: np.ndarray, next_states: np.ndarray, ended: np.ndarray) -> np
     in that all of them lead into the following row, at varied states, by longer steps than nearly all others.
     """
     rows = np.flatnonzero(ended[:-1])
-    found = np.zeros(len(ended), bool)
     if len(rows) < 2 or ended.all() or jumps(next_states[rows], states[rows + 1]).any():
-        return found
+        return np.zeros(len(ended), bool)
     with np.errstate(all="ignore"):
         steps = np.abs(np.subtract(next_states, states, dtype=np.float32))
         longer = np.median(steps[rows], axis=0) > 2 * np.quantile(steps[~ended], 0.99, axis=0)
-    found[rows] = longer.any() and (next_states[rows] != next_states[rows[0]]).any()
-    return found
+    return ended & (longer.any() and (next_states[rows] != next_states[rows[0]]).any())
 
 
 @dataclass

@@ -102,6 +102,6 @@ def _leaf(part: Field) -> spaces.Space[Any]:
     if not part.shape:
         return spaces.Discrete(part.counts[0], start=part.first[0])
     if dtype == np.int8 and set(part.counts) == {2} and not any(part.first):
-        return spaces.MultiBinary(part.shape)
+        return spaces.MultiBinary(part.shape if len(part.shape) > 1 else part.size)
     counts, first = np.reshape(part.counts, part.shape), np.reshape(part.first, part.shape)
     return spaces.MultiDiscrete(counts, dtype.type, start=first)

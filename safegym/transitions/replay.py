@@ -33,6 +33,8 @@ def from_live(source: Any, options: Options) -> Transitions:
     buffer, clip = getattr(source, "replay_buffer", source), _clip(options)
     if buffer is None:
         raise DataError("The model has no replay buffer. Train it, or call its load_replay_buffer, first.")
+    if not hasattr(buffer, "optimize_memory_usage"):
+        raise DataError(f"A {type(buffer).__name__} is not an SB3 replay buffer. Give model.replay_buffer.")
     normalizer = None
     if buffer is not source and source.get_env() is not None and clip is None:
         normalizer = source.get_vec_normalize_env()

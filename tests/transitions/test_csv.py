@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+from hypothesis import given
+
+from safegym.errors import DataError
+from safegym.frames import Frame
+from safegym.specs.conditions import Condition
+from safegym.specs.sets import Doubt
+from safegym.transitions import Transitions
+from tests.oracles.logs import assert_same, logs
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **options):
+        (tmp_path / "log.csv").write_text(text.replace(" / ", "\n"), encoding="utf-8")
+        return Transitions.load(tmp_path / "log.csv", **options)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x0,x1,u0,next_x0,next_x1 / 0.5,1,0,2,3",
+        "next_x1,next_x0,u0,x1,x0 / 3,2,0,1,0.5",
+        "Run 7, x0 against time /  / X0;X1;U0;Next X0;Next X1;note / 0,5;1;0;2;3;fine",
+        ",obs_0,obs_1,action,next_obs_0,next_obs_1 / 0,0.5,1,0,2,3",
+        "s1,s2,a,s1',s2' / 0.5,1,0,2,3",
+        "x,y,u0,x_next,y_next,next_u0 / 0.5,1,0,2,3,1",
+        "T,r,action,next_T,next_r / 0.5,1,0,2,3",
+    ],
+)
+def test_a_transition_a_row(load, text):
+    log = load(text)
+    assert (log.states.tolist(), log.actions.tolist(), log.next_states.tolist()) == ([[0.5, 1]], [[0]], [[2, 3]])
+
+
+def test_numbered_columns_are_in_order_of_number(load):
+    order = sorted(range(12), key=str)
+    header = ",".join(f"x{i},next_x{i}" for i in order)
+    assert load(f"{header} / " + ",".join(f"{i},0" for i in order)).states.tolist() == [list(range(12))]
+
+
+def test_options_name_columns_and_names_work_in_conditions(load):
+    text = "Cart position,SPEED,push,p2,v2,crashed,Cost / 1,2,3,4,5,True,0.7"
+    options = {"actions": "push", "next_states": ["p2", "v2"], "terminated": "crashed"}
+    log = load(text, states="cart position,speed", **options)
+    condition = Condition('x["cart position"] == 4 and speed == 5 and terminated and info["cost"] == 0.7')
+    assert condition.holds(log.arrivals(np.array([0])), Doubt(False, False)).tolist() == [True]
+    assert Condition("speed == 5").holds(Frame(log.states, log.layout), Doubt(False, False)).tolist() == [False]
+
+
+STEPS = {
+    "results leave the state": "0,0,1,5,0,0 / 0,1,2,6,1,3 / 0,2,,,, / 1,7,3,8,0,0 / 1,8,,,,",
+    "zeros fill the last row": "0,0,1,5,0,0 / 0,1,2,6,1,3 / 0,2,0,0,0,0 / 1,7,3,8,0,0 / 1,8,0,0,0,0",
+    "the flag stays on": "0,0,1,5,0,0 / 0,1,2,6,1,3 / 0,2,,,1, / 1,7,3,8,0,0 / 1,8,,,,",
+    "results arrive": "0,0,1,0,0,0 / 0,1,2,5,0,0 / 0,2,,6,1,3 / 1,7,3,0,0,0 / 1,8,,8,0,0",
+    "actions arrive too": "0,0,,,, / 0,1,1,5,0,0 / 0,2,2,6,1,3 / 1,7,,,, / 1,8,3,8,0,0",
+    "only the flag arrives": "0,0,1,5,0,0 / 0,1,2,6,0,3 / 0,2,nan,,1, / 1,7,3,8,0,0 / 1,8,nan,,0,",
+    "the log stops at a reset": "a,0,1,5,0,0 / a,1,2,6,1,3 / a,2,,,, / b,7,3,8,0,0 / b,8,,,, / c,9,,,,",
+}
+
+
+@pytest.mark.parametrize("form", STEPS)
+def test_a_time_step_a_row(load, form):
+    log = load("episode,x0,u0,reward,terminated,cost / " + STEPS[form])
+    expected = Transitions(
+        [0, 1, 7],
+        [1, 2, 3],
+        [1, 2, 8],
+        rewards=[5, 6, 8],
+        terminated=[0, 1, 0],
+        episode=[0, 0, 1],
+        info={"cost": [0, 3, 0]},
+    )
+    assert_same(log, expected)
+
+
+def test_a_further_column_describes_the_state_on_its_row(load):
+    assert load("episode,x0,cost / 0,0,0 / 0,1,0 / 0,2,1").info["cost"].tolist() == [0, 1]
+
+
+def test_time_orders_shuffled_and_interleaved_rows(load):
+    log = load("env,ep,t,x0 / 1,0,0.2,12 / 0,0,0.1,1 / 1,0,0,10 / 0,0,0,0 / 1,0,0.1,11", episode="env,ep")
+    assert np.hstack([log.states, log.next_states]).tolist() == [[10, 11], [11, 12], [0, 1]]
+    log = load("episode,step,x0,next_x0 / 0,1,1,2 / 0,0,0,1")
+    assert log.states[log.episodes()[0], 0].tolist() == [0, 1]
+
+
+NO_FINAL_STATE = "episode,x0,u0,terminated / 0,0,1,0 / 0,1,2,1 / 1,5,3,0 / 1,6,4,0"
+
+
+def test_a_failure_whose_final_state_was_never_written(load):
+    with pytest.raises(DataError, match=r'results="arriving".*ends="terminated"'):
+        load(NO_FINAL_STATE)
+    log = load(NO_FINAL_STATE, ends="terminated")
+    assert (log.actions.tolist(), log.terminated.tolist()) == ([[1], [2], [3]], [False, True, False])
+    np.testing.assert_array_equal(log.next_states[:, 0], [1, np.nan, 6])
+    assert load(NO_FINAL_STATE, ends="truncated").truncated.tolist() == [True, False]
+    assert load(NO_FINAL_STATE, results="arriving").terminated.tolist() == [True, False]
+
+
+def test_done_is_read_only_when_its_meaning_is_known(load):
+    text = "x0,next_x0,done / 0,1,0 / 1,2,1"
+    with pytest.raises(DataError, match="termination from a time limit"):
+        load(text)
+    assert load(text, terminated="done").terminated.tolist() == [False, True]
+    assert load(text, ends="truncated").truncated.tolist() == [False, True]
+    assert load("x0,next_x0,done,timeout / 0,1,1,1 / 1,2,1,0").terminated.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x0,next_x0 / 0,1 /  / nan,2", "line 4, column 'x0': 'nan' is NaN"),
+        ("x0,next_x0 / 0,inf", "line 2, column 'next_x0'.*mark the step terminated"),
+        ("x0,next_x0,terminated / 0,,1", "line 2, column 'next_x0': the cell is empty"),
+        ("x0,next_x0,reward / 0,1,", "column 'reward': the cell is empty"),
+        ("x0,next_x0,terminated / 0,1,2", "'2' is not a flag"),
+        ("x0,x1,next_x0 / 0,1,2", "no column 'next_x1'"),
+        ("x0,next_x0,next_x1 / 0,1,2", "'next_x1', but no state"),
+        ("x0,x2,next_x0,next_x2 / 0,1,2,3", "do not count on"),
+        ("x0,u0,a0,next_x0 / 0,1,2,3", "actions="),
+        ("episode,x,y / 0,0,0 / 0,1,1", "which columns are the states"),
+        ("x0,u0 / 0,0 / 1,1", "nor an episode column"),
+        ("episode,x0,u0 / 0,0,1 / 0,1, / 0,2,1", "line 3, column 'u0': the cell is empty"),
+        ("episode,x0 / 0,0 / 0,nan / 0,2", "line 3, column 'x0'"),
+        ("episode,x0 / 0,0 / ,1", "line 3.*Name the episode"),
+        ("episode,x0 / 0,0 / 1,1", "no transition"),
+        ("episode,x0 / 0,99 / 1,0 / 1,1", "line 2.*episode of one row"),
+        ("episode,x0 / 0,0 / 0,1 / 1,0 / 1,1 / 0,5 / 0,6", "line 6.*earlier rows broke off"),
+        ("episode,step,x0 / 0,0,0 / 0,1,1 / 0,3,3", "line 4, column 'step'.*missing rows"),
+        ("episode,step,x0 / 0,0,0 / 0,1,1 / 0,1,3", "twice"),
+        ("episode,x0,terminated / 0,0,0 / 0,1,1 / 0,2,0 / 0,3,0", "line 3: the episode ends here"),
+        ("x0,next_x0", "empty"),
+    ],
+)
+def test_errors_name_the_place(load, text, message):
+    with pytest.raises(DataError, match=message):
+        load(text)
+
+
+@given(logs())
+def test_round_trip(tmp_path_factory, log):
+    path = tmp_path_factory.getbasetemp() / "round trip.csv"
+    log.to_csv(path)
+    found = Transitions.load(path)
+    assert_same(found, log)
+    if not {"V", "v"} <= set(log.layout.names):
+        assert found.layout.names == (log.layout.names or ("x0", "x1", "x2")[: log.layout.size])
+
+
+@pytest.mark.parametrize("names", [["reward", "b"], ["u0", "b"], ["x1", "x0"], ["a", "next_a"], ["two\nlines", ""]])
+def test_names_that_would_read_back_wrongly_are_replaced(tmp_path, names):
+    log = Transitions([[1, 2]], [3], [[4, 5]], rewards=[6], names=names)
+    log.to_csv(tmp_path / "log.csv")
+    assert_same(Transitions.load(tmp_path / "log.csv"), log)
