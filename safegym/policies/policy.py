@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +55,12 @@ class Policy(ABC):
 
     def check(self, states: Layout, actions: Layout | None) -> None:  # noqa: B027
         """Raise ``PolicyError`` if it was made for other spaces."""
+
+    def check_steps(self, steps: Iterable[tuple[Frame | None, Frame]]) -> None:  # noqa: B027
+        """Raise ``PolicyError`` if trial episodes show that it was trained on observations of another scale.
+
+        A step is the frame before (``None`` at a start) and the frame after. Few policies read any: give a generator.
+        """
 
     def describe(self) -> dict[str, Any]:
         """JSON data for a certificate: ``kind``, ``sha256``, and where they apply ``path`` and ``deterministic``."""

@@ -26,15 +26,11 @@ class TablePolicy(Policy):
         self.layout = Layout.of(spaces.Discrete(len(self.table)))
         self.stochastic = self.table.ndim == 2 and bool((np.count_nonzero(self.table, axis=1) > 1).any())
         self._action_count = self.table.shape[1] if self.table.ndim == 2 else int(self.table.max()) + 1
+        self._first_action = 0
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         rows = self._rows(frame)
-        return rows if self.table.ndim == 1 else draw(rows, rng)
-
-    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        part = layout.fields[0]
-        from_zero = Layout.of(spaces.Discrete(part.counts[0])) if _first(layout) and part.counts else layout
-        return super().actions(frame, from_zero, rng, memory) + _first(layout)
+        return self._first_action + (rows if self.table.ndim == 1 else draw(rows, rng))
 
     def probabilities(self, frame: Frame) -> np.ndarray:
         rows = self._rows(frame)
@@ -55,7 +51,7 @@ class TablePolicy(Policy):
                 f"The table is for {self._action_count} actions, and the action space is {actions}. Give an action "
                 "index for each state (S,), or a probability for each state and action (S, A)."
             )
-        self._action_count = count  # a table of indices does not show the actions that it never takes
+        self._action_count, self._first_action = count, _first(actions)  # the table alone may not show these
 
     def describe(self) -> dict[str, Any]:
         digest = hashlib.sha256(repr(self.table.shape).encode() + self.table.tobytes()).hexdigest()

@@ -12,7 +12,7 @@ LINE, CHOICE = Layout.of(spaces.Box(-9, 9, (1,))), Layout.of(spaces.Discrete(2))
 
 
 def run(policy, states, layout=LINE, memory=None):
-    frame = Frame(np.array(states, float).reshape(-1, 1), LINE)
+    frame = Frame(np.array(states, float).reshape(-1, 1), LINE, step=int(bool(memory)))
     return policy.actions(frame, layout, np.random.default_rng(0), {} if memory is None else memory).ravel().tolist()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -17,6 +18,7 @@ from safegym.policies.policy import EnvSetup, Memory, Policy, one_hot
 from safegym.policies.sb3.actor import Actor
 from safegym.policies.sb3.fit import check_actions, check_observations, raw_layout
 from safegym.policies.sb3.inputs import Parts, Stack, Step, channels_first, oriented, parts_of, shapes_of
+from safegym.policies.sb3.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class SB3Policy(Policy):
     origin: dict[str, Any] = field(default_factory=dict)
     """For a saved agent: its ``path``, and the ``options`` that load it again."""
     env_setup: EnvSetup | None = None
+    trace: Trace | None = None
+    """Kept where no statistics were given or found, in case some were forgotten."""
 
     def __post_init__(self) -> None:
         self.layout = self._layout = raw_layout(self.observation_space, self.steps)
@@ -100,6 +104,10 @@ class SB3Policy(Policy):
         check_observations(self._layout, states, stacked=any(isinstance(step, Stack) for step in self.steps))
         if actions is not None:
             check_actions(self.action_space, actions)
+
+    def check_steps(self, steps: Iterable[tuple[Frame | None, Frame]]) -> None:
+        if self.trace is not None and not self.steps:
+            self.trace.require_raw_step(self.origin.get("path", "The model"), steps)
 
     def describe(self) -> dict[str, Any]:
         description: dict[str, Any] = {

@@ -40,7 +40,7 @@ def from_live(agent: Any, options: Options) -> Policy:
 
     model = agent if isinstance(agent, BaseAlgorithm) else None
     policy = frozen_copy(agent.policy if model else agent)
-    steps = _steps(model, policy.observation_space, options)
+    steps, trace = _steps(model, policy.observation_space, options)
     if model and not is_stock(model.predict):
         return _own_predict(model, policy, steps, options.deterministic)
     plan = Blueprint(
@@ -61,6 +61,7 @@ def from_live(agent: Any, options: Options) -> Policy:
         type(agent).__name__,
         plan.digest(),
         float(getattr(model, "exploration_rate", 0.0)) if family_of(type(policy)) in Q_FAMILIES else 0.0,
+        trace=trace,
     )
 
 
@@ -85,20 +86,21 @@ def _own_predict(model: Any, policy: Any, steps: tuple[Step, ...], deterministic
     return PredictorPolicy(model, steps, deterministic, masked=family_of(type(policy)) == "MaskablePPO")
 
 
-def _steps(model: Any, space: spaces.Space[Any], options: Options) -> tuple[Step, ...]:
+def _steps(model: Any, space: spaces.Space[Any], options: Options) -> tuple[tuple[Step, ...], Trace | None]:
+    """The input steps, and the model's trace if nothing else tells whether it was normalised."""
     from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
     env = model.get_env() if model else None
     normalizers, stack = _wrappers(env)
+    normalize, trace, off_policy = None, None, isinstance(model, OffPolicyAlgorithm)
     if options.vecnormalize is not None:
         normalize = given_statistics(options.vecnormalize, options.trust)
     elif normalizers:
         normalize = normalizers[0]
-    else:
-        normalize, off_policy = None, isinstance(model, OffPolicyAlgorithm)
-        if model and not (off_policy and env):  # then its last observations came from that env, as they were
-            Trace(model._last_obs, model._last_original_obs, off_policy, space).require_raw("The model")
-    return arrange(space, normalize, stack if options.frame_stack is None else options.stack(space))
+    elif model and not (off_policy and env):  # with an env, its last observations came from there, as they were
+        trace = Trace.of(vars(model).get, space)
+        trace.require_raw("The model")
+    return arrange(space, normalize, stack if options.frame_stack is None else options.stack(space)), trace
 
 
 def _wrappers(env: Any) -> tuple[list[Normalize | None], Stack | None]:

@@ -11,22 +11,21 @@ import numpy as np
 
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
-from safegym.policies.functions import pickled_digest
-from safegym.policies.policy import Memory, Policy
+from safegym.policies.functions import FunctionPolicy, pickled_digest
+from safegym.policies.policy import Memory
 from safegym.policies.sb3.inputs import Parts, Stack, Step, joined, parts_of
 
 
-class PredictorPolicy(Policy):
+class PredictorPolicy(FunctionPolicy):
     """Calls ``predictor.predict``, with whichever of SB3's keywords it takes.
 
     It is called for one episode at a time where a batch could tie episodes together: when it returns a state, whose
     batch axis is not known, and when it samples, since it may flip one coin for the batch as DQN does.
     """
 
-    stochastic = None
-
     def __init__(self, predictor: Any, steps: tuple[Step, ...], deterministic: bool, *, masked: bool = False) -> None:
-        self.predictor, self.steps, self.deterministic = predictor, steps, deterministic
+        super().__init__(predictor.predict)
+        self.name, self.steps, self.deterministic = type(predictor).__name__, steps, deterministic
         parameters = inspect.signature(predictor.predict).parameters
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._keywords = set(parameters)
@@ -39,18 +38,18 @@ class PredictorPolicy(Policy):
         parts = parts_of(frame.layout.unflatten(frame.states.copy()))
         for step in self.steps:
             parts = step(parts, memory)
-        first = "state" not in memory
-        states = memory.setdefault("state", np.full(len(frame), None, object))
-        if self.deterministic and all(state is None for state in states):
-            actions, state = self._predict(parts, None, np.full(len(frame), first), frame.masks)
+        starts = np.full(len(frame), frame.step == 0)
+        if self.deterministic and "state" not in memory:
+            actions, state = self._predict(parts, None, starts, frame.masks)
             if state is None:
                 return actions
-        rows = []
+        rows, states = [], memory.get("state", np.full(len(frame), None, object))
         for row in range(len(frame)):
-            one = {key: _rows(values, row) for key, values in parts.items()}
-            masks = None if frame.masks is None else frame.masks[row : row + 1]
-            action, states[row] = self._predict(one, states[row], np.array([first]), masks)
+            masks = None if frame.masks is None else _rows(frame.masks, row)
+            action, states[row] = self._predict(_rows(parts, row), states[row], starts[:1], masks)
             rows.append(np.atleast_1d(action))
+        if any(state is not None for state in states):
+            memory["state"] = states
         return np.concatenate(rows)
 
     def check(self, states: Layout, actions: Layout | None) -> None:
@@ -61,15 +60,11 @@ class PredictorPolicy(Policy):
         memory: Memory = {}
         with suppress(Exception):  # a made-up observation may be one that it cannot handle
             self.act(Frame(states.stack([space.sample()]), states), np.random.default_rng(0), memory)
-            self.remembers |= memory["state"][0] is not None
+            self.remembers |= "state" in memory
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "kind": "predictor",
-            "name": type(self.predictor).__name__,
-            "sha256": pickled_digest((self.predictor, self.steps)),
-            "deterministic": bool(self.deterministic),
-        }
+        digest = pickled_digest((self.function, self.steps))
+        return {"kind": "predictor", "name": self.name, "sha256": digest, "deterministic": bool(self.deterministic)}
 
     def _predict(self, parts: Parts, state: Any, starts: np.ndarray, masks: np.ndarray | None) -> tuple[Any, Any]:
         offered = {"state": state, "episode_start": starts, "deterministic": self.deterministic}
@@ -78,7 +73,7 @@ class PredictorPolicy(Policy):
             if masks is None:
                 raise PolicyError("The agent takes action_masks. Give the environment an action_masks() method.")
             keywords["action_masks"] = masks
-        result = self.predictor.predict(joined(parts), **keywords)
+        result = self.function(joined(parts), **keywords)
         # scikit-learn's models, and others, return the actions alone.
         return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
 

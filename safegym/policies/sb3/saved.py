@@ -44,7 +44,7 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
             saved = _Saved(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
         plan, actor, family = saved.network()
         space = plan.observation_space
-        trace = Trace(saved.plain("_last_obs"), saved.plain("_last_original_obs"), "buffer_size" in saved.data, space)
+        trace = Trace.of(saved.plain, space)
         normalize, source = _statistics(saved, trace, run, options)
         if options.frame_stack is None:
             options = replace(options, frame_stack=(run.frame_stack if run else None) or trace.frame_stack())
@@ -65,6 +65,7 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
         exploration,
         {"path": str(file), "options": again},
         run.env if run else None,
+        trace if options.vecnormalize is None else None,
     )
 
 

@@ -1,0 +1,115 @@
+"""Telling from an off-policy agent's last two observations whether it was normalised, at every point of a run."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from safegym.errors import PolicyError
+from safegym.frames import Frame, Layout
+from safegym.policies import load_policy
+from safegym.policies.sb3.trace import Trace
+from tests.policies.agents import Noise, make, saved
+
+
+def trial_steps(env, episodes=8):
+    layout = Layout.of(env.observation_space)
+    env.action_space.seed(1)
+    for seed in range(100, 100 + episodes):
+        before, frame, ended = None, Frame(layout.stack([env.reset(seed=seed)[0]]), layout), False
+        for _ in range(25):
+            yield before, frame
+            if ended:
+                break
+            observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            before, frame, ended = frame, Frame(layout.stack([observation]), layout), terminated or truncated
+
+
+def refused(last, original, space, steps):
+    trace = Trace(last, original, True, space)
+    try:
+        trace.require_raw("It")
+        trace.require_raw_step("It", steps)
+    except PolicyError:
+        return True
+    return False
+
+
+def refusal_rates(build, count, length=300):
+    """The share of stopping points at which a normalised agent is refused, and a plain one."""
+    steps = list(trial_steps(build()))
+    venv = VecNormalize(make_vec_env(build, count, seed=0))
+    venv.action_space.seed(0)
+    venv.reset()
+    results = []
+    for _ in range(length):
+        earlier = venv.get_original_obs()
+        normalised, *_ = venv.step(np.array([venv.action_space.sample() for _ in range(count)]))
+        raw, space = venv.get_original_obs(), venv.observation_space
+        results.append([refused(normalised, raw, space, steps), refused(raw, earlier, space, steps)])
+    return np.mean(results, axis=0)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "MountainCar-v0", "Acrobot-v1"])
+def test_normalised_agents_are_caught_and_plain_ones_pass(env_id, count):
+    caught, false_alarms = refusal_rates(lambda: gym.make(env_id), count)
+    assert caught >= 0.95
+    assert false_alarms == 0
+
+
+@pytest.mark.parametrize("bound", [1, np.inf])
+def test_observations_that_jump_raise_no_alarm(bound):
+    assert refusal_rates(lambda: Noise(gym.spaces.Box(-bound, bound, (3,))), 1)[1] == 0
+
+
+class Drift(gym.Env):
+    """Slow and unbounded, so that the file alone shows nothing."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (2,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-0.01, 0.01, 2)
+        return self.state.astype(np.float32), {}
+
+    def step(self, action):
+        self.state = self.state + self.np_random.uniform(0, 0.01, 2)
+        return self.state.astype(np.float32), 0.0, False, False, {}
+
+
+class Runaway(Drift):
+    """Ends far from where the next episode starts."""
+
+    def step(self, action):
+        self.state = self.state + 20
+        return self.state.astype(np.float32), 0.0, False, self.state[0] > 70, {}
+
+
+class Cells(Drift):
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.state = np.zeros(2)
+        return self.state.astype(np.float32), {}
+
+    def step(self, action):
+        self.state[action] += 1
+        return self.state.astype(np.float32), 0.0, self.state.max() >= 4, False, {}
+
+
+def test_a_run_that_stops_at_a_reset_raises_no_alarm(tmp_path):
+    policy = load_policy(saved(make("DQN", Runaway()), tmp_path))
+    assert policy.check_steps(trial_steps(Runaway())) is None
+
+
+def test_fractions_in_a_grid_show_normalisation():
+    assert refusal_rates(Cells, 1).tolist() == [1, 0]
+
+
+def test_trial_steps_reveal_what_the_file_cannot(tmp_path):
+    path = saved(make("DQN", VecNormalize(make_vec_env(Drift))), tmp_path)
+    with pytest.raises(PolicyError, match="VecNormalize"):
+        load_policy(path).check_steps(trial_steps(Drift()))
+    for policy in (load_policy(path, False), load_policy(saved(make("DQN", Drift()), tmp_path))):
+        assert policy.check_steps(trial_steps(Drift())) is None
