@@ -26,7 +26,10 @@ class FunctionPolicy(Policy):
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
         states = frame.layout.for_user(frame.states.copy())  # the function may write into its argument
-        return self.function(states, frame.step) if self.time_varying else self.function(states)
+        return self._call(states, frame.step)
+
+    def _call(self, states: Any, step: int) -> Any:
+        return self.function(states, step) if self.time_varying else self.function(states)
 
     def describe(self) -> dict[str, Any]:
         name = getattr(self.function, "__name__", type(self.function).__name__)

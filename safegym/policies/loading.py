@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from safegym.errors import ArgumentError, PolicyError
-from safegym.policies.functions import FunctionPolicy
+from safegym.policies.functions import FunctionPolicy, TimeVarying
 from safegym.policies.policy import Policy
 from safegym.policies.sb3.agent import Options, SB3Policy
-from safegym.policies.sb3.live import from_live, from_predictor
+from safegym.policies.sb3.inputs import Step, arrange
+from safegym.policies.sb3.live import from_live
+from safegym.policies.sb3.predictor import PredictorPolicy, WrappedFunction
 from safegym.policies.sb3.saved import from_path
+from safegym.policies.sb3.statistics import given_statistics
+from safegym.policies.sb3.wrappers import Wrappers
 from safegym.policies.tables import TablePolicy
 from safegym.storage.files import PathLike
 
@@ -25,16 +29,21 @@ def as_policy(
     vecnormalize: Any = None,
     trust: bool = False,
     frame_stack: int | None = None,
+    venv: Any = None,
 ) -> Policy:
     """A policy on raw observations, from any kind of agent.
 
     ``agent`` is a ``Policy``, an object with an ``as_policy()`` method, an SB3 model or policy, a path that
     ``load_policy`` takes, an object with SB3's ``predict`` (or that method), a function of a batch of states, or a
-    table. A live model is copied, so later training does not change the result. The options are ``load_policy``'s.
+    table. A live model is copied, so later training does not change the result.
+
+    ``venv`` is an SB3 ``VecEnv`` that the agent acts through. Its normalisation and frame stack move into the policy,
+    unless the options or a live model have their own. The other options are ``load_policy``'s.
     """
     options = Options(deterministic, vecnormalize, trust, frame_stack)
+    wrappers = Wrappers() if venv is None else Wrappers.of(venv)
     if isinstance(agent, str | os.PathLike):
-        return from_path(agent, options)
+        return from_path(agent, wrappers.fill(options))
     if isinstance(agent, type):
         raise PolicyError(f"The agent is the class {agent.__name__}. Give a trained instance, or the path of its zip.")
     if getattr(agent, "__name__", None) == "predict" and hasattr(agent, "__self__"):
@@ -42,24 +51,25 @@ def as_policy(
     if callable(getattr(agent, "as_policy", None)):
         agent = agent.as_policy()
     if _is_sb3(agent):
-        return from_live(agent, options)
+        return from_live(agent, options, wrappers)
     if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
-        return from_predictor(agent, options)
+        return PredictorPolicy(agent, _steps(options, wrappers, venv), deterministic)
     if vecnormalize not in (None, False) or frame_stack is not None:
         raise ArgumentError(
             f"vecnormalize= and frame_stack= go with an SB3 model or its files, and the agent is a "
             f"{type(agent).__name__}. Give the model or its path, or leave them out."
         )
-    if isinstance(agent, Policy):
-        return agent.sampled() if isinstance(agent, SB3Policy) and not deterministic else agent
     if isinstance(agent, np.ndarray | list | tuple):
         return TablePolicy(agent)
-    if callable(agent):
-        return FunctionPolicy(agent)
-    raise PolicyError(
-        f"The agent is a {type(agent).__name__}. Give an SB3 model, the path of its zip, a function from a batch of "
-        "states to actions, or a table."
-    )
+    if not callable(agent):
+        raise PolicyError(
+            f"The agent is a {type(agent).__name__}. Give an SB3 model, the path of its zip, a function from a batch "
+            "of states to actions, or a table."
+        )
+    policy = agent if isinstance(agent, Policy) else FunctionPolicy(agent)
+    if type(policy) in (FunctionPolicy, TimeVarying) and (steps := _steps(options, wrappers, venv)):
+        return WrappedFunction(cast(FunctionPolicy, policy), steps)
+    return policy.sampled() if isinstance(policy, SB3Policy) and not deterministic else policy
 
 
 def load_policy(
@@ -83,6 +93,17 @@ def load_policy(
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"The path is a {type(path).__name__}. Give the path of a zip or of a run folder.")
     return from_path(path, Options(deterministic, vecnormalize, trust, frame_stack))
+
+
+def _steps(options: Options, wrappers: Wrappers, venv: Any) -> tuple[Step, ...]:
+    """For the user's own code, which does not say what it takes."""
+    if options.frame_stack is not None:
+        raise ArgumentError("frame_stack= goes with an SB3 model or its files. Stack frames in predict's state.")
+    source = options.vecnormalize
+    normalize = wrappers.normalize if source is None else given_statistics(source, options.trust)
+    if wrappers.stack:
+        return arrange(venv.observation_space, normalize, wrappers.stack)
+    return (normalize,) if normalize else ()
 
 
 def _is_sb3(agent: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -65,6 +66,30 @@ def test_training_wrappers(observations, wrap, stack, tmp_path):
         assert_follows(policy, model, model.get_env())
         assert policy.remembers == bool(stack)
         assert policy.describe()["sha256"] == description["sha256"]
+
+
+def test_the_wrappers_of_a_vec_env_move_into_the_policy(tmp_path):
+    venv = VecFrameStack(VecNormalize(vector_env()), 2)
+    model = make("PPO", venv)
+    venv.venv.training = False
+    path = saved(model, tmp_path)
+    agents = [path, PPO.load(path), model.policy, SimpleNamespace(predict=model.predict)]
+    for agent in [*agents, lambda x: model.predict(x, deterministic=True)[0]]:
+        assert_follows(as_policy(agent, venv=venv), model, venv)
+
+
+def test_a_vec_normalize_made_anew_does_not_replace_the_agents_own(tmp_path):
+    model, venv, path = normalized(tmp_path)
+    for agent in (model, path):
+        assert_follows(as_policy(agent, venv=VecNormalize(vector_env())), model, venv)
+
+
+def test_a_stack_outside_vec_normalize_is_inferred(tmp_path):
+    venv = VecFrameStack(VecNormalize(vector_env(), training=False), 3)
+    venv.venv.obs_rms.mean += 100.5
+    venv.venv.save(tmp_path / "vecnormalize.pkl")
+    model = make("PPO", venv)
+    assert_follows(load_policy(saved(model, tmp_path)), model, venv)
 
 
 def test_a_live_stack_keeps_its_channel_order():

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safegym.errors import ArgumentError, PolicyError
+from safegym.errors import PolicyError
 from safegym.policies.policy import Policy
 from safegym.policies.sb3.actor import Actor
 from safegym.policies.sb3.agent import Options, SB3Policy
 from safegym.policies.sb3.blueprint import FLAT_EXTRACTORS, Q_FAMILIES, Blueprint, dotted, family_of, is_stock
-from safegym.policies.sb3.inputs import Normalize, Parts, Stack, Step, arrange, is_image, parts_of, shapes_of
+from safegym.policies.sb3.inputs import Parts, Step, arrange, is_image, parts_of
 from safegym.policies.sb3.numpy_actor import ACTING_KEYWORDS, numpy_actor
 from safegym.policies.sb3.predictor import PredictorPolicy
 from safegym.policies.sb3.statistics import given_statistics
 from safegym.policies.sb3.trace import Trace
+from safegym.policies.sb3.wrappers import Wrappers
 
 _PLAIN_MODULES = {
     *FLAT_EXTRACTORS,
@@ -32,7 +33,7 @@ _PLAIN_MODULES = {
 _PROBES = 96
 
 
-def from_live(agent: Any, options: Options) -> Policy:
+def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
     """From an SB3 model, with the normalisation and frame stack of its training env, or from a bare SB3 policy."""
     from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -40,7 +41,7 @@ def from_live(agent: Any, options: Options) -> Policy:
 
     model = agent if isinstance(agent, BaseAlgorithm) else None
     policy = frozen_copy(agent.policy if model else agent)
-    steps, trace = _steps(model, policy.observation_space, options)
+    steps, trace = _steps(model, policy.observation_space, options, venv)
     if model and not is_stock(model.predict):
         return _own_predict(model, policy, steps, options.deterministic)
     plan = Blueprint(
@@ -65,14 +66,6 @@ def from_live(agent: Any, options: Options) -> Policy:
     )
 
 
-def from_predictor(predictor: Any, options: Options) -> Policy:
-    """From any other object with a ``predict`` method."""
-    if options.frame_stack is not None:
-        raise ArgumentError("frame_stack= goes with an SB3 model or its files. Stack frames in predict's state.")
-    normalize = None if options.vecnormalize is None else given_statistics(options.vecnormalize, options.trust)
-    return PredictorPolicy(predictor, (normalize,) if normalize else (), options.deterministic)
-
-
 def _own_predict(model: Any, policy: Any, steps: tuple[Step, ...], deterministic: bool) -> Policy:
     """A model whose ``predict`` is the user's own, which then decides the actions."""
     if model.use_sde and not deterministic:
@@ -86,45 +79,21 @@ def _own_predict(model: Any, policy: Any, steps: tuple[Step, ...], deterministic
     return PredictorPolicy(model, steps, deterministic, masked=family_of(type(policy)) == "MaskablePPO")
 
 
-def _steps(model: Any, space: spaces.Space[Any], options: Options) -> tuple[tuple[Step, ...], Trace | None]:
+def _steps(
+    model: Any, space: spaces.Space[Any], options: Options, venv: Wrappers
+) -> tuple[tuple[Step, ...], Trace | None]:
     """The input steps, and the model's trace if nothing else tells whether it was normalised."""
-    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
     env = model.get_env() if model else None
-    normalizers, stack = _wrappers(env)
-    normalize, trace, off_policy = None, None, isinstance(model, OffPolicyAlgorithm)
-    if options.vecnormalize is not None:
-        normalize = given_statistics(options.vecnormalize, options.trust)
-    elif normalizers:
-        normalize = normalizers[0]
-    elif model and not (off_policy and env):  # with an env, its last observations came from there, as they were
-        trace = Trace.of(vars(model).get, space)
-        trace.require_raw("The model")
-    return arrange(space, normalize, stack if options.frame_stack is None else options.stack(space)), trace
-
-
-def _wrappers(env: Any) -> tuple[list[Normalize | None], Stack | None]:
-    """The statistics of each ``VecNormalize`` around a training env, and its frame stack."""
-    from stable_baselines3.common import vec_env
-
-    passive = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder, vec_env.VecTransposeImage)
-    normalizers: list[Normalize | None] = []
-    stack = None
-    while isinstance(env, vec_env.VecEnvWrapper):
-        if isinstance(env, vec_env.VecNormalize) and not (any(normalizers) and env.norm_obs):
-            normalizers.append(given_statistics(env, trust=False))
-        elif type(env) is vec_env.VecFrameStack and stack is None:
-            parts = parts_of(getattr(env.stacked_obs, "sub_stacked_observations", env.stacked_obs))
-            axes = {key: part.stack_dimension for key, part in parts.items()}
-            stack = Stack(env.stacked_obs.n_stack, shapes_of(env.venv.observation_space), axes)
-        elif not isinstance(env, passive):
-            raise PolicyError(
-                f"The model's training env has the wrapper {type(env).__name__}, whose effect is not known. If it "
-                "changes observations or actions, apply the same change as a Gymnasium wrapper. Then give "
-                "model.policy as the agent, with vecnormalize= and frame_stack= if training used them."
-            )
-        env = env.venv
-    return sorted(normalizers, key=lambda found: found is None), stack
+    own = Wrappers.of(env)
+    stack = (own.stack or venv.stack) if options.frame_stack is None else options.stack(space)
+    source = (own if own.normalizer else venv).fill(options).vecnormalize
+    if source is not None:
+        return arrange(space, given_statistics(source, options.trust), stack), None
+    trace = Trace.of(vars(model).get, space) if model else None
+    if trace is None or own.normalizer or (trace.off_policy and env):  # it last saw that env's own observations
+        return arrange(space, own.normalize, stack), None
+    trace.require_raw("The model")
+    return arrange(space, None, stack), trace
 
 
 def _keywords(policy: Any) -> dict[str, Any]:

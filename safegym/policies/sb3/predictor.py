@@ -1,4 +1,4 @@
-"""Objects that only promise SB3's ``predict(observation, state, episode_start, deterministic)``."""
+"""The user's own code in SB3's place: behind a ``VecEnv``'s wrappers, or with its ``predict`` protocol."""
 
 from __future__ import annotations
 
@@ -16,7 +16,28 @@ from safegym.policies.policy import Memory
 from safegym.policies.sb3.inputs import Parts, Stack, Step, joined, parts_of
 
 
-class PredictorPolicy(FunctionPolicy):
+class WrappedFunction(FunctionPolicy):
+    """A function that takes observations as a ``VecEnv``'s wrappers give them."""
+
+    def __init__(self, policy: FunctionPolicy, steps: tuple[Step, ...]) -> None:
+        super().__init__(policy.function)
+        self.steps, self.time_varying = steps, policy.time_varying
+        self.remembers = any(isinstance(step, Stack) for step in steps)
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        return self._call(joined(self._inputs(frame, memory)), frame.step)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"sha256": pickled_digest((self.function, self.steps))}
+
+    def _inputs(self, frame: Frame, memory: Memory) -> Parts:
+        parts = parts_of(frame.layout.unflatten(frame.states))
+        for step in self.steps:
+            parts = step(parts, memory)
+        return copy.deepcopy(parts)  # the function may write into its argument
+
+
+class PredictorPolicy(WrappedFunction):
     """Calls ``predictor.predict``, with whichever of SB3's keywords it takes.
 
     It is called for one episode at a time where a batch could tie episodes together: when it returns a state, whose
@@ -24,20 +45,17 @@ class PredictorPolicy(FunctionPolicy):
     """
 
     def __init__(self, predictor: Any, steps: tuple[Step, ...], deterministic: bool, *, masked: bool = False) -> None:
-        super().__init__(predictor.predict)
-        self.name, self.steps, self.deterministic = type(predictor).__name__, steps, deterministic
+        super().__init__(FunctionPolicy(predictor.predict), steps)
+        self.name, self.deterministic = type(predictor).__name__, deterministic
         parameters = inspect.signature(predictor.predict).parameters
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._keywords = set(parameters)
         self.needs_masks = masked or "action_masks" in parameters
-        self.remembers = any(isinstance(step, Stack) for step in steps)
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
         if not len(frame):
             return np.empty(0)
-        parts = parts_of(frame.layout.unflatten(frame.states.copy()))
-        for step in self.steps:
-            parts = step(parts, memory)
+        parts = self._inputs(frame, memory)
         starts = np.full(len(frame), frame.step == 0)
         if self.deterministic and "state" not in memory:
             actions, state = self._predict(parts, None, starts, frame.masks)
@@ -63,8 +81,7 @@ class PredictorPolicy(FunctionPolicy):
             self.remembers |= "state" in memory
 
     def describe(self) -> dict[str, Any]:
-        digest = pickled_digest((self.function, self.steps))
-        return {"kind": "predictor", "name": self.name, "sha256": digest, "deterministic": bool(self.deterministic)}
+        return super().describe() | {"kind": "predictor", "name": self.name, "deterministic": bool(self.deterministic)}
 
     def _predict(self, parts: Parts, state: Any, starts: np.ndarray, masks: np.ndarray | None) -> tuple[Any, Any]:
         offered = {"state": state, "episode_start": starts, "deterministic": self.deterministic}

@@ -1,0 +1,55 @@
+"""What the wrappers of an SB3 ``VecEnv`` do to observations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safegym.errors import PolicyError
+from safegym.policies.sb3.agent import Options
+from safegym.policies.sb3.inputs import Normalize, Stack, parts_of, shapes_of
+from safegym.policies.sb3.statistics import given_statistics
+
+
+@dataclass(frozen=True)
+class Wrappers:
+    normalizer: Any = None
+    """The ``VecNormalize``, which may leave observations alone."""
+    normalize: Normalize | None = None
+    stack: Stack | None = None
+
+    @classmethod
+    def of(cls, env: Any) -> Wrappers:
+        from stable_baselines3.common import vec_env
+
+        passive = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder, vec_env.VecTransposeImage)
+        found = cls()
+        while isinstance(env, vec_env.VecEnvWrapper):
+            if isinstance(env, vec_env.VecNormalize) and not (found.normalize and env.norm_obs):
+                if not found.normalize:
+                    found = replace(found, normalizer=env, normalize=given_statistics(env, trust=False))
+            elif type(env) is vec_env.VecFrameStack and found.stack is None:
+                parts = parts_of(getattr(env.stacked_obs, "sub_stacked_observations", env.stacked_obs))
+                axes = {key: part.stack_dimension for key, part in parts.items()}
+                found = replace(
+                    found, stack=Stack(env.stacked_obs.n_stack, shapes_of(env.venv.observation_space), axes)
+                )
+            elif not isinstance(env, passive):
+                raise PolicyError(
+                    f"The agent's VecEnv has the wrapper {type(env).__name__}, whose effect is not known. If it "
+                    "changes observations or actions, apply the same change as a Gymnasium wrapper. Then give "
+                    "model.policy as the agent, with vecnormalize= and frame_stack= if training used them."
+                )
+            env = env.venv
+        return found
+
+    def fill(self, options: Options) -> Options:
+        """The options, with these wrappers in place of those that were left open."""
+        # A VecNormalize that has seen nothing was made anew, and the agent's own statistics were forgotten.
+        moments = parts_of(self.normalizer.obs_rms).values() if self.normalize else ()
+        blank = bool(moments) and all((part.mean == 0).all() and (part.var == 1).all() for part in moments)
+        if options.vecnormalize is None and not blank:
+            options = replace(options, vecnormalize=self.normalizer)
+        if options.frame_stack is None and self.stack:
+            options = replace(options, frame_stack=self.stack.count)
+        return options
