@@ -51,7 +51,7 @@ class ScannedCells:
         return [self.data[start : stop - 1].decode().strip('"') for start, stop in spans]
 
     def plain(self, column: int) -> np.ndarray:
-        return self.values[:, column].copy()
+        return self.values[column].copy()
 
 
 def inert(text: str) -> str:

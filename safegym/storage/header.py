@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def locate(head: list[str], expected: set[str], path: PathLike) -> tuple[int, st
     candidates = []
     for index, line in enumerate(head):
         splits = {
-            separator: [clean(cell) for _, cells in split([line.lstrip("#")], separator) for cell in cells]
+            separator: _first_row([line.lstrip("#")], separator)
             for separator in SEPARATORS
             if separator != " " or not any(other in line for other in SEPARATORS[:-1])
         }
@@ -73,16 +74,23 @@ def locate(head: list[str], expected: set[str], path: PathLike) -> tuple[int, st
             break
         for separator, names in splits.items():
             filled = [name for name in names if name]
-            below = next(split(head[index + 1 :], separator), (0, names))[1]
-            if filled and (separator != " " or len(filled) == sum(map(bool, below))):
+            below = _first_row(head[index + 1 :], separator) if separator == " " else []
+            if filled and (not below or len(filled) == sum(map(bool, below))):
                 known = len(expected & set(map(key, filled)))
                 if known or not any(map(numerals.is_number, filled)):
                     candidates.append(((known, len(filled)), index + 1, separator, names))
     if not candidates:
         raise DataError(
-            f"{path} has no header above its numbers, within {MAX_TITLE_LINES} lines. Add a line that names the columns."
+            f"{path} has no header above its numbers, within {MAX_TITLE_LINES} lines. Add a line of column names."
         )
     return max(candidates, key=lambda found: found[0])[1:]
+
+
+def _first_row(lines: list[str], separator: str) -> list[str]:
+    try:
+        return [clean(cell) for cell in next(split(lines, separator), (0, []))[1]]
+    except csv.Error:  # with the wrong separator, a wide row is one cell that is too long
+        return []
 
 
 def _is_data(cells: list[str]) -> bool:

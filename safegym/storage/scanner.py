@@ -6,6 +6,7 @@ It only saves time. A cell that it cannot read exactly gets NaN, and is read aga
 from __future__ import annotations
 
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 from numba import njit
@@ -17,18 +18,19 @@ TRUE, FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 
 
 def scan(data: bytes, start: int, separator: str, mark: str | None, width: int) -> tuple[np.ndarray, ...] | None:
-    """Values ``(n, width)``, offsets of cells ``(n, width + 1)`` and lines ``(n,)``, counted from ``start``.
+    """Values ``(width, n)``, offsets of cells ``(n, width + 1)`` and lines ``(n,)``, counted from ``start``.
 
     Returns ``None`` unless each row that is not blank has ``width`` cells, and quotes only enclose whole plain cells.
     """
     text = np.frombuffer(data, np.uint8)
     most = min(_count_lines(text), len(data) // width + 1)
-    values, offsets = np.empty((most + 1, width)), np.empty((most + 1, width + 1), np.uint32)
+    values, offsets = np.empty((width, most + 1)), np.empty((most + 1, width + 1), np.uint32)
     lines = np.empty(most + 1, np.int64)
     count = _scan(text, start, ord(separator), ord(mark) if mark else -1, _powers(), values, offsets, lines)
-    return None if count < 0 else (values[:count], offsets[:count], lines[:count])
+    return None if count < 0 else (values[:, :count], offsets[:count], lines[:count])
 
 
+@cache
 def _powers() -> np.ndarray:
     """Each power of ten as the sum of two floats."""
     exact = [Fraction(10) ** power for power in range(-MAX_POWER, MAX_POWER + 1)]
@@ -72,7 +74,7 @@ def _scan(
     offsets: np.ndarray,
     lines: np.ndarray,
 ) -> int:
-    size, width = len(text), values.shape[1]
+    size, width = len(text), len(values)
 
     def byte(index: int) -> int:
         return text[np.uint64(index)] if index < size else LF  # unsigned, to spare the test for a negative index
@@ -82,6 +84,8 @@ def _scan(
     while at < size or column:
         if column < width:
             offsets[row, column] = at
+        if separator == SPACE == byte(at):  # a run of spaces is one separator
+            return -1
         quoted = byte(at) == QUOTE
         at += quoted
         while byte(at) == SPACE and separator != SPACE:
@@ -112,7 +116,10 @@ def _scan(
             power += sign * exponent
             count *= 0 < at - begin < 5
         value = np.nan
-        if count and significant <= 19 and abs(power) <= MAX_POWER:
+        if 0 < count <= 15 and -22 <= power <= 0:  # both numbers are exact, so one division rounds correctly
+            value = float(digits) / powers[MAX_POWER - power, 0]
+            value = -value if negative else value
+        elif count and significant <= 19 and abs(power) <= MAX_POWER:
             value = _scale(digits, powers[power + MAX_POWER, 0], powers[power + MAX_POWER, 1])
             value = -value if negative else value
         elif at == first:
@@ -136,7 +143,7 @@ def _scan(
         if quoted:
             return -1
         if column < width:
-            values[row, column] = value
+            values[column, row] = value
         column += 1
         at += 1
         if char != separator:

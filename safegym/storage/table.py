@@ -24,7 +24,7 @@ from safegym.storage.header import MAX_TITLE_LINES, Header, key, locate
 MAX_BYTES = 2 * 2**30
 SCAN_FROM_BYTES = 4 * 2**20
 """Below this size, the ``csv`` module is done before Numba has loaded."""
-SAMPLED_CELLS = 5_000
+SAMPLED_CELLS = 2_000
 """So many cells at the top decide the decimal mark."""
 
 

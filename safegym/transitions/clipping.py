@@ -8,11 +8,15 @@ that it was normalised, but until it wraps it holds every observation that those
 from __future__ import annotations
 
 import math
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from safegym.frames import Layout
+from safegym.storage import pickles
+from safegym.storage.files import read_bytes
 
 DEFAULT_CLIP = 10.0
 PRIOR_COUNT, EPSILON = 1e-4, 1e-8
@@ -20,6 +24,17 @@ PRIOR_COUNT, EPSILON = 1e-4, 1e-8
 EXACT = 1e-4
 ROUGH = 0.8
 """Where the statistics are only known roughly, a score within this ratio of the clip counts as clipped."""
+
+
+def clip_beside(buffer: Path) -> float | None:
+    """The ``clip_obs`` of statistics saved next to a buffer, as ``CheckpointCallback`` and rl-zoo3 save them."""
+    for pattern in "*vec*normalize*.pkl", "*/vecnormalize.pkl":
+        for path in sorted(buffer.parent.glob(pattern))[:1]:
+            with suppress(*pickles.MALFORMED):  # the buffer is then judged alone
+                state = pickles.read_pickle(read_bytes(path, "statistics"), str(path)).state
+                if state["norm_obs"]:
+                    return float(pickles.array(state["clip_obs"]))
+    return None
 
 
 def clipped(
@@ -53,12 +68,7 @@ def clipped(
         # Under a known clip, a score above it shows that the statistics had seen more than the buffer.
         unsure = ~exact | (clip is not None and scores.max() > clip)
         lost[rows] = unsure & (scores >= ROUGH * (clip or DEFAULT_CLIP))
-    if clip:
-        return lost, "holds final observations at the limit where VecNormalize clips them"
-    return (
-        lost,
-        "holds final observations that VecNormalize seems to have clipped (if none was used, give clip_obs=inf)",
-    )
+    return lost, "holds final observations that VecNormalize seems to have clipped (clip_obs=inf says it did not)"
 
 
 def _round(score: float) -> float | None:

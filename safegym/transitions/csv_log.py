@@ -61,7 +61,7 @@ def read(path: PathLike, options: Options) -> Transitions:
 
 
 def _matrix(table: Table, columns: Sequence[int], blank: float | None) -> np.ndarray:
-    return np.column_stack([table.numbers(column, blank=blank, finite=False) for column in columns])
+    return np.array([table.numbers(column, blank=blank, finite=False) for column in columns]).T.copy()
 
 
 def _whole(values: np.ndarray) -> bool:

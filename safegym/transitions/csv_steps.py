@@ -33,7 +33,7 @@ class Steps:
         self.episode = draft.columns.get("episode", np.zeros(len(table), np.int64))
         rows = grouped(self.episode)
         within = np.diff(self.episode[rows]) == 0
-        if time is not None:
+        if time is not None and (np.diff(time[rows])[within] < 0).any():
             rows = rows[np.lexsort((time[rows], np.append(0, np.cumsum(~within))))]
         self.before, self.after = rows[:-1][within], rows[1:][within]
         self.first, self.last = rows[np.append(True, ~within)], rows[np.append(~within, True)]

@@ -19,6 +19,8 @@ def numbered(ends: np.ndarray) -> np.ndarray:
 
 def grouped(episode: np.ndarray) -> np.ndarray:
     """The order that brings each episode's rows together, and keeps episodes in the order in which they began."""
+    if (episode[1:] >= episode[:-1]).all():
+        return np.arange(len(episode))
     _, first, inverse = np.unique(episode, return_index=True, return_inverse=True)
     return np.argsort(first[inverse], kind="stable")
 

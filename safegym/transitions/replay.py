@@ -44,7 +44,7 @@ def from_live(source: Any, options: Options) -> Transitions:
 
 
 def from_file(path: Path, options: Options) -> Transitions:
-    data, clip = read_bytes(path, "replay buffer"), _clip(options)
+    data, clip = read_bytes(path, "replay buffer"), _clip(options) or clipping.clip_beside(path)
     try:
         parts = vars(pickle.loads(data)) if options.trust else _parts(pickles.read_pickle(data, str(path)))
         return _convert(parts, str(path), options.ends, clip, None)

@@ -103,6 +103,11 @@ def test_other_cells_or_an_option_settle_the_decimal_mark(read):
     assert read("a;b\n0.5;1,234\n0.5;0,5\n").numbers(1).tolist() == [1.234, 0.5]
 
 
+def test_a_header_as_wide_as_an_image(read):
+    table = read(",".join(f"pixel{i}" for i in range(20_000)) + "\n" + ",".join(["7"] * 20_000))
+    assert table.numbers(table.require("pixel19999")) == 7
+
+
 def test_flags_blanks_and_nans(read):
     values = read("a,b\n1,TRUE\n1,false\n1,\n1,-inf\n").numbers(1, blank=7, finite=False)
     assert values.tolist() == [1, 0, 7, -np.inf]

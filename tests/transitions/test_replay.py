@@ -87,6 +87,14 @@ def test_clipped_final_observations(saved, clip, rows):
         assert log.diverged.tolist() == (log.states[:, 0] + log.actions[:, 0] >= 24).tolist()
 
 
+def test_the_clip_is_taken_from_statistics_beside_the_buffer(saved, tmp_path):
+    model, _ = filled(crash=1000.0, wrap=lambda venv: VecNormalize(venv, clip_obs=2.0), buffer_size=74)
+    model.get_env().save(tmp_path / "rl_model_vecnormalize_200_steps.pkl")
+    log = Transitions.load(saved(model), ends="terminated")
+    assert set(log.diverged[log.states[:, 0] + log.actions[:, 0] >= 24]) == {True}
+    assert not Transitions.load(saved(model), clip_obs="inf").diverged.any()
+
+
 def test_clipping_under_frozen_statistics():
     model, _ = filled(wrap=lambda venv: VecNormalize(venv, training=False))
     with pytest.raises(DataError, match="VecNormalize"):
