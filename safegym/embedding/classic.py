@@ -10,9 +10,10 @@ from numbers import Real
 
 import numpy as np
 
+from safegym.embedding.maximal import Maximal, MaximalPolicy
 from safegym.embedding.memory import reserve
 from safegym.embedding.model import Method, Model
-from safegym.embedding.safety import SUCCESS, UNKNOWN, ActionValues, Maximal, MaximalPolicy, Safety
+from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
 from safegym.errors import ArgumentError, SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy
@@ -87,7 +88,7 @@ class ClassicModel(Model):
 
     def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:
         recursion = _Recursion(self, spec, None, actions)
-        return Maximal(MaximalPolicy(_Values(recursion, actions)), recursion)
+        return Maximal(MaximalPolicy(self.log, spec, actions, recursion.best), recursion, recursion.action_values)
 
 
 class _Recursion(Safety):
@@ -123,17 +124,13 @@ class _Recursion(Safety):
         later = self.values[step + 1]
         return np.stack([self.model.expect(states, np.tile(action, (len(states), 1)), later) for action in actions])
 
+    def action_values(self, states: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        return self.each(states, step, actions)[:, SUCCESS]
+
+    def best(self, states: np.ndarray, step: int) -> np.ndarray:
+        assert self.actions is not None
+        return self.action_values(states, step, self.actions).argmax(axis=0)
+
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
         """The thesis's bound on the error gives no number, so nothing is ruled out."""
         return np.outer([0.0, 1.0], np.ones(len(states)))
-
-
-class _Values(ActionValues):
-    def __init__(self, recursion: _Recursion, actions: np.ndarray) -> None:
-        log = recursion.model.log
-        assert log.action_layout is not None
-        self.recursion, self.actions = recursion, actions
-        self.spec, self.layout, self.action_layout = recursion.spec, log.layout, log.action_layout
-
-    def __call__(self, states: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
-        return self.recursion.each(states, step, actions)[:, SUCCESS].T

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.embedding.safety import Maximal, Safety
+from safegym.embedding.maximal import Maximal
+from safegym.embedding.safety import Safety
 from safegym.errors import ArgumentError, PolicyError, SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy, as_policy
@@ -83,6 +84,11 @@ class Model(ABC):
         self._need_actions("leaves nothing to choose", "Evaluate it with None as the policy")
         if not spec.horizon:
             raise SpecError("The horizon is 0, which leaves nothing to choose. Give one of 1 or more.")
+        if "total" in spec.reads:
+            raise SpecError(
+                "The best action under total(...) depends on the sum so far, which is not in the state. "
+                "Add the sum to the observation, and write the condition on that column."
+            )
         return self._maximize(spec, self._candidates(actions))
 
     def act(self, policy: Policy | None, frame: Frame, rng: np.random.Generator) -> np.ndarray:

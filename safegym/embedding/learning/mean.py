@@ -1,0 +1,190 @@
+"""The conditional mean: linear terms plus kernel ridge regression, with every setting chosen by the evidence.
+
+The evidence (marginal likelihood) is the log score of each transition predicted from those before it: a proper
+score that holds every row out in turn. See Rasmussen and Williams, Gaussian Processes for Machine Learning, ch. 5.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from safegym.embedding.learning.kernels import Basis, Kernel, spread_out
+from safegym.embedding.learning.members import MEMBERS, runs
+
+BLOCK = 2048
+SEARCH_ROWS = 4000
+SIZES = (48, 128, 320)
+"""Numbers of centres. A log that is no longer than the chosen one is solved exactly."""
+FINEST = 1e-7
+"""A residual variance this far below the target's is as good as none, and not worth more features."""
+DECISIVE = 10.0
+"""The gain in twice the log evidence that a more complex model must bring."""
+RIDGES = np.logspace(3, -11, 43)
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """m(z) = W [1, z, k(z)]. Member 0 is the estimate; the others are draws from its posterior."""
+
+    basis: Basis
+    weights: np.ndarray
+    """``(MEMBERS, d, 1 + D + m)``."""
+    freedom: np.ndarray
+    """``(d,)`` effective numbers of parameters."""
+
+    def __call__(self, inputs: np.ndarray, members: np.ndarray | int = 0) -> np.ndarray:
+        """``(d, n)`` means of ``(D, n)`` inputs."""
+        means = np.empty((self.weights.shape[1], inputs.shape[1]), np.float32)
+        linear = 1 + len(inputs)
+        curved = self.weights[:, :, linear:].any(axis=(1, 2))
+        for start in range(0, inputs.shape[1], BLOCK):
+            block, out = inputs[:, start : start + BLOCK], means[:, start : start + BLOCK]
+            parts = runs(members if isinstance(members, int) else members[start : start + BLOCK])
+            features = self.basis(block) if any(curved[member] for member, _ in parts) else None
+            for member, part in parts:
+                weights = self.weights[member]
+                out[:, part] = weights[:, 1:linear] @ block[:, part] + weights[:, :1]
+                if features is not None:
+                    out[:, part] += weights[:, linear:] @ features[:, part]
+        return means
+
+
+class _Evidence:
+    """The normal equations of one basis, and the ridge that each output's evidence prefers."""
+
+    def __init__(self, basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        self.basis, self.count, self.linear = basis, inputs.shape[1], 1 + len(inputs)
+        sums = 0.0
+        for start in range(0, self.count, BLOCK):
+            part = slice(start, start + BLOCK)
+            block = inputs[:, part]
+            rows = np.vstack([np.ones((1, block.shape[1])), block, basis(block), targets[:, part]])
+            rows *= np.sqrt(weights[part])
+            sums = sums + rows @ rows.T
+        whitener = basis.whitener()
+        self.expand = np.zeros((self.linear + len(basis), self.linear + whitener.shape[1]))
+        self.expand[: self.linear, : self.linear] = np.eye(self.linear)
+        self.expand[self.linear :, self.linear :] = whitener
+        size, sums = len(self.expand), np.asarray(sums)
+        self.gram = self.expand.T @ sums[:size, :size] @ self.expand
+        self.cross, self.squares = self.expand.T @ sums[:size, size:], sums[size:, size:]
+        self._choose_ridges()
+
+    def _choose_ridges(self) -> None:
+        """With the linear terms projected out, one eigendecomposition gives the evidence of every ridge."""
+        k, gram, cross = self.linear, self.gram, self.cross
+        inverse = np.linalg.inv(gram[:k, :k] + 1e-9 * self.count * np.eye(k))
+        values, vectors = np.linalg.eigh(gram[k:, k:] - gram[k:, :k] @ inverse @ gram[:k, k:])
+        values = np.maximum(values, 0)
+        signal = (vectors.T @ (cross[k:] - gram[k:, :k] @ inverse @ cross[:k])) ** 2
+        plain = np.maximum(np.diag(self.squares) - (cross[:k] * (inverse @ cross[:k])).sum(axis=0), 0)
+        ridges = np.append(1e30, RIDGES * max(values.max(initial=0), 1e-6 * self.count))
+        left = np.maximum(plain - (1 / (values + ridges[:, None])) @ signal, 0)
+        spare = max(self.count - k, 1)
+        loss = spare * np.log(left + FINEST * self.count) + np.log1p(values / ridges[:, None]).sum(axis=1)[:, None]
+        outputs, least = np.arange(len(plain)), loss.min(axis=0)
+        best = np.where(least < loss[0] - DECISIVE / 2, loss.argmin(axis=0), 0)
+        # Members bend as far as the data allow, so that curvature too slight to detect still widens the interval.
+        loosest = len(ridges) - 1 - (loss[::-1] <= least + 1).argmax(axis=0)
+        self.ridge, self.loose_ridge, self.curved = ridges[best], ridges[loosest], bool(best.any())
+        self.noise = left[best, outputs] / spare + 1e-12
+        self.loss = float(loss[best, outputs].sum())
+
+    def solve(self, rng: np.random.Generator) -> Mean:
+        size, outputs = self.cross.shape
+        weights, freedom = np.zeros((MEMBERS, outputs, size)), np.zeros(outputs)
+        for i in range(outputs):
+            used = size if self.ridge[i] < 1e30 else self.linear
+            gram, cross = self.gram[:used, :used], self.cross[:used, i]
+            weights[0, i, :used], freedom[i] = _sparse_solve(gram, cross, self.linear, self.ridge[i], self.noise[i])
+        fitted = weights[0] @ self.cross
+        scatter = self.squares - fitted - fitted.T + weights[0] @ self.gram @ weights[0].T
+        shocks = _root(scatter / max(self.count - freedom.max(), 1)) @ rng.normal(size=(MEMBERS - 1, outputs, size))
+        shocks = shocks @ _root(self.gram).T
+        for i in range(outputs):  # a draw is the solution for perturbed data and a perturbed prior mean
+            prior = np.where(np.arange(size) < self.linear, self.noise[i] + 1e-9 * self.count, self.loose_ridge[i])
+            pull = shocks[:, i] + np.sqrt(self.noise[i] * prior) * rng.normal(size=(MEMBERS - 1, size))
+            unit = 1 / np.sqrt(np.diag(self.gram) + prior)
+            system = (self.gram + np.diag(prior)) * np.outer(unit, unit)
+            weights[1:, i] = weights[0, i] + np.linalg.solve(system, (pull * unit).T).T * unit
+        return Mean(self.basis, (weights @ self.expand.T).astype(np.float32), freedom)
+
+
+def _root(matrix: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.sqrt(np.maximum(values, 0))
+
+
+def _sparse_solve(gram: np.ndarray, cross: np.ndarray, k: int, ridge: float, noise: float) -> tuple[np.ndarray, float]:
+    """Ridge weights and their effective number. Each of the k linear terms gets its own prior, by MacKay's rule.
+
+    Most outputs depend on few inputs, and the noise in the other coefficients would add up over a long horizon.
+    """
+    inverse = np.linalg.inv(gram[k:, k:] + ridge * np.eye(len(gram) - k))
+    reduced = gram[:k, :k] - gram[:k, k:] @ inverse @ gram[k:, :k]
+    pull = cross[:k] - gram[:k, k:] @ inverse @ cross[k:]
+    least = 1e-10 * gram[0, 0]
+    prior = np.full(k, least + noise / 100)
+    for _ in range(20):
+        covariance = np.linalg.inv(reduced + np.diag(prior))
+        linear, determined = covariance @ pull, np.clip(1 - prior * np.diag(covariance), 1e-12, 1)
+        prior[1:] = np.clip(noise * determined / (linear**2 + 1e-30), least, 1e6 * gram[0, 0])[1:]
+    weights = np.append(linear, inverse @ (cross[k:] - gram[k:, :k] @ linear))
+    return weights, determined.sum() + len(inverse) - ridge * np.trace(inverse)
+
+
+def choose_basis(inputs: np.ndarray, targets: np.ndarray, kernel: Kernel | None, rng: np.random.Generator) -> Basis:
+    """Kernel, bandwidths and number of centres for ``(D, n)`` inputs and ``(d, n)`` targets of unit scale."""
+    total, size = inputs.shape[1], len(inputs)
+    rows = rng.permutation(total)[:SEARCH_ROWS]
+    inputs, targets, unit = inputs[:, rows], targets[:, rows], np.full(size, max(size, 1) ** -0.5)
+    if kernel == "linear" or not size or total < 2 * size + 8:
+        return Basis("gaussian", inputs[:, :0], unit)
+
+    def best_of(*bases: Basis) -> _Evidence:
+        return min((_Evidence(basis, inputs, targets, np.ones(len(rows))) for basis in bases), key=lambda e: e.loss)
+
+    def rescaled(basis: Basis, *factors: float) -> list[Basis]:
+        return [replace(basis, stretch=basis.stretch * factor) for factor in factors]
+
+    centres = spread_out(inputs, SIZES[0], rng)
+    if kernel is None:
+        others = [Basis("polynomial", centres, unit), Basis("laplacian", centres, unit / 2)]
+        best = best_of(*rescaled(Basis("gaussian", centres, unit), 0.7, 1.5), *others)
+    else:
+        best = best_of(*rescaled(Basis(kernel, centres, unit), 0.7, 0.3, 1.5))
+    if not best.curved:
+        return best.basis
+    for count in SIZES:
+        grown = replace(best.basis, centres=spread_out(inputs, count, rng))
+        challenger = best_of(*rescaled(grown, 1, 0.6, 1.6)) if count > SIZES[0] else best
+        # More centres slow every later step, so they must also cut the error by a few percent.
+        if count > SIZES[0] and challenger.loss > best.loss - DECISIVE - 0.03 * len(rows):
+            break
+        best = challenger
+        if count < SIZES[-1]:
+            stretch = best.basis.stretch
+            relevance = _relevance(best, inputs[:, :256], rng)
+            stretch = relevance * np.sqrt((stretch @ stretch) / (relevance @ relevance))
+            centres = spread_out(inputs * stretch[:, None], count, rng) / stretch[:, None]
+            challenger = best_of(*rescaled(Basis(best.basis.kernel, centres.astype(np.float32), stretch), 1, 0.5))
+            best = challenger if challenger.loss < best.loss - DECISIVE / 2 else best
+    return best.basis
+
+
+def _relevance(evidence: _Evidence, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(D,)``: how much the fitted slope along each input varies, against the noise. Straight inputs score low."""
+    mean = evidence.solve(rng)
+    steps = 0.2 * np.eye(len(inputs), dtype=np.float32)[:, :, None]
+    slopes = np.array([mean(inputs + step) - mean(inputs - step) for step in steps])
+    bends = (slopes.var(axis=2) / (evidence.noise + FINEST)).sum(axis=1) ** 0.25
+    return np.maximum(bends / (bends.max() + 1e-30), 0.05)
+
+
+def fit_mean(
+    basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+) -> Mean:
+    """``weights`` ``(n,)`` are inverse variances, up to a factor."""
+    return _Evidence(basis, inputs, targets, weights / weights.mean()).solve(rng)

@@ -1,0 +1,160 @@
+"""The residual embedding: a step is the mean of a mode plus a residual logged nearby.
+
+x' = x + m_j(x, u) + ε_i, where i is a logged row of the leaf that (x, u) falls in, and j is that row's mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from safegym.embedding.learning.kernels import Basis, Kernel
+from safegym.embedding.learning.mean import Mean, choose_basis, fit_mean
+from safegym.embedding.learning.modes import find_modes, separator
+from safegym.embedding.learning.trees import Pool, grow
+
+SMALLEST_LEAF = 20
+TREE_ROWS = 50_000
+CONTEST_ROWS = 8000
+
+
+@dataclass(frozen=True, eq=False)
+class Motion:
+    """Works on inputs ``(D, n)`` and changes of state ``(d, n)``, both of unit scale."""
+
+    means: tuple[Mean, ...]
+    gates: np.ndarray
+    """``(modes or 0, D)`` normals of the planes between modes, along which the tree may split."""
+    pool: Pool
+    modes: np.ndarray
+    residuals: np.ndarray
+    """``(d, rows)``."""
+
+    def __call__(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int = 0) -> np.ndarray:
+        """``(d, n, S)`` draws, for ``(n, S)`` numbers in [0, 1)."""
+        main = self.means[0](inputs, members)
+        features = np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs
+        rows = self.pool.draw(features, uniforms, members)
+        changes = self.residuals.take(rows, axis=1)
+        changes += main[:, :, None]
+        if len(self.means) > 1:
+            modes = self.modes.take(rows)
+            for mode, mean in enumerate(self.means[1:], 1):
+                if len(some := np.flatnonzero((modes == mode).any(axis=1))):
+                    shift = mean(inputs[:, some], members if isinstance(members, int) else members[some])
+                    changes[:, some] += (shift - main[:, some])[:, :, None] * (modes[some] == mode)
+        return changes
+
+    def __str__(self) -> str:
+        def kind(mean: Mean) -> str:
+            curved = mean.weights[0, :, -len(mean.basis) :].any() and len(mean.basis)
+            name = mean.basis.kernel if isinstance(mean.basis.kernel, str) else "own"
+            return f"{name} kernel on {len(mean.basis)} centres" if curved else "linear"
+
+        leaves = (len(self.pool.tree.child) + 1) // 2
+        return f"mean {' | '.join(map(kind, self.means))}, {leaves} pool{'s' * (leaves > 1)} of residuals"
+
+
+def fit_motion(
+    inputs: np.ndarray, changes: np.ndarray, groups: np.ndarray, kernel: Kernel | None, rng: np.random.Generator
+) -> Motion:
+    """One smooth mean, or several modes if they score clearly better on held-out ``groups`` (episodes)."""
+    modes = find_modes(inputs, changes, rng)
+    options = [np.zeros_like(modes), modes] if modes.any() else [modes]
+    bases = [
+        [choose_basis(inputs[:, labels == k], changes[:, labels == k], kernel, rng) for k in range(labels.max() + 1)]
+        for labels in options
+    ]
+    winner = int(len(options) > 1 and _modes_win(inputs, changes, groups, options, bases, rng))
+    first = _fit(inputs, changes, options[winner], bases[winner], np.ones(len(modes)), rng)
+    if not first.pool.tree.depth:
+        return first
+    return _fit(inputs, changes, options[winner], bases[winner], _precisions(first), rng)
+
+
+def _modes_win(
+    inputs: np.ndarray,
+    changes: np.ndarray,
+    groups: np.ndarray,
+    options: list[np.ndarray],
+    bases: list[list[Basis]],
+    rng: np.random.Generator,
+) -> bool:
+    """Compare by the energy score E‖X − y‖ − ½ E‖X − X'‖ (Gneiting and Raftery 2007), which is proper."""
+    rows = rng.permutation(len(groups))[:CONTEST_ROWS]
+    held = rng.permutation(groups.max() + 1)[groups[rows]] % 3 == 0
+    train, test = rows[~held], rows[held]
+    if len(np.unique(options[1][train])) < len(bases[1]) or len(test) < 10:
+        return False
+    uniforms, scores = (rng.random((len(test), 1)) + rng.permutation(16)) / 16, []
+    for labels, basis in zip(options, bases, strict=True):
+        motion = _fit(inputs[:, train], changes[:, train], labels[train], basis, np.ones(len(train)), rng)
+        errors = motion(inputs[:, test], uniforms) - changes[:, test, None]
+        apart = np.linalg.norm(errors - np.roll(errors, 1, axis=2), axis=0)
+        scores.append((np.linalg.norm(errors, axis=0) - apart / 2).mean(axis=1))
+    gain = scores[0] - scores[1]
+    return bool(gain.mean() > 1.5 * gain.std() / np.sqrt(len(gain)))
+
+
+def _fit(
+    inputs: np.ndarray,
+    changes: np.ndarray,
+    modes: np.ndarray,
+    bases: Sequence[Basis],
+    weights: np.ndarray,
+    rng: np.random.Generator,
+) -> Motion:
+    means, residuals, marks = [], np.empty_like(changes), np.empty_like(changes)
+    for mode, basis in enumerate(bases):
+        rows = modes == mode
+        means.append(fit_mean(basis, inputs[:, rows], changes[:, rows], weights[rows], rng))
+        errors = changes[:, rows] - means[-1](inputs[:, rows])
+        # A fit follows its own noise a little, so its residuals are too small by this factor.
+        residuals[:, rows] = errors / np.sqrt(np.maximum(1 - means[-1].freedom / rows.sum(), 0.25))[:, None]
+        marks[:, rows] = errors / (np.abs(errors).mean(axis=1, keepdims=True) + 1e-5)
+    labels = np.arange(len(bases) if len(bases) > 1 else 0)
+    gates = np.array([separator(inputs, modes == mode, rng) for mode in labels], np.float32)
+    gates = gates.reshape(len(labels), len(inputs))
+    features, sample = np.vstack([inputs, gates @ inputs]), rng.permutation(len(modes))[:TREE_ROWS]
+    # Compressed marks of place and size, so that one large residual cannot make a split.
+    place = np.arcsinh(marks[:, sample])
+    targets = np.vstack([place, np.log(np.abs(marks[:, sample]) + 0.5), 4.0 * (modes[sample] == labels[:, None])])
+    tree = grow(features[:, sample], targets, SMALLEST_LEAF, rng, trial=True)
+    leaves = tree(features)
+    _recentre(residuals, leaves * len(bases) + modes)
+    key = (modes << 32) + _z_order(marks)
+    return Motion(tuple(means), gates, Pool.of(tree, leaves, key, rng), modes.astype(np.int8), residuals)
+
+
+def _z_order(marks: np.ndarray) -> np.ndarray:
+    """``(n,)`` places along a curve that fills the main axes of the marks, so that evenly spaced rows are typical."""
+    variances, axes = np.linalg.eigh(marks @ marks.T)
+    main = axes[:, variances >= variances[-1] / 20][:, -3:].T @ marks
+    edges = np.quantile(main[:, :: 1 + main.shape[1] // 4096], np.linspace(0, 1, 257)[1:-1], axis=1).T
+    spaced = sum(((np.arange(256) >> bit) & 1) << (len(main) * bit) for bit in range(8))
+    return np.sum([np.take(spaced, edges[i].searchsorted(main[i])) << i for i in range(len(main))], axis=0)
+
+
+def _recentre(residuals: np.ndarray, cells: np.ndarray) -> None:
+    """Remove each cell's mean unless it is significant: chance alone would otherwise act as a steady drift."""
+    counts = np.maximum(np.bincount(cells), 1)
+    for row in residuals:
+        mean = np.bincount(cells, row) / counts
+        variance = np.maximum(np.bincount(cells, row * row) / counts - mean**2, 1e-30)
+        row -= (mean / (1 + (counts * mean**2 / variance / 9) ** 2))[cells]
+
+
+def _precisions(motion: Motion) -> np.ndarray:
+    """``(n,)`` inverse variances of the rows' leaves, within a factor of 10 of each mode's typical one."""
+    sizes, precisions = np.diff(motion.pool.starts), np.empty(len(motion.modes))
+    leaves = np.empty(len(motion.modes), np.intp)
+    leaves[motion.pool.rows] = np.repeat(np.arange(len(sizes)), sizes)
+    for mode in range(len(motion.means)):
+        rows = motion.modes == mode
+        squares = motion.residuals[:, rows].astype(float) ** 2
+        squares = (squares / (squares.mean(axis=1, keepdims=True) + 1e-10)).mean(axis=0)
+        variances = ((np.bincount(leaves[rows], squares) + 1) / (np.bincount(leaves[rows]) + 1))[leaves[rows]]
+        precisions[rows] = 1 / np.clip(variances / np.median(variances), 0.1, 10)
+    return precisions

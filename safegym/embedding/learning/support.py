@@ -1,0 +1,111 @@
+"""Which combinations of state and action the log covers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from safegym.embedding.learning.columns import Columns
+from safegym.embedding.learning.kernels import spread_out
+from safegym.embedding.learning.modes import separator
+
+MAX_CLUSTERS = 12
+REACH = 1.5
+"""An ellipsoid is this many times as wide as its farthest row needs."""
+THINNEST = 0.01
+SLACK = 0.1
+"""A discrete action is covered this share of the states' range past the last state at which it was taken."""
+BLOCK = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """A union of ellipsoids around clusters of the inputs, cut by a plane for each discrete action.
+
+    Where a controller ties the action to the state, the ellipsoids are thin across that tie, and the planes follow its
+    switches. So another controller's actions fall outside, though each column stays within its range.
+    """
+
+    maps: np.ndarray
+    """``(G, D, 1 + D)``: each takes [1, z] into the unit ball."""
+    planes: np.ndarray
+    """``(P, 1 + D)``: [1, z] is covered where no product is positive."""
+
+    @classmethod
+    def of(cls, inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> Support:
+        """``inputs`` is ``(D, n)``, with the encoded actions last."""
+        return cls(_ellipsoids(inputs, rng), _planes(inputs, actions, rng))
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """``(n,)`` booleans."""
+        lifted = np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
+        covered = _radii(self.maps[:1], lifted)[0] <= 1  # the first holds most rows, which spares them the others
+        if len(rest := np.flatnonzero(~covered)):
+            covered[rest] = _radii(self.maps, lifted[:, rest]).min(axis=0) <= 1
+        return covered & (self.planes @ lifted <= 0).all(axis=0)
+
+
+def _radii(maps: np.ndarray, lifted: np.ndarray) -> np.ndarray:
+    """``(G, n)`` squared distances."""
+    radii = np.empty((len(maps), lifted.shape[1]), np.float32)
+    for start in range(0, lifted.shape[1], BLOCK):
+        images = maps @ lifted[:, start : start + BLOCK]
+        radii[:, start : start + BLOCK] = np.einsum("gdn,gdn->gn", images, images)
+    return radii
+
+
+def _ball(points: np.ndarray) -> np.ndarray:
+    """``(D, 1 + D)`` map from [1, z] to coordinates in which the points have mean 0 and covariance I."""
+    centre = points.mean(axis=1, keepdims=True, dtype=float)
+    covariance = (points - centre) @ (points - centre).T / points.shape[1] + THINNEST**2 * np.eye(len(points))
+    whiten = np.linalg.inv(np.linalg.cholesky(covariance))
+    return np.hstack([-whiten @ centre, whiten]).astype(np.float32)
+
+
+def _ellipsoids(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    size, count = inputs.shape
+    lifted = np.vstack([np.ones(count, np.float32), inputs])
+    sample = inputs[:, rng.permutation(count)[:4000]]
+    centres = spread_out(sample, int(np.clip(count // (40 * size + 40), 1, MAX_CLUSTERS)), rng)
+
+    def closest(points: np.ndarray) -> np.ndarray:
+        return (points.T @ centres - 0.5 * (centres * centres).sum(axis=0)).argmax(axis=1)
+
+    for _ in range(6):
+        labels = closest(sample)
+        sizes = np.bincount(labels)
+        groups = np.flatnonzero(sizes >= min(3 * size + 3, sizes.max()))  # a smaller one has no shape to speak of
+        centres = np.stack([sample[:, labels == group].mean(axis=1) for group in groups], axis=1)
+    labels, maps = closest(inputs), []
+    for group in np.unique(labels):
+        ball = _ball(inputs[:, labels == group])
+        maps.append(ball / (REACH * np.sqrt(max(_radii(ball[None], lifted[:, labels == group]).max(), 1))))
+    held = (_radii(np.array(maps), lifted[:, :: 1 + count // 4000]) <= 1).sum(axis=1)
+    return np.array(maps, np.float32)[np.argsort(-held)]
+
+
+def _planes(inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> np.ndarray:
+    states, planes = len(inputs) - actions.width, []
+    first = states + len(actions.numeric)
+    for levels in actions.levels:
+        indicators = slice(first, first + len(levels) - 1)
+        first = indicators.stop
+        for level in range(len(levels)):
+            # On encoded inputs, this product is 1 where the action has this level, and 0 elsewhere.
+            chosen = np.zeros(1 + len(inputs))
+            chosen[0] = level == 0
+            chosen[1:][indicators] = -0.5 if level == 0 else 0.5 * (np.arange(1, len(levels)) == level)
+            taken = chosen[1:] @ inputs + chosen[0] > 0.5
+            if taken.all() or not taken.any():
+                continue
+            normal = separator(inputs[:states], ~taken, rng)
+            scores = normal @ inputs[:states]
+            span, edge = np.ptp(scores), scores[taken].max()
+            # A rare action may have missed the far side by chance. It has not if many rows lie there.
+            if (scores > edge).sum() * taken.mean() > 25:
+                plane = 100 * span * chosen  # lifts the limit for the other levels
+                plane[0] -= 100 * span + edge + SLACK * span
+                plane[1 : 1 + states] = normal
+                planes.append(plane)
+    return np.array(planes, np.float32).reshape(len(planes), 1 + len(inputs))

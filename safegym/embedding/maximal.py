@@ -1,0 +1,78 @@
+"""The maximally safe policy, and the value of each action under it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from safegym.embedding.safety import Safety
+from safegym.errors import PolicyError
+from safegym.frames import Frame, Layout
+from safegym.policies import Memory, Policy
+from safegym.specs import ReachAvoid
+from safegym.transitions import Transitions
+
+Choice = Callable[[np.ndarray, int], np.ndarray]
+"""From states ``(n, d)`` and a step to ``(n,)`` indices of candidates."""
+ActionValues = Callable[[np.ndarray, int, np.ndarray], np.ndarray]
+"""From open states ``(n, d)``, a step and actions ``(k, m)`` to ``(k, n)`` probabilities."""
+
+
+class MaximalPolicy(Policy):
+    """Takes one of the ``candidates``. Past the horizon it acts as at the last step."""
+
+    time_varying = True
+
+    def __init__(self, log: Transitions, spec: ReachAvoid, candidates: np.ndarray, choose: Choice) -> None:
+        assert log.action_layout is not None
+        self.layout: Layout = log.layout
+        self.action_layout, self.last, self.candidates, self.choose = (
+            log.action_layout,
+            spec.horizon - 1,
+            candidates,
+            choose,
+        )
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        states = np.where(np.isfinite(frame.states), frame.states, 0)
+        return self.action_layout.unflatten(self.candidates[self.choose(states, min(frame.step, self.last))])
+
+    def check(self, states: Layout, actions: Layout | None) -> None:
+        if states.size != self.layout.size or (actions is not None and actions.size != self.action_layout.size):
+            raise PolicyError(
+                f"The maximal policy maps {self.layout} to {self.action_layout}, and the spaces are {states} and "
+                f"{actions}. Fit the model to a log of this environment."
+            )
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "maximal policy", "sha256": hashlib.sha256(cloudpickle.dumps(self)).hexdigest()}
+
+
+@dataclass(frozen=True, repr=False)
+class Maximal:
+    """The policy that the embedding takes to be safest among those that choose from ``actions``, and its safety."""
+
+    policy: MaximalPolicy
+    safety: Safety
+    _values: ActionValues
+
+    @property
+    def actions(self) -> np.ndarray:
+        """``(k, m)`` candidates."""
+        return self.policy.candidates
+
+    def action_values(self, states: Any, step: int = 0, actions: Any = None) -> np.ndarray:
+        """``(n, k)`` probabilities of success of taking each action now, and the maximal policy afterwards.
+
+        ``actions`` is ``(k, m)``, by default the candidates. An action that the log does not cover has the value 0.
+        """
+        rows = self.actions if actions is None else self.policy.action_layout.from_user(actions, "actions")
+        return self.safety.where_open(states, step, lambda open_: self._values(open_, step, rows), [1.0] * len(rows)).T
+
+    def __repr__(self) -> str:
+        return f"Maximal(the best of {len(self.actions)} actions to {self.safety.spec})"

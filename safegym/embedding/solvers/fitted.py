@@ -1,0 +1,98 @@
+"""Paths from anchors spread over the support, smoothed into a function of the start. A query then costs next to nothing.
+
+The start matters most in the first steps, and what follows is much the same for all. So many paths run a short
+first leg, and only a sample of the survivors runs on. Each leg's network values the ends of the leg before.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from safegym.embedding.learning.members import MEMBERS
+from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
+from safegym.embedding.solvers.anchors import anchors
+from safegym.embedding.solvers.ends import ends
+from safegym.embedding.solvers.network import Network
+from safegym.embedding.solvers.paths import Walker, split_among_members
+from safegym.frames import Frame
+from safegym.rollouts.seeds import seeded_globals, stream
+
+BATCH = 16_384
+FEWEST_PATHS = 1500
+MOST_PATHS = 200_000
+
+
+class FittedSafety(Safety):
+    """``budget`` is the number of simulated steps. The network of a step is fitted when that step is first asked for."""
+
+    def __init__(self, walker: Walker, budget: int) -> None:
+        super().__init__(walker.process.spec, walker.process.log.layout)
+        self.walker, self.budget, self.columns = walker, budget, walker.process.dynamics.states
+        self._networks: dict[int, Network] = {}
+
+    def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
+        return self._members(states, step)[0]
+
+    def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
+        shares = self._members(states, step)
+        value = shares[0, SUCCESS]
+        slack = (0.005 + 0.06 * np.sqrt(value * (1 - value))) * (8e6 / self.budget) ** 0.3
+        return ends(shares, self.spec.horizon - step, len(self.walker.process.log), slack)
+
+    def by_horizon(self, states: Any) -> np.ndarray | None:
+        return self.walker.by_horizon(states)
+
+    def _members(self, states: np.ndarray, step: int) -> np.ndarray:
+        if step not in self._networks:
+            self._networks[step] = self._fit(step)
+        shares = np.zeros((MEMBERS, 3, len(states)), np.float32)
+        shares[:, UNKNOWN] = 1
+        for start in range(0, len(states), BATCH):
+            rows = start + np.flatnonzero(self._covered(states[start : start + BATCH], step))
+            shares[:, :, rows] = self._networks[step](self.columns.encode(states[rows].T))
+        return shares / np.maximum(shares.sum(axis=1, keepdims=True), 1)
+
+    def _covered(self, states: np.ndarray, step: int) -> np.ndarray:
+        """``(n,)`` booleans. The network has seen no state outside the support, and must not be asked about one."""
+        process, frame = self.walker.process, Frame(states, self.layout, step)
+        with seeded_globals(sequence := stream(self.walker.seed, "covered")):
+            rng = np.random.default_rng(sequence)
+            tries = [self.walker.act(frame, rng).T for _ in range(2)]
+            tries = tries[:1] if np.array_equal(*tries) else tries + [self.walker.act(frame, rng).T for _ in range(14)]
+        columns, uniforms = states.T.astype(process.dtype), np.zeros((len(states), 1))
+        return np.any([process.dynamics.step(columns, actions, uniforms, 0)[1] for actions in tries], axis=0)
+
+    def _fit(self, step: int) -> Network:
+        rng, left = np.random.default_rng(stream(self.walker.seed, "anchors", step)), self.spec.horizon - step
+        # A running sum is no part of the state, so a later leg could not know it.
+        cuts = [step, self.spec.horizon] if left <= 24 or "total" in self.spec.reads else None
+        cuts = cuts or [step, step + int(np.clip(left // 8, 12, 32)), self.spec.horizon]
+        counts = np.clip(self.budget // ((len(cuts) - 1) * np.diff(cuts)), FEWEST_PATHS, MOST_PATHS)
+        counts = np.minimum(counts, self.budget // 50)
+        states = anchors(self.walker.process, int(counts[0]), step, rng, self._covered)
+        return self._leg(states, cuts, counts, rng)
+
+    def _leg(self, states: np.ndarray, cuts: list[int], counts: np.ndarray, rng: np.random.Generator) -> Network:
+        members = split_among_members(len(states))
+        shares, going, reached = np.empty((3, len(states)), np.float32), [], []
+        for start in range(0, len(states), BATCH):
+            part = slice(start, start + BATCH)
+            walker = Walker(self.walker.process, self.walker.act, int(rng.integers(2**31)))
+            shares[:, part], paths, last = walker.run(Frame(states[part], self.layout, cuts[0]), members[part], cuts[1])
+            going.append(start + paths)
+            reached.append(last)
+        paths, last = np.concatenate(going), np.concatenate(reached)
+        if len(paths):
+            later = self._leg(last[np.resize(rng.permutation(len(last)), counts[1])], cuts[1:], counts[1:], rng)
+            for start in range(0, len(paths), BATCH):
+                some = paths[start : start + BATCH]
+                values = later(self.columns.encode(last[start : start + BATCH].T))
+                shares[:, some] = values[members[some], :, np.arange(len(some))].T
+        network = Network(self.columns.width, MEMBERS, shares.mean(axis=1), rng)
+        if np.ptp(shares, axis=1).max() > 1e-3:
+            network.train(
+                self.columns.encode(states.T), shares, members, int(np.clip(len(states) // 25, 500, 4000)), rng
+            )
+        return network

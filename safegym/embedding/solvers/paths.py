@@ -1,0 +1,86 @@
+"""Safety by running the learned system forward. No step is interpolated, so nothing blurs over a long horizon."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from safegym.embedding.learning.members import MEMBERS
+from safegym.embedding.safety import SUCCESS, UNKNOWN, shares_of
+from safegym.embedding.solvers.process import Process
+from safegym.frames import Frame
+from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.specs import Outcome
+
+Actor = Callable[[Frame, np.random.Generator], np.ndarray]
+Chance = Callable[[int, np.ndarray], np.ndarray]
+"""From a step and the indices of the open paths to their ``(2, n)`` numbers in [0, 1)."""
+CURVE_PATHS = 2048
+
+
+@dataclass(frozen=True)
+class Walker:
+    """Runs paths of a process under a policy."""
+
+    process: Process
+    act: Actor
+    seed: int
+
+    def steps(
+        self, frame: Frame, members: np.ndarray, until: int, chance: Chance | None = None
+    ) -> Iterator[tuple[np.ndarray, Frame, np.ndarray, np.ndarray]]:
+        """At each step: the indices of the paths that were open, their frame, outcomes, and whether they are covered."""
+        paths, sequence = np.arange(len(frame)), stream(self.seed, "paths", frame.step, len(frame))
+        rng = np.random.default_rng(sequence)
+        with seeded_globals(sequence):
+            while frame.step < until and len(paths):
+                uniforms = chance(frame.step, paths) if chance else rng.random((2, len(paths)))
+                frame, outcome, covered = self.process.step(frame, self.act(frame, rng), uniforms[:, :, None], members)
+                yield paths, frame, outcome, covered
+                going = (outcome == Outcome.OPEN) & covered
+                if not going.all():
+                    kept = np.flatnonzero(going)
+                    paths, members = paths.take(kept), members.take(kept)
+                    totals = {key: values[kept] for key, values in frame.totals.items()}
+                    frame = Frame(frame.states.T.take(kept, axis=1).T, frame.layout, frame.step, totals=totals)
+
+    def run(
+        self, frame: Frame, members: np.ndarray, until: int, chance: Chance | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """``(3, n)`` shares at step ``until``, with the indices and the states of the paths that are still open."""
+        outcomes, known = np.zeros(len(frame), np.int8), np.ones(len(frame), bool)
+        for paths, frame, outcome, covered in self.steps(frame, members, until, chance):  # noqa: B007, B020
+            outcomes[paths], known[paths] = outcome, covered
+        shares = shares_of(outcomes) * known
+        shares[UNKNOWN] = ~known
+        going = (outcome == Outcome.OPEN) & covered
+        return shares, paths[going], frame.states[going]
+
+    def by_horizon(self, states: Any) -> np.ndarray | None:
+        """One set of paths serves every horizon: each step is also judged as if it were the last."""
+        spec, layout = self.process.spec, self.process.log.layout
+        rows = layout.from_user(states)
+        if spec.time_varying or not len(rows):
+            return None
+        count = min(CURVE_PATHS, 2**23 // layout.size + 1)
+        copies = -(-count // len(rows))
+        rows = np.repeat(rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)], copies, axis=0)
+        frame, curve = Frame(rows, layout), np.zeros(spec.horizon + 1)
+        outcome = spec.judge(frame)
+        curve[0] = (spec.replace(horizon=0).judge(frame) == Outcome.SUCCESS).sum()
+        curve[1:] = (outcome == Outcome.SUCCESS).sum()
+        starts = frame.take(np.flatnonzero(outcome == Outcome.OPEN))
+        for _, frame, outcome, covered in self.steps(starts, np.zeros(len(starts), np.intp), spec.horizon):
+            curve[frame.step] += ((spec.replace(horizon=frame.step).judge(frame) == Outcome.SUCCESS) & covered).sum()
+            curve[frame.step + 1 :] += (shares_of(outcome)[SUCCESS] * covered).sum()
+        return curve / len(rows)
+
+
+def split_among_members(count: int) -> np.ndarray:
+    """``(count,)`` sorted members: half for the estimate, and equal parts for the others."""
+    return np.append(
+        np.zeros(count - count // 2, np.intp), 1 + np.arange(count // 2) * (MEMBERS - 1) // (count // 2 or 1)
+    )

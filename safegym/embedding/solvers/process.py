@@ -1,0 +1,96 @@
+"""The learned system as one spec sees it: each step ends in a verdict of ``spec.judge``, or outside the log."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from safegym.embedding.learning.dynamics import Dynamics
+from safegym.embedding.learning.trees import Pool, grow
+from safegym.frames import Frame
+from safegym.specs import Monitor, ReachAvoid
+from safegym.transitions import Transitions
+
+TREE_ROWS = 40_000
+MAX_FEATURES = 128
+
+
+class Process:
+    """Draws next states from the dynamics. Termination, reward and info come from a logged step that arrived alike.
+
+    "Alike" is learned for the spec: a tree splits the arrivals where what the spec reads of them changes.
+    """
+
+    def __init__(self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, rng: np.random.Generator) -> None:
+        self.dynamics, self.log, self.spec, self.monitor = dynamics, log, spec, Monitor(spec)
+        self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
+        self.reads_steps = bool(spec.reads - {"terminated"})
+        self.pool: Pool | None = None
+        if log.terminated.any() or self.reads_steps:
+            self._learn_arrivals(rng)
+
+    @cached_property
+    def first_states(self) -> np.ndarray:
+        """The logged states that begin an episode, or follow a gap."""
+        log = self.log
+        if log.episode is not None:
+            return log.states[np.unique(log.episode, return_index=True)[1]]
+        return log.states[np.append(True, (log.next_states[:-1] != log.states[1:]).any(axis=1))]
+
+    def _learn_arrivals(self, rng: np.random.Generator) -> None:
+        log = self.log
+        before = log.states.T.astype(self.dtype)
+        after = np.where(log.diverged, before, log.next_states.T)
+        actions = np.empty((0, len(log))) if log.actions is None else log.actions.T
+        features, targets = self._features(before, actions, after), self._targets()
+        # Rare events all stay in the sample: they alone show where an edge lies.
+        unusual = (targets != np.median(targets, axis=1, keepdims=True)).any(axis=0)
+        sides = [rng.permutation(np.flatnonzero(side))[:TREE_ROWS] for side in (unusual, ~unusual)]
+        rows = np.concatenate(sides)
+        tree = grow(features[:, rows], targets[:, rows], 1, rng, trial=False)
+        self.pool = Pool.of(tree, tree(features), targets.sum(axis=0), rng)
+
+    def _targets(self) -> np.ndarray:
+        """``(T, n)``: what the spec can see of each logged step, beyond its next state."""
+        log, spec = self.log, self.spec
+        targets = [log.terminated, log.diverged]
+        if self.reads_steps and spec.horizon:
+            frame = replace(log.arrivals(np.arange(len(log))), truncated=None)
+            for step in {1, spec.horizon}:
+                frame.step = step
+                outcome = self.monitor.judge(frame, Frame(log.states, log.layout))
+                targets += [outcome == value for value in np.unique(outcome)[1:]]
+            for values in map(np.nan_to_num, frame.totals.values()):
+                targets.append(values / (np.abs(values).max() or 1))
+        return np.array(targets, np.float32)
+
+    def _features(self, states: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """``(F, n S)``. The next state comes first, and so wins a tie."""
+        columns, copies = self.dynamics.states, after.shape[1] // max(states.shape[1], 1)
+        arrived = columns.encode(after)
+        if len(arrived) > MAX_FEATURES:
+            return arrived
+        inputs = np.repeat(np.vstack([columns.encode(states), self.dynamics.actions.encode(actions)]), copies, axis=1)
+        return np.vstack([arrived, inputs, arrived - inputs[: len(arrived)]])
+
+    def step(
+        self, before: Frame, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
+    ) -> tuple[Frame, np.ndarray, np.ndarray]:
+        """The frame of S successors of each row, their ``(n S,)`` outcomes, and ``(n,)`` whether the log covers it.
+
+        ``uniforms`` is ``(2, n, S)``, or ``(2, 1, S)`` to give every row the same.
+        """
+        states = before.states.T.astype(self.dtype, order="C", copy=False)
+        uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
+        after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
+        frame = Frame(after.T, before.layout, before.step + 1)
+        if self.pool is not None:
+            each = members if isinstance(members, int) else np.repeat(members, uniforms.shape[2])
+            rows = self.pool.draw(self._features(states, actions.T, after), uniforms[1].reshape(-1, 1), each)[:, 0]
+            if self.reads_steps:
+                frame = replace(self.log.arrivals(rows, frame.step), states=frame.states, truncated=None)
+            frame.terminated = self.log.terminated.take(rows)
+            after[:, self.log.diverged.take(rows)] = np.nan
+        return frame, self.monitor.judge(frame, before), covered

@@ -1,0 +1,100 @@
+"""One question put to a log, with the answer in a form that prints and saves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from safegym.embedding.model import fit
+from safegym.embedding.safety import Safety
+from safegym.frames import Frame, state_text
+from safegym.specs import Outcome, ReachAvoid
+from safegym.storage.archive import Format
+from safegym.transitions import Transitions
+
+FORMAT = Format("safegym estimate", 1)
+MAX_STARTS = 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Survey:
+    """Estimated probabilities of success at ``states`` ``(n, d)``; the other arrays are ``(n,)``."""
+
+    states: np.ndarray
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    unknown: np.ndarray
+    chosen: bool
+    """Whether the user chose the states. Otherwise they are the log's starts."""
+    safety: Safety
+    log: Transitions
+    closed_loop: bool
+
+    def riskiest(self, count: int = 5) -> np.ndarray:
+        """Indices of the states that are known to be riskiest; none where the log cannot answer."""
+        known = np.flatnonzero((self.unknown <= 0.5) & (self.unknown.mean() <= 0.5))
+        known = known[np.unique(self.states[known], axis=0, return_index=True)[1]] if len(known) else known
+        return known[np.argsort((self.value + self.unknown)[known], kind="stable")][:count]
+
+    def to_dict(self) -> dict[str, Any]:
+        answers = {"estimate": self.value, "low": self.low, "high": self.high, "unknown": self.unknown}
+        rows = [
+            {"state": self.states[row].tolist(), **{key: float(values[row]) for key, values in answers.items()}}
+            for row in self._shown()
+        ]
+        return {
+            **FORMAT.stamp(),
+            **{key: float(values.mean()) for key, values in answers.items()},
+            "at" if self.chosen else "riskiest": rows,
+            "transitions": len(self.log),
+            "closed_loop": self.closed_loop,
+            "spec": self.safety.spec.encode(),
+        }
+
+    def _shown(self) -> np.ndarray:
+        return np.arange(len(self.states)) if self.chosen else self.riskiest()
+
+    def _answer(self, rows: Any) -> str:
+        value, low, high, unknown = (np.mean(part[rows]) for part in (self.value, self.low, self.high, self.unknown))
+        if unknown > 0.5:
+            return f"the log cannot answer: {unknown:.0%} of the probability leaves what it covers"
+        return f"{value:.3f} ({low:.3f} to {high:.3f})" + f", {unknown:.1%} unknown" * bool(unknown >= 0.005)
+
+    def __repr__(self) -> str:
+        who = "the policy that made the log" if self.closed_loop else "the policy"
+        lines = [f"ESTIMATE from {len(self.log):,} transitions: the probability that {who} will {self.safety.spec}"]
+        if not self.chosen:
+            lines.append(f"  mean over {len(self.states):,} logged starts: {self._answer(slice(None))}")
+            lines += ["  riskiest starts:"] * bool(len(self._shown()))
+        lines += [f"  at {state_text(self.states[row])}: {self._answer(row)}" for row in self._shown()]
+        return "\n".join(lines)
+
+
+def survey(log: Transitions, policy: Any, spec: ReachAvoid, *, at: Any = None, seed: int | None = 0) -> Survey:
+    """Fit the log, and estimate the policy's safety ``at`` some states, by default where the log's episodes began.
+
+    With no policy, the question is about whatever acted in the log.
+    """
+    spec.check(log.layout, log.states[:3])
+    states = _starts(log, spec) if at is None else log.layout.from_user(at)
+    safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
+    answers = safety(states), *safety.interval(states), safety.unknown(states)
+    return Survey(states, *answers, at is not None, safety, log, policy is None)
+
+
+def without_actions(log: Transitions) -> Transitions:
+    """The log as a closed loop."""
+    return Transitions.from_columns({**log.columns(), "actions": None}, info=log.info, layout=log.layout)
+
+
+def _starts(log: Transitions, spec: ReachAvoid) -> np.ndarray:
+    """The first state of each episode; for a log without episodes, its states at which the question is open."""
+    if log.episode is None:
+        undecided = log.states[spec.judge(Frame(log.states, log.layout)) == Outcome.OPEN]
+        states = undecided if len(undecided) else log.states
+    else:
+        states = log.states[np.sort(np.unique(log.episode, return_index=True)[1])]
+    return states[np.linspace(0, len(states) - 1, min(len(states), MAX_STARTS)).astype(int)]
