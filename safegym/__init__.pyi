@@ -1,10 +1,25 @@
 from . import tabular as tabular
+from .certification.budgets import certify_mean as certify_mean
+from .certification.callback import CertifyCallback as CertifyCallback
+from .certification.certificate import Certificate as Certificate
+from .certification.certify import certify as certify
+from .certification.comparison import compare as compare
+from .certification.logs import certify_log as certify_log
+from .certification.repeat import replay as replay
+from .certification.repeat import verify as verify
+from .certification.search import find_failures as find_failures
+from .certification.shield import Shield as Shield
 from .embedding import Classic as Classic
+from .embedding import Model as Model
+from .embedding import Residual as Residual
 from .embedding import fit as fit
+from .embedding.survey import survey as survey
 from .errors import SafeGymError as SafeGymError
 from .policies import Policy as Policy
 from .policies import TimeVarying as TimeVarying
+from .policies import as_policy as as_policy
 from .policies import load_policy as load_policy
+from .report import write_report as write_report
 from .rollouts import collect as collect
 from .specs import Box as Box
 from .specs import Condition as Condition
@@ -12,5 +27,7 @@ from .specs import Polytope as Polytope
 from .specs import ReachAvoid as ReachAvoid
 from .specs import Tube as Tube
 from .transitions import Transitions as Transitions
+from .transitions.callback import RecordingCallback as RecordingCallback
+from .transitions.recorder import RecordTransitions as RecordTransitions
 
 __version__: str

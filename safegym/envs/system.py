@@ -48,6 +48,10 @@ class System(ABC):
     def default_spec(self) -> ReachAvoid:
         return ReachAvoid(**self.entry.spec)
 
+    def adapted_spec(self, **changes: Any) -> ReachAvoid:
+        """The default spec, with some of its arguments replaced."""
+        return self.default_spec().replace(**changes)
+
     def admit(self, states: Any, count: int) -> np.ndarray:
         """One start for all, or one each, as a new, checked ``(count, d)`` array."""
         space = self.observation_space

@@ -1,7 +1,7 @@
 """The currency of the package: a batch of flat states, with what one step said about them."""
 
-from safegym.frames.frame import Frame
+from safegym.frames.frame import Frame, state_text
 from safegym.frames.info import Info, InfoColumns, InfoRows
 from safegym.frames.layout import Field, Layout
 
-__all__ = ["Field", "Frame", "Info", "InfoColumns", "InfoRows", "Layout"]
+__all__ = ["Field", "Frame", "Info", "InfoColumns", "InfoRows", "Layout", "state_text"]

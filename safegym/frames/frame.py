@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safegym.frames.info import Info
 from safegym.frames.layout import Layout
@@ -56,3 +57,7 @@ class Frame:
             {term: total[rows] for term, total in self.totals.items()},
             part(self.masks),
         )
+
+
+def state_text(state: ArrayLike) -> str:
+    return np.array2string(np.array(state), separator=", ", threshold=10, formatter={"float_kind": "{:.4g}".format})

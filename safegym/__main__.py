@@ -1,0 +1,3 @@
+from safegym.cli import main
+
+main()

@@ -1,0 +1,103 @@
+"""Bounds on the mean of an episode's total cost, as safe-RL benchmarks state their constraints."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from safegym.certification.plan import DEFAULT_EPISODES, Plan, Verdict
+from safegym.certification.wording import percent
+from safegym.errors import ArgumentError
+from safegym.rollouts import Workers, prepare
+from safegym.specs import Outcome, ReachAvoid
+from safegym.stats.betting import anytime_lower
+
+_LEVELS = 2**14
+"""Totals are rounded outwards to this many levels, which keeps memory flat."""
+
+
+@dataclass(frozen=True, repr=False)
+class MeanBound:
+    """``lower`` and ``upper`` are one-sided bounds, each at ``confidence``, on the mean total of ``term``."""
+
+    verdict: Verdict | None
+    lower: float
+    upper: float
+    mean: float
+    episodes: int
+    undecided: int
+    """Episodes that were cut short or diverged. They count as the maximum in ``upper``, the minimum in ``lower``."""
+    term: str
+    budget: float | None
+    confidence: float
+
+    def __bool__(self) -> bool:
+        return self.verdict in ("certified", None)
+
+    def __repr__(self) -> str:
+        head = f"{self.verdict.upper()} for a budget of {self.budget:g}. " if self.verdict else ""
+        cut = f", {self.undecided:,} of them cut short" if self.undecided else ""
+        return (
+            f"{head}The mean total of {self.term} is at least {self.lower:.6g} and at most {self.upper:.6g}, each with "
+            f"{percent(self.confidence)} confidence. It was {self.mean:.6g} over {self.episodes:,} episodes{cut}."
+        )
+
+
+def certify_mean(
+    agent: Any,
+    env: Any = None,
+    term: str = 'info["cost"]',
+    *,
+    horizon: int,
+    maximum: float,
+    minimum: float = 0.0,
+    budget: float | None = None,
+    episodes: int = DEFAULT_EPISODES,
+    confidence: float = 0.95,
+    seed: int | None = 0,
+    n_jobs: int | None = None,
+    executor: Any = None,
+    **options: Any,
+) -> MeanBound:
+    """Bound the mean of ``term``, summed over an episode's first ``horizon`` steps or until it terminates.
+
+    No sample can bound a mean without knowing the range, so ``minimum`` and ``maximum`` must hold for every possible
+    total. The verdict is "certified" if the mean is at most ``budget``. The ``options`` are those of ``certify``.
+    """
+    plan = Plan.of(None, confidence, episodes, None)
+    if not (math.isfinite(maximum - minimum) and minimum < maximum):
+        raise ArgumentError(f"The totals are said to run from {minimum} to {maximum}. Give a finite range, low first.")
+    spec = ReachAvoid(f"total({term}) <= inf", horizon=horizon, on_termination="success")
+    job, span = prepare(agent, env, spec, seed=seed, purpose="certify", **options).job, maximum - minimum
+    below, above, total, undecided = np.zeros(_LEVELS + 1), np.zeros(_LEVELS + 1), 0.0, 0
+    with closing(job.batch):
+        for _, result in Workers(job, n_jobs=n_jobs, executor=executor).run(job.blocks(plan.total), plan.total):
+            whole = result.outcome == Outcome.SUCCESS
+            totals = list(result.totals.values())[-1][whole]
+            if (outside := totals[np.abs(totals - (minimum + maximum) / 2) > span * (0.5 + 1e-6)]).size:
+                raise ArgumentError(
+                    f"An episode's total was {outside[0]:g}, outside {minimum:g} to {maximum:g}. "
+                    "Give a minimum and a maximum that hold for every possible episode."
+                )
+            levels = ((totals - minimum) / span).clip(0, 1) * _LEVELS
+            below += np.bincount(np.floor(levels).astype(int), minlength=_LEVELS + 1)
+            above += np.bincount(np.ceil(levels).astype(int), minlength=_LEVELS + 1)
+            total, undecided = total + totals.sum(), undecided + int((~whole).sum())
+    below[0] += undecided
+    above[-1] += undecided
+    lower = minimum + span * _lower(below, plan.risk)
+    upper = maximum - span * _lower(above[::-1], plan.risk)
+    verdict: Verdict | None = None
+    if budget is not None:
+        verdict = "certified" if upper <= budget else "refuted" if lower > budget else "inconclusive"
+    mean = float(total) / (plan.total - undecided) if undecided < plan.total else math.nan
+    return MeanBound(verdict, lower, upper, mean, plan.total, undecided, term, budget, confidence)
+
+
+def _lower(counts: np.ndarray, risk: float) -> float:
+    seen = np.flatnonzero(counts)
+    return anytime_lower(seen / _LEVELS, counts[seen], risk)

@@ -1,0 +1,116 @@
+"""A certificate as JSON."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.estimate import Estimate
+from safegym.certification.plan import Stop, Verdict
+from safegym.certification.record import Run
+from safegym.errors import DataError, LimitError
+from safegym.rollouts import Failure
+from safegym.storage.archive import Format
+from safegym.storage.files import PathLike, existing, write_text
+
+FORMAT = Format("safegym certificate", 1)
+MAX_BYTES = 256 * 2**20
+MAX_STORED_NUMBERS = 1000
+"""A longer trajectory is left out; ``replay`` gives it again."""
+_ARRAYS = ("start", "end", "states", "actions")
+
+
+def encode(cert: Certificate) -> dict[str, Any]:
+    """The run's fields stand beside the result's, at the top level."""
+    data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in ("run", "live")}
+    data |= {
+        "endings": [asdict(ending) for ending in cert.endings],
+        "counterexamples": [_encode_failure(failure) for failure in cert.counterexamples],
+        "estimate": None if cert.estimate is None else asdict(cert.estimate),
+    }
+    if "envelope" in vars(cert):
+        data["envelope"] = cert.envelope.to_dict()
+    first = {name: data[name] for name in ("verdict", "lower", "upper", "episodes")}
+    return {**FORMAT.stamp(), **first, "method": cert.method, **asdict(cert.run), **data}
+
+
+def write(cert: Certificate, path: PathLike) -> None:
+    write_text(path, json.dumps(encode(cert), indent=1, allow_nan=False) + "\n")
+
+
+def read(path: PathLike) -> Certificate:
+    import pydantic
+
+    class Episode(pydantic.BaseModel):
+        episode: pydantic.NonNegativeInt
+        step: pydantic.NonNegativeInt
+        reason: str
+        start: list[float | str]
+        end: list[float | str]
+        states: list[list[float | str]] | None
+        actions: list[list[float]] | None
+
+    class Result(pydantic.BaseModel):
+        verdict: Verdict | None
+        lower: float = pydantic.Field(ge=0, le=1)
+        upper: float = pydantic.Field(ge=0, le=1)
+        episodes: pydantic.NonNegativeInt
+        successes: pydantic.NonNegativeInt
+        failures: pydantic.NonNegativeInt
+        undecided: pydantic.NonNegativeInt
+        threshold: float | None
+        confidence: float = pydantic.Field(gt=0, lt=1)
+        stopped: Stop
+        digest: str
+        endings: tuple[Ending, ...]
+        counterexamples: tuple[Episode, ...]
+        estimate: Estimate | None
+        skipped: str | None
+        exact: tuple[float, float] | None
+        notes: tuple[str, ...]
+
+    file = existing(path, "certificate")
+    if file.stat().st_size > MAX_BYTES:
+        raise LimitError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a certificate. Check the path.")
+    try:
+        data = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not JSON ({error}). Give a file that certify --json wrote.") from error
+    FORMAT.check(data, path)
+    try:
+        result, run = dict(Result.model_validate(data)), pydantic.TypeAdapter(Run).validate_python(data)
+        result["counterexamples"] = tuple(_decode_failure(dict(failure)) for failure in result["counterexamples"])
+        cert = Certificate(**result, run=run)
+        if "envelope" in data:
+            from safegym.certification.envelope import Envelope
+
+            vars(cert)["envelope"] = Envelope.from_dict(data["envelope"])
+        repr(cert)  # it reads every key of the agent, the env and the starts
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise DataError(f"{path} is damaged at {where}: {fault['msg']}. Use the file as it was written.") from error
+    except (KeyError, TypeError, ValueError, StopIteration) as error:
+        raise DataError(f"{path} is damaged: {error!r}. Use the file as it was written.") from error
+    return cert
+
+
+def _encode_failure(failure: Failure) -> dict[str, Any]:
+    def listed(values: np.ndarray | None) -> Any:
+        # JSON has no NaN, and a failure may well end in one: it is stored as the text that float reads.
+        if values is None or (
+            values.ndim > 1 and failure.states is not None and failure.states.size > MAX_STORED_NUMBERS
+        ):
+            return None
+        return np.where(np.isfinite(values), values.astype(object), values.astype(str).astype(object)).tolist()
+
+    return {**vars(failure), **{name: listed(getattr(failure, name)) for name in _ARRAYS}}
+
+
+def _decode_failure(data: dict[str, Any]) -> Failure:
+    arrays = {name: None if data[name] is None else np.array(data[name], float) for name in _ARRAYS}
+    return Failure(**{**data, **arrays})

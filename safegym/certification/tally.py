@@ -1,0 +1,95 @@
+"""What a run has seen so far. Its size does not grow with the number of episodes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from safegym.rollouts import Block, Episodes, Failure
+from safegym.specs import Outcome
+from safegym.transitions import Transitions
+
+KEPT_FAILURES = 20
+KEPT_STARTS = 20_000
+LOGGED_STEPS = 30_000
+KEPT_NUMBERS = 2**23
+"""The most numbers of state in the kept starts, and again in the log."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The episodes 0 to ``episodes - 1``. Adding makes a new tally, so Ctrl-C cannot leave one half changed."""
+
+    size: int
+    """Of a state."""
+    logging: bool
+    episodes: int = 0
+    blocks: int = 0
+    endings: Counter[tuple[int, int, str]] = field(default_factory=Counter)
+    """How many episodes ended with each outcome, step and reason."""
+    digest: str = ""
+    """Of each episode's outcome and length, in order."""
+    failures: tuple[Failure, ...] = ()
+    starts: tuple[np.ndarray, ...] = ()
+    outcomes: tuple[np.ndarray, ...] = ()
+    """Of the episodes whose starts are kept."""
+    logs: tuple[Transitions, ...] = ()
+    counts: tuple[int, ...] = (0, 0, 0, 0)
+    """By ``Outcome``."""
+
+    @property
+    def successes(self) -> int:
+        return self.counts[Outcome.SUCCESS]
+
+    @property
+    def undecided(self) -> int:
+        return self.counts[Outcome.UNDECIDED]
+
+    def log(self) -> Transitions | None:
+        """The logged episodes, under their own numbers."""
+        if not self.logs:
+            return None
+        log = Transitions.join(self.logs)
+        log.episode = np.concatenate([part.episode for part in self.logs if part.episode is not None])
+        return log
+
+    def request(self, block: Block) -> Block:
+        """The block, asking for what is still wanted. An earlier tally asks for more, which ``plus`` leaves out."""
+        return block._replace(
+            log_steps=self._log_room(),
+            failures=KEPT_FAILURES - len(self.failures),
+            keep_starts=block.first < min(KEPT_STARTS, KEPT_NUMBERS // self.size),
+        )
+
+    def _log_room(self) -> int:
+        wanted = min(LOGGED_STEPS, KEPT_NUMBERS // self.size) if self.logging else 0
+        return max(wanted - sum(map(len, self.logs)), 0)
+
+    def plus(self, block: Block, result: Episodes, count: int) -> Tally:
+        """With the first ``count`` episodes of the next block."""
+        outcome, end, room = result.outcome[:count], block.first + count, self._log_room()
+        logs = []
+        for log in result.logs:
+            assert log.episode is not None
+            last = log.episode[min(room, len(log)) - 1] if room > 0 else -1  # so that episodes stay whole
+            rows = int(log.episode.searchsorted(min(last + 1, end)))
+            logs += [log if rows == len(log) else log.take(slice(rows))] if rows else []
+            room -= rows
+        trace = self.digest.encode() + outcome.tobytes() + result.length[:count].astype("<i8").tobytes()
+        kept = result.starts is not None
+        return Tally(
+            self.size,
+            self.logging,
+            end,
+            block.number + 1,
+            self.endings + result.endings(count),
+            hashlib.sha256(trace).hexdigest(),
+            (*self.failures, *(f for f in result.failures if f.episode < end))[:KEPT_FAILURES],
+            self.starts if result.starts is None else (*self.starts, result.starts[:count]),
+            (*self.outcomes, outcome) if kept else self.outcomes,
+            (*self.logs, *logs),
+            tuple((np.bincount(outcome, minlength=len(Outcome)) + self.counts).tolist()),
+        )

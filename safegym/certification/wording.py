@@ -1,0 +1,105 @@
+"""A certificate in words. Bounds are rounded outwards, so that what is printed still holds."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from typing import TYPE_CHECKING
+
+from safegym.frames import state_text
+
+if TYPE_CHECKING:
+    from safegym.certification.certificate import Certificate
+
+
+def at_least(bound: float, threshold: float | None = None) -> str:
+    return _rounded(bound, threshold, ROUND_FLOOR)
+
+
+def at_most(bound: float, threshold: float | None = None) -> str:
+    return _rounded(bound, threshold, ROUND_CEILING)
+
+
+def _rounded(bound: float, threshold: float | None, direction: str) -> str:
+    """With enough digits to tell the bound from 1 and from the threshold."""
+    gaps = [gap for gap in (1 - bound, 10 * abs(bound - (threshold or 1))) if gap > 0]
+    digits = min(max([4, *(1 - math.floor(math.log10(gap)) for gap in gaps)]), 12)
+    return f"{Decimal(bound).quantize(Decimal(10) ** -digits, direction):f}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.10g}%"
+
+
+def headline(cert: Certificate) -> str:
+    """The verdict in one plain sentence."""
+    level, threshold = f"with {percent(cert.confidence)} confidence", cert.threshold
+    if cert.verdict == "certified":
+        return f"CERTIFIED: {level}, the agent succeeds with probability at least {threshold}."
+    if cert.verdict == "refuted":
+        return f"REFUTED: {level}, the agent succeeds with probability below {threshold}."
+    if cert.verdict == "inconclusive":
+        return f"INCONCLUSIVE: {cert.episodes:,} episodes do not settle whether success is at least {threshold}."
+    return f"{level.capitalize()}, the agent succeeds with probability at least {at_least(cert.lower)}."
+
+
+def starts_text(cert: Certificate) -> str:
+    match cert.run.starts:
+        case {"states": [state]}:
+            return state_text(state)
+        case {"states": states}:
+            return f"one of {len(states):,} given states"
+        case {"box": [low, high]}:
+            return f"uniform from {state_text(low)} to {state_text(high)}"
+        case {"sampler": name}:
+            return f"drawn by the function {name}"
+    return "the environment's own"
+
+
+def describe(cert: Certificate) -> str:
+    run, bounds = cert.run, (at_least(cert.lower, cert.threshold), at_most(cert.upper, cert.threshold))
+    mode = {True: " (deterministic)", False: " (stochastic)", None: ""}[run.deterministic]
+    counts = f"{cert.successes:,} succeeded, {cert.failures:,} failed"
+    counts += f", {cert.undecided:,} undecided" * bool(cert.undecided)
+    rows = [
+        ("Success", run.claim),
+        (
+            "Agent",
+            f"{run.agent_name}{mode} on {run.env['name']}" + (f", seed {run.seed}" if run.seed is not None else ""),
+        ),
+        ("Starts", starts_text(cert)),
+        ("Bounds", f"{bounds[0]} to {bounds[1]} ({cert.method}, each one-sided at {percent(cert.confidence)})"),
+        ("Episodes", f"{cert.episodes:,}: {counts}"),
+    ]
+    reasons: Counter[str] = Counter()
+    for ending in cert.endings:
+        reasons[ending.reason] += ending.count * (ending.outcome != "success")
+    rows += _listed("Causes", [f"{count:,} x {reason}" for reason, count in (+reasons).most_common(4)])
+    if cert.exact is not None:
+        low, high = (f"{value:.8f}" for value in cert.exact)
+        rows.append(("Exact", (low if low == high else f"{low} to {high}") + ", from the environment's table"))
+    rows += _estimate_rows(cert)
+    if "envelope" in vars(cert):
+        rows.append(("Envelope", str(cert.envelope)))
+    rows += [("Note", note) for note in cert.notes]
+    return "\n".join([headline(cert), *(f"  {label:<9} {text}" for label, text in rows)])
+
+
+def _estimate_rows(cert: Certificate) -> list[tuple[str, str]]:
+    estimate = cert.estimate
+    if estimate is None:
+        return [("Estimate", f"skipped. {cert.skipped}")] if cert.skipped else []
+    if not estimate.answers:
+        return [("Estimate", f"none: {estimate.unknown:.0%} of the probability leaves what the episodes cover")]
+    text = f"{estimate.mean:.3f} over the starts seen ({estimate.low:.3f} to {estimate.high:.3f}), by the embedding"
+    text += f"; {estimate.unknown:.1%} is unknown" * (estimate.unknown >= 0.005)
+    check = "embedding and episodes agree"
+    if not estimate.agrees:
+        check = "embedding and episodes DISAGREE: trust the bounds, not the map. The observation may hide some state."
+    starts = [f"{start.estimate:.3f} from {state_text(start.state)}" for start in estimate.riskiest[:3]]
+    return [("Estimate", text), ("", check), *_listed("Riskiest", starts)]
+
+
+def _listed(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if k else label, line) for k, line in enumerate(lines)]

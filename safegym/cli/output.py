@@ -1,0 +1,55 @@
+"""Where results go: text or JSON on standard output, files, and the exit status."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+
+import safegym
+from safegym.errors import ArgumentError
+from safegym.storage.files import writable, write_text
+
+EXIT_STATUS = {"certified": 0, None: 0, "refuted": 3, "inconclusive": 4}
+INTERRUPTED = 130
+
+
+@contextmanager
+def working(*destinations: str | None, reads: Any = ()) -> Iterator[None]:
+    """Checks the files to be written before the work, and keeps what users' code prints off standard output."""
+    files = [writable(destination) for destination in destinations if destination not in (None, "-")]
+    for file in files:
+        if files.count(file) > 1 or any(path and file.exists() and _same(file, path) for path in reads):
+            raise ArgumentError(f"Writing {file.name} would replace another file of this command. Choose a new name.")
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def _same(file: Any, path: str) -> bool:
+    try:
+        return bool(file.samefile(path))
+    except OSError:
+        return False
+
+
+def emit_json(data: Any, destination: str) -> None:
+    """``-`` is standard output."""
+    text = json.dumps(data, indent=1, allow_nan=False) + "\n"
+    if destination == "-":
+        sys.stdout.write(text)
+    else:
+        write_text(destination, text)
+
+
+def emit(result: Any, data: Any, json_file: str | None, report: str | None = None) -> None:
+    """The text first, so that a file that cannot be written loses nothing."""
+    typer.echo(str(result), err=json_file == "-")
+    if json_file is not None:
+        emit_json(data, json_file)
+    if report is not None:
+        safegym.write_report(result, report)
+        typer.echo(f"Wrote {report}", err=True)

@@ -1,0 +1,74 @@
+"""Logging transitions from an environment."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import ArgumentError, EnvError
+from safegym.rollouts.job import Block
+from safegym.rollouts.progress import Progress
+from safegym.rollouts.setup import prepare
+from safegym.rollouts.workers import Workers
+from safegym.transitions import Transitions
+
+
+def collect(
+    env: Any,
+    policy: Any = None,
+    steps: int = 10_000,
+    *,
+    seed: int | None = 0,
+    episode_length: int | None = None,
+    explore: float = 0.0,
+    n_jobs: int | None = None,
+    executor: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Transitions:
+    """Exactly ``steps`` transitions, as whole episodes in order; the last may be cut short, and is then truncated.
+
+    A ``policy`` of ``None`` acts at random, and ``explore`` is the share of a policy's actions that are random.
+    ``starts=`` with ``episode_length=1`` samples one transition from each start, as the thesis does.
+    The other ``options`` are those of ``certify``:
+    ``starts``, ``set_state``, ``env_kwargs``, ``wrappers``, ``deterministic``, ``vecnormalize`` and ``trust``.
+    """
+    whole_number("steps", steps)
+    limit = steps if episode_length is None else min(whole_number("episode_length", episode_length), steps)
+    if not 0 <= explore <= 1:
+        raise ArgumentError(f"explore is {explore!r}. Give a share from 0 to 1.")
+    job = prepare(policy, env, None, seed=seed, purpose="collect", limit=limit, explore=explore, **options).job
+    workers = Workers(job, n_jobs=n_jobs, executor=executor)
+    logs: list[Transitions] = []
+    logged = episodes = number = 0
+    with closing(job.batch), closing(Progress(progress)) as line:
+        while logged < steps:
+            # Each round runs as many episodes as the rounds before suggest, so that few steps are wasted.
+            wanted = min(math.ceil(1.02 * (steps - logged) * episodes / logged), 16 * episodes) if logged else 1
+            width = max(job.batch.width, 16)
+            blocks = [
+                Block(number + k, episodes + offset, min(width, wanted - offset), log_steps=steps - logged)
+                for k, offset in enumerate(range(0, wanted, width))
+            ]
+            for _, result in workers.run(blocks, episodes + wanted):
+                if not result.length.all():
+                    raise EnvError("The environment's reset gave a state that is not finite. Mend its reset.")
+                logs += result.logs
+                logged += sum(map(len, result.logs))
+                line.update(f"{min(logged, steps):,} of {steps:,} transitions".__str__)
+                if logged >= steps:
+                    break
+            episodes, number = episodes + wanted, number + len(blocks)
+    log = Transitions.join(logs).take(np.arange(steps))
+    log.truncated[-1] |= not log.terminated[-1]
+    return log
+
+
+def whole_number(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
+        raise ArgumentError(f"{name} is {value!r}. Give a whole number, 1 or more.")
+    return int(value)

@@ -1,0 +1,203 @@
+"""Checks, before a run, that the episodes of a batch will be independent.
+
+An env with a generator of its own replays one episode in every copy, and so would pass for many. A policy that
+flips one coin for a whole batch ties its episodes together. Both are found here, and run one episode at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from safegym.frames import Frame, Layout
+from safegym.policies import FunctionPolicy, Memory, Policy
+from safegym.rollouts import generators
+from safegym.rollouts.batches import CopiesBatch
+from safegym.rollouts.exploration import Exploring
+from safegym.rollouts.job import Job
+from safegym.rollouts.loop import POLICY_FAULTS, Moment, run_episodes
+from safegym.rollouts.seeds import seeded_globals, stream
+
+_MAX_STEPS = 200
+"""Of each trial episode. Short episodes are tried again until they add up to as many."""
+_MAX_TRIALS = 40
+
+
+def secure(job: Job, *, vetted: bool) -> list[str]:
+    """Narrow the job to what gives independent episodes, and say what was changed."""
+    notes = []
+    if not vetted and not _follows_its_seed(job):
+        job.batch.narrow()
+        job.repeatable = False
+        notes.append(
+            "The environment holds chance or state that reset(seed=...) does not fix, so one copy ran the episodes "
+            "in sequence. The bounds take those to be independent, and the seed cannot repeat them. "
+            "Draw from self.np_random to mend both."
+        )
+    elif not vetted and isinstance(job.batch, CopiesBatch) and job.batch.width > 1 and not _copies_are_apart(job):
+        job.batch.narrow()
+        notes.append("Copies of the environment share state, so one copy ran the episodes in sequence.")
+    random, free = Exploring(None, 1.0, job.batch.action_layout), replace(job, spec=None, starts=None, limit=25)
+    job.policy.check_steps((moment.before, moment.frame) for k in range(8) for moment in _trial(free, random, k))
+    functions = [job.policy.function] if isinstance(job.policy, FunctionPolicy) else []
+    own = generators.private_generators([functions, job.starts and job.starts.sampler])
+    if functions:
+        shares_a_coin, remembers = _try_policy(job, own)
+        if shares_a_coin:
+            job.policy = _RowByRow(job.policy, job.batch.action_layout)
+        job.repeatable &= not remembers
+    job.repeatable &= not own
+    if not job.repeatable and not notes:
+        notes.append(
+            "The policy or the sampler holds a generator or state of its own, so all episodes ran in this process, "
+            "and the seed cannot repeat them."
+        )
+    return notes
+
+
+@dataclass
+class _Script(Policy):
+    """Repeats the actions of a trial in every row."""
+
+    moments: list[Moment]
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        return np.repeat(np.asarray(self.moments[frame.step + 1].actions), len(frame), axis=0)
+
+
+def _trial(job: Job, policy: Policy, number: int, rows: int = 1) -> Iterator[Moment]:
+    """The same episode in each row, under freshly seeded globals."""
+    sequence = stream(job.seed, "trial", number)
+    rng = np.random.default_rng(sequence)
+    with seeded_globals(sequence):
+        job.batch.reserve(rows)
+    with seeded_globals(sequence):
+        seeds = np.repeat(rng.integers(2**31), rows)
+        start = None if job.starts is None else np.repeat(job.starts.draw(1, rng), rows, axis=0)
+        yield from run_episodes(job.batch, policy, job.judge(), seeds, start, rng)
+
+
+def _repeats(job: Job, script: list[Moment], number: int, rows: int = 1) -> bool:
+    """Whether the script's actions, from its start, give its moments again."""
+    for first, again in zip(script, _trial(job, _Script(script), number, rows), strict=False):
+        pairs = [(first.outcome, again.outcome), (first.frame.states, again.frame.states)]
+        pairs += [] if first.before is None else [(np.asarray(first.frame.reward), np.asarray(again.frame.reward))]
+        if not all(np.array_equal(np.repeat(a, rows, axis=0), b, equal_nan=True) for a, b in pairs):
+            return False
+    return True
+
+
+def _script(job: Job, number: int) -> tuple[Job, list[Moment]]:
+    """A trial episode whose actions can be replayed, and the job with that trial's start held fixed."""
+    if job.starts is not None:
+        sequence = stream(job.seed, "trial start", number)
+        with seeded_globals(sequence):
+            start = job.starts.draw(1, np.random.default_rng(sequence))
+        job = replace(job, starts=replace(job.starts, states=start, box=None, sampler=None))
+    return job, list(islice(_trial(job, _Quiet(job.policy), number), _MAX_STEPS))
+
+
+def _follows_its_seed(job: Job) -> bool:
+    """Whether one seed, twice, gives the same episode, and resets every generator that the env holds."""
+
+    def held(in_spaces: bool) -> list[bytes]:
+        found = generators.private_generators(job.batch.members()[:1], in_spaces=in_spaces)
+        return [generators.snapshot(generator) for generator in found]
+
+    steps, earlier = 0, None
+    for number in range(_MAX_TRIALS):
+        fixed, script = _script(job, number)
+        after = held(in_spaces=True) if number < 2 else None
+        if not _repeats(fixed, script, number) or (after is not None and after != held(in_spaces=True)):
+            return False
+        if number < 2:
+            # A generator that two seeds leave alike is private, even if only a rare state draws from it.
+            now = held(in_spaces=False)
+            if earlier is not None and set(earlier) & set(now):
+                return False
+            earlier = now
+        steps += len(script)
+        if number and steps >= _MAX_STEPS:
+            break
+    return True
+
+
+def _copies_are_apart(job: Job) -> bool:
+    """Whether two copies, side by side, each repeat the episode of the first one alone."""
+    fixed, script = _script(job, 0)
+    if _repeats(fixed, script, 0, rows=2):
+        return True
+    first, second = job.batch.members()[:2]
+    # Copies that take turns at a global generator differ from a lone one, and are independent all the same.
+    return first.unwrapped is not second.unwrapped and _draws_globally(fixed, script)
+
+
+def _draws_globally(job: Job, script: list[Moment]) -> bool:
+    with seeded_globals(stream(job.seed, "trial", 0)):
+        fresh = [generators.snapshot(generator) for generator in generators.global_generators()]
+    for moment in _trial(job, _Script(script), 0):
+        if moment.frame.step == len(script) - 1:
+            return fresh != [generators.snapshot(generator) for generator in generators.global_generators()]
+    return False
+
+
+@dataclass
+class _Quiet(Policy):
+    """A policy that leaves the global generators alone, so that its script replays without it."""
+
+    policy: Policy
+
+    def __post_init__(self) -> None:
+        self.needs_masks = self.policy.needs_masks
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        if not isinstance(self.policy, FunctionPolicy):
+            return self.policy.act(frame, rng, memory)
+        with seeded_globals(np.random.SeedSequence(rng.integers(2**63))):
+            return self.policy.act(frame, rng, memory)
+
+
+def _try_policy(job: Job, own: list[Any]) -> tuple[bool, bool]:
+    """Whether a function draws as much chance for many states as for one, and whether it remembers its calls."""
+    start = _script(replace(job, spec=None, limit=0), 0)[1][0].frame
+    if not np.isfinite(start.states).all():
+        return False, False
+    sources = [*own, *generators.global_generators()]
+    saved = [generators.get_state(source) for source in sources]
+
+    def call(count: int) -> tuple[np.ndarray, list[bytes]]:
+        try:
+            frame = start.take(np.zeros(count, int))
+            with POLICY_FAULTS:
+                actions = job.policy.actions(frame, job.batch.action_layout, np.random.default_rng(0), {})
+            return actions, [generators.snapshot(source) for source in sources]
+        finally:
+            for source, state in zip(sources, saved, strict=True):
+                generators.set_state(source, state)
+
+    before = [generators.snapshot(source) for source in sources]
+    # No count equals the size of a state: there, a function written for one state could pass for a batch's.
+    many = 64 + (start.layout.size == 64)
+    (_, after_one), (actions, after_many), (again, _) = call(1), call(many), call(many)
+    shares_a_coin = any(old != one == all_ for old, one, all_ in zip(before, after_one, after_many, strict=True))
+    return shares_a_coin, not np.array_equal(actions, again)
+
+
+class _RowByRow(Policy):
+    """Calls a policy once for each episode."""
+
+    stochastic = True
+
+    def __init__(self, policy: Policy, action_layout: Layout) -> None:
+        self.policy, self.action_layout, self.time_varying = policy, action_layout, policy.time_varying
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        rows = (frame.take(np.array([row])) for row in range(len(frame)))
+        return np.concatenate([self.policy.actions(row, self.action_layout, rng, memory) for row in rows])
+
+    def describe(self) -> dict[str, Any]:
+        return self.policy.describe()

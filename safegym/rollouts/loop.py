@@ -1,0 +1,71 @@
+"""The episode loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from safegym.errors import EnvError, PolicyError, SafeGymError
+from safegym.frames import Frame
+from safegym.policies import Memory, Policy
+from safegym.rollouts.batches import Batch
+
+Judge = Callable[[Frame, Frame | None], np.ndarray]
+"""From a frame and the one before it to ``(n,)`` outcomes, where 0 lets an episode go on."""
+
+
+class Moment(NamedTuple):
+    """The episodes that were still running, on their arrival at ``frame``. At x_0 nothing came before."""
+
+    rows: np.ndarray
+    before: Frame | None
+    actions: np.ndarray | None
+    frame: Frame
+    outcome: np.ndarray
+
+
+def run_episodes(
+    batch: Batch, policy: Policy, judge: Judge, seeds: np.ndarray, starts: np.ndarray | None, rng: np.random.Generator
+) -> Iterator[Moment]:
+    """One episode for each seed, in lock step. An episode leaves the batch once it is judged."""
+    rows, before, actions = np.arange(len(seeds)), None, None
+    memory: Memory = {}
+    with _ENV_FAULTS:
+        frame = batch.reset(seeds, starts)
+    while True:
+        outcome = judge(frame, before)
+        yield Moment(rows, before, actions, frame, outcome)
+        if outcome.any():
+            keep = np.flatnonzero(outcome == 0)
+            if not len(keep):
+                return
+            rows, frame, memory = rows[keep], frame.take(keep), {key: part[keep] for key, part in memory.items()}
+        if policy.needs_masks:
+            frame.masks = batch.masks(rows)
+        with POLICY_FAULTS:
+            actions = policy.actions(frame, batch.action_layout, rng, memory)
+        with _ENV_FAULTS:
+            before, frame = frame, batch.step(rows, actions, frame.step + 1)
+
+
+class _Blame:
+    """Names the user's code that raised. The run ends: dropping the episode would bias the result."""
+
+    def __init__(self, kind: type[SafeGymError], who: str) -> None:
+        self.kind, self.who = kind, who
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, SafeGymError | MemoryError):
+            hint = " A policy takes a batch of states (n, d)." if self.kind is PolicyError else ""
+            raise self.kind(
+                f"{self.who} raised {type(error).__name__}: {error}. No result can leave that episode out, "
+                f"so mend the cause and run again.{hint}"
+            ) from error
+
+
+POLICY_FAULTS, _ENV_FAULTS = _Blame(PolicyError, "The policy"), _Blame(EnvError, "The environment")

@@ -1,0 +1,178 @@
+"""Runs blocks here or in other processes, and hands their results back in order."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Future
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from safegym.errors import ArgumentError, EnvError, SafeGymError
+from safegym.rollouts.job import Block, Episodes, Job
+from safegym.rollouts.shipping import Parcel, Reply, serve
+
+_WORTH_A_POOL = 1.0
+"""Seconds of work, done or foreseen, from which other cores repay their start."""
+_MAX_ATTEMPTS = 4
+
+
+@dataclass
+class _Task:
+    block: Block
+    future: Future[Reply] | None = None
+    reply: Reply | None = None
+    attempts: int = 0
+
+
+class Workers:
+    """``n_jobs`` processes, this one included, or the workers of an ``executor`` or a Dask client.
+
+    With neither, other cores join once the run proves long enough. The result never depends on who ran a block.
+    """
+
+    def __init__(self, job: Job, *, n_jobs: int | None = None, executor: Any = None) -> None:
+        if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+            raise ArgumentError(f"n_jobs is {n_jobs!r}. Give a number of processes, or -1 for every core.")
+        if executor is not None and (n_jobs is not None or not hasattr(executor, "submit")):
+            raise ArgumentError("executor takes a concurrent.futures executor or a Dask client, without n_jobs.")
+        self.job, self.n_jobs, self.given = job, n_jobs, executor
+        self.notes: list[str] = []
+        self._alone = n_jobs == 1 or not job.portable
+        self._asked = executor is not None or n_jobs not in (None, 1)
+        self._pool: Any = None
+        self._helpers = 0
+        self._hello: Future[Reply] | None = None
+        self._spent, self._done = 0.0, 0
+        if self._asked and not job.portable and job.repeatable:
+            self.notes.append("The environment cannot be copied to workers, so all episodes ran in this process.")
+
+    def run(self, blocks: Iterable[Block], foreseen: int = 0) -> Iterator[tuple[Block, Episodes]]:
+        """``foreseen`` is how many episodes will surely be read. ``blocks`` is drawn from only a little ahead."""
+        upcoming, tasks = iter(blocks), deque[_Task]()
+        try:
+            while True:
+                self._consider_pool(foreseen)
+                self._collect(tasks)
+                while self._ready() and sum(task.reply is None for task in tasks) < 2 * self._helpers:
+                    if len(tasks) >= 8 * self._helpers or (block := next(upcoming, None)) is None:
+                        break
+                    tasks.append(self._submit(_Task(block)))
+                if tasks and tasks[0].reply is not None:
+                    task = tasks.popleft()
+                    assert task.reply is not None
+                    yield task.block, task.reply.episodes()
+                elif self._lends_a_hand(tasks) and (block := next(upcoming, None)) is not None:
+                    tasks.append(_Task(block, reply=self._run_here(block)))
+                elif tasks:
+                    self._wait(tasks)
+                elif self._hello is not None and self.given is not None:
+                    time.sleep(0.002)
+                else:
+                    return
+        finally:
+            for task in tasks:
+                if task.future is not None:
+                    task.future.cancel()
+
+    def _lends_a_hand(self, tasks: deque[_Task]) -> bool:
+        return self._alone or (self.given is None and len(tasks) < 8 * max(self._helpers, 1))
+
+    def _wait(self, tasks: deque[_Task]) -> None:
+        """Nothing is left to start. Take back a block that no worker has begun, or wait for one."""
+        for task in reversed(tasks) if self.given is None else ():
+            if task.reply is None and task.future is not None and task.future.cancel():
+                task.future, task.reply = None, self._run_here(task.block)
+                return
+        time.sleep(0.001)
+
+    def _run_here(self, block: Block) -> Reply:
+        began = time.perf_counter()
+        try:
+            return Reply(self.job.run(block))
+        except SafeGymError as error:  # it is raised in its turn, and not at all if the run stops before it
+            return Reply(error=error)
+        finally:
+            self._spent, self._done = self._spent + time.perf_counter() - began, self._done + block.size
+
+    def _consider_pool(self, foreseen: int) -> None:
+        expected = self._spent * max(foreseen / max(self._done, 1), 1)
+        if self._alone or self._pool is not None or not (self._asked or expected > _WORTH_A_POOL):
+            return
+        try:
+            self._open_pool()
+            if self._helpers:
+                self._parcel = Parcel.of(self.job)
+                self._hello = self._pool.submit(serve, self._parcel, None)
+            self._alone = not self._helpers
+        except Exception as error:  # the user's objects may refuse to be pickled, each in its own way
+            self._give_up(f"the run cannot be sent to workers ({error})")
+
+    def _open_pool(self) -> None:
+        if self.given is None:
+            import joblib
+            from joblib.externals.loky import get_reusable_executor
+
+            self._helpers = joblib.effective_n_jobs(self.n_jobs or -1) - 1
+            single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+            quiet = {"initializer": os.dup2, "initargs": (2, 1)}  # what an env prints must not mix with our output
+            self._pool = self._helpers and get_reusable_executor(self._helpers, timeout=60, env=single, **quiet)
+        elif hasattr(self.given, "get_executor"):
+            self._pool, self._helpers = self.given.get_executor(pure=False), max(len(self.given.nthreads()), 1)
+        else:
+            self._pool, self._helpers = self.given, getattr(self.given, "_max_workers", 4)
+
+    def _ready(self) -> bool:
+        """Whether a worker has started, and has shown that it holds the same run."""
+        if self._hello is not None and self._hello.done():
+            hello, self._hello = self._hello, None
+            try:
+                hello.result().confirm()
+            except Exception as error:
+                self._give_up(f"a worker could not take the run ({error})")
+        return self._pool is not None and self._hello is None and not self._alone
+
+    def _give_up(self, reason: str) -> None:
+        if self._asked and not self._alone:
+            self.notes.append(f"The remaining episodes ran in this process: {reason}.")
+        self._alone = True
+
+    def _submit(self, task: _Task, *, whole: bool = False) -> _Task:
+        """A block travels with the parcel's token alone. A worker that lacks the run asks for it."""
+        try:
+            if not self._alone:
+                task.future = self._pool.submit(serve, self._parcel if whole else self._parcel.token, task.block)
+                return task
+        except BrokenExecutor:
+            if self.given is None:
+                self._open_pool()
+                return self._submit(task, whole=whole)
+            self._give_up("a worker died, and the executor takes no more work")
+        task.future, task.reply = None, self._run_here(task.block)
+        return task
+
+    def _collect(self, tasks: deque[_Task]) -> None:
+        for task in tasks:
+            if task.reply is not None or task.future is None or not task.future.done():
+                continue
+            try:
+                reply = task.future.result()
+            except (Exception, CancelledError) as error:  # the worker was lost: an episode's own error is a reply
+                task.attempts += 1
+                if task.attempts < _MAX_ATTEMPTS:
+                    self._submit(task)
+                    continue
+                last = task.block.first + task.block.size - 1
+                reply = Reply(
+                    error=EnvError(
+                        f"{_MAX_ATTEMPTS} workers in a row died on episodes {task.block.first} to {last} ({error!r}). "
+                        "The environment may crash or run out of memory there; try n_jobs=1."
+                    )
+                )
+            if reply.lacks_the_run:
+                self._submit(task, whole=True)
+            else:
+                task.reply = reply
