@@ -143,7 +143,8 @@ def _info(table: Table, columns: Sequence[int]) -> dict[str, np.ndarray]:
     for column in columns:
         name, values = table.header[column], _numbers(table, column)
         table.find(name)  # refuses a name that two columns have
-        name = "cost" if key(name) == "cost" else name
+        if key(name) == "cost":  # a budget sums it, so one stray cell must not turn it into text
+            name, values = "cost", table.numbers(column, blank=np.nan, finite=False) if values is None else values
         if values is None:
             texts = table.text(column)
             if max(map(len, texts)) <= MAX_INFO_TEXT:

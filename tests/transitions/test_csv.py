@@ -117,6 +117,7 @@ def test_done_is_read_only_when_its_meaning_is_known(load):
         ("x0,next_x0 / 0,inf", "line 2, column 'next_x0'.*mark the step terminated"),
         ("x0,next_x0,terminated / 0,,1", "line 2, column 'next_x0': the cell is empty"),
         ("x0,next_x0,reward / 0,1,", "column 'reward': the cell is empty"),
+        ("x0,next_x0,cost / 0,1,$2", "line 2, column 'cost'.*not a number"),
         ("x0,next_x0,terminated / 0,1,2", "'2' is not a flag"),
         ("x0,x1,next_x0 / 0,1,2", "no column 'next_x1'"),
         ("x0,next_x0,next_x1 / 0,1,2", "'next_x1', but no state"),
