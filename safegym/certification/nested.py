@@ -1,0 +1,55 @@
+"""Tests nested start regions against the threshold, with the risk that the verdict leaves over."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import bdtrc
+
+from safegym.certification.plan import Plan, Stop
+from safegym.stats.betting import log_wealth
+from safegym.stats.binomial import clopper_pearson_lower
+
+
+def risk_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
+    """The risk at which parts of the starts may be tested, given that a certified verdict claims them all.
+
+    Let a(p) be the chance of that verdict at a true success p. Below the threshold t it is an error, and a(t) falls
+    short of the risk by a slack. A tenth of the slack buys an upper bound U on p, and what a(min(U, t)) then leaves
+    is free (after Berger and Boos, 1994): nearly all the risk where p is clearly below t, and the slack where not.
+    """
+    assert plan.threshold is not None
+    if stop != "planned":
+        # Ville's inequality, for a wealth that cannot fall below that of a run with no success.
+        floor = float(np.exp(log_wealth([1, 0], [0, plan.total], plan.threshold)))
+        return plan.risk - plan.risk * (1 - floor) / (1 - plan.risk * floor)
+    low, needed = 0, trials + 1  # the fewest successes that certify
+    while needed - low > 1:
+        middle = (low + needed) // 2
+        certifies = clopper_pearson_lower(middle, trials, plan.risk) >= plan.threshold
+        low, needed = (low, middle) if certifies else (middle, needed)
+    spent = max(plan.risk - bdtrc(needed - 1, trials, plan.threshold), 0) / 10
+    upper = replace(plan, confidence=1 - spent).bounds(successes, 0, trials, stop)[1]
+    return float(plan.risk - spent - bdtrc(needed - 1, trials, min(upper, plan.threshold)))
+
+
+def p_values(successes: np.ndarray, trials: np.ndarray, threshold: float, *, anytime: bool) -> np.ndarray:
+    """For each pair of counts, the least risk at which they show that success is over the threshold."""
+    if anytime:
+        counts = np.column_stack([successes, trials - successes])
+        return np.exp(-np.maximum(log_wealth([1, 0], counts, threshold), 0))
+    return bdtrc(successes - 1, trials, threshold)
+
+
+def last_passed(p_values: np.ndarray, stakes: np.ndarray) -> int | None:
+    """The last test to pass in the fallback procedure (Wiens, 2003), a fixed sequence that can begin anew.
+
+    Test i gets the risk ``stakes[i]``, plus all that test i - 1 had if it passed. Each stake can be lost only on the
+    first false claim at or after it, so some false claim passes with probability at most the sum of the stakes.
+    """
+    last, risk = None, 0.0
+    for place, (p_value, stake) in enumerate(zip(p_values.tolist(), stakes.tolist(), strict=True)):
+        risk += stake
+        last, risk = (place, risk) if p_value < risk else (last, 0.0)
+    return last
