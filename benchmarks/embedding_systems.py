@@ -148,10 +148,10 @@ SYSTEMS = {
     ),
     "reactor": System(
         _reactor,
-        lambda x: np.clip(40 + 25 * (x[:, :1] - 5e5) / 1e4, 0, 60),
+        lambda x: np.clip(35 + 20 * (x[:, :1] - 5e5) / 1e4, 0, 60),
         _box([0.0], [100.0]),
-        lambda x: x[:, 0] <= 5.1e5,
-        _box([4.9e5, 0.5e-4], [5.08e5, 2e-4]),
+        lambda x: x[:, 0] <= 5.06e5,
+        _box([4.9e5, 0.5e-4], [5.05e5, 2e-4]),
         80,
     ),
     "boat": System(

@@ -21,6 +21,8 @@ FINEST = 1e-7
 """A residual variance this far below the target's is as good as none, and not worth more features."""
 DECISIVE = 10.0
 """The gain in twice the log evidence that a more complex model must bring."""
+SLABS = np.array([[1.0], [1e-2], [1e-4]])
+"""Variances of a coefficient that is there, each as likely as the others."""
 RIDGES = np.logspace(3, -11, 43)
 
 
@@ -56,20 +58,16 @@ class _Evidence:
 
     def __init__(self, basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
         self.basis, self.count, self.linear = basis, inputs.shape[1], 1 + len(inputs)
-        sums = 0.0
+        self.whitener = basis.whitener()
+        size = self.linear + self.whitener.shape[1]
+        sums = np.zeros((size + len(targets), size + len(targets)))
         for start in range(0, self.count, BLOCK):
             part = slice(start, start + BLOCK)
             block = inputs[:, part]
-            rows = np.vstack([np.ones((1, block.shape[1])), block, basis(block), targets[:, part]])
+            rows = np.vstack([np.ones(block.shape[1]), block, self.whitener.T @ basis(block), targets[:, part]])
             rows *= np.sqrt(weights[part])
-            sums = sums + rows @ rows.T
-        whitener = basis.whitener()
-        self.expand = np.zeros((self.linear + len(basis), self.linear + whitener.shape[1]))
-        self.expand[: self.linear, : self.linear] = np.eye(self.linear)
-        self.expand[self.linear :, self.linear :] = whitener
-        size, sums = len(self.expand), np.asarray(sums)
-        self.gram = self.expand.T @ sums[:size, :size] @ self.expand
-        self.cross, self.squares = self.expand.T @ sums[:size, size:], sums[size:, size:]
+            sums += rows @ rows.T
+        self.gram, self.cross, self.squares = sums[:size, :size], sums[:size, size:], sums[size:, size:]
         self._choose_ridges()
 
     def _choose_ridges(self) -> None:
@@ -80,7 +78,8 @@ class _Evidence:
         values = np.maximum(values, 0)
         signal = (vectors.T @ (cross[k:] - gram[k:, :k] @ inverse @ cross[:k])) ** 2
         plain = np.maximum(np.diag(self.squares) - (cross[:k] * (inverse @ cross[:k])).sum(axis=0), 0)
-        ridges = np.append(1e30, RIDGES * max(values.max(initial=0), 1e-6 * self.count))
+        rounding = 1e-11 * np.trace(gram[k:, k:])
+        ridges = np.append(1e30, RIDGES * max(values.max(initial=0), 1e-6 * self.count) + rounding)
         left = np.maximum(plain - (1 / (values + ridges[:, None])) @ signal, 0)
         spare = max(self.count - k, 1)
         loss = spare * np.log(left + FINEST * self.count) + np.log1p(values / ridges[:, None]).sum(axis=1)[:, None]
@@ -93,23 +92,26 @@ class _Evidence:
         self.loss = float(loss[best, outputs].sum())
 
     def solve(self, rng: np.random.Generator) -> Mean:
-        size, outputs = self.cross.shape
-        weights, freedom = np.zeros((MEMBERS, outputs, size)), np.zeros(outputs)
+        (size, outputs), k = self.cross.shape, self.linear
+        weights, freedom, priors = np.zeros((MEMBERS, outputs, size)), np.zeros(outputs), np.zeros((outputs, size))
         for i in range(outputs):
-            used = size if self.ridge[i] < 1e30 else self.linear
-            gram, cross = self.gram[:used, :used], self.cross[:used, i]
-            weights[0, i, :used], freedom[i] = _sparse_solve(gram, cross, self.linear, self.ridge[i], self.noise[i])
+            used = size if self.ridge[i] < 1e30 else k
+            weights[0, i, :used], freedom[i], priors[i, :k] = _sparse_solve(
+                self.gram[:used, :used], self.cross[:used, i], k, self.ridge[i], self.noise[i]
+            )
+        priors[:, k:] = self.loose_ridge[:, None]
         fitted = weights[0] @ self.cross
         scatter = self.squares - fitted - fitted.T + weights[0] @ self.gram @ weights[0].T
         shocks = _root(scatter / max(self.count - freedom.max(), 1)) @ rng.normal(size=(MEMBERS - 1, outputs, size))
         shocks = shocks @ _root(self.gram).T
-        for i in range(outputs):  # a draw is the solution for perturbed data and a perturbed prior mean
-            prior = np.where(np.arange(size) < self.linear, self.noise[i] + 1e-9 * self.count, self.loose_ridge[i])
+        for i, prior in enumerate(priors):  # a draw is the solution for perturbed data and a perturbed prior mean
             pull = shocks[:, i] + np.sqrt(self.noise[i] * prior) * rng.normal(size=(MEMBERS - 1, size))
             unit = 1 / np.sqrt(np.diag(self.gram) + prior)
-            system = (self.gram + np.diag(prior)) * np.outer(unit, unit)
-            weights[1:, i] = weights[0, i] + np.linalg.solve(system, (pull * unit).T).T * unit
-        return Mean(self.basis, (weights @ self.expand.T).astype(np.float32), freedom)
+            draws = np.linalg.solve((self.gram + np.diag(prior)) * np.outer(unit, unit), (pull * unit).T).T * unit
+            draws[:, 0] -= draws @ self.gram[0] / self.count  # resampling the residuals already moves the average
+            weights[1:, i] = weights[0, i] + draws
+        expanded = np.concatenate([weights[:, :, :k], weights[:, :, k:] @ self.whitener.T], axis=2)
+        return Mean(self.basis, expanded.astype(np.float32), freedom)
 
 
 def _root(matrix: np.ndarray) -> np.ndarray:
@@ -117,22 +119,31 @@ def _root(matrix: np.ndarray) -> np.ndarray:
     return vectors * np.sqrt(np.maximum(values, 0))
 
 
-def _sparse_solve(gram: np.ndarray, cross: np.ndarray, k: int, ridge: float, noise: float) -> tuple[np.ndarray, float]:
-    """Ridge weights and their effective number. Each of the k linear terms gets its own prior, by MacKay's rule.
+def _sparse_solve(
+    gram: np.ndarray, cross: np.ndarray, k: int, ridge: float, noise: float
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """Ridge weights, their effective number, and the ``(k,)`` ridges of the linear terms for the other members.
 
-    Most outputs depend on few inputs, and the noise in the other coefficients would add up over a long horizon.
+    Most outputs depend on few inputs, and the noise in the other coefficients would add up over a long horizon. So
+    each linear term is shrunk by the probability that it is there at all, under a spike-and-slab prior.
     """
     inverse = np.linalg.inv(gram[k:, k:] + ridge * np.eye(len(gram) - k))
     reduced = gram[:k, :k] - gram[:k, k:] @ inverse @ gram[k:, :k]
     pull = cross[:k] - gram[:k, k:] @ inverse @ cross[k:]
-    least = 1e-10 * gram[0, 0]
-    prior = np.full(k, least + noise / 100)
-    for _ in range(20):
+    least = 1e-10 * gram[0, 0] + noise / 100
+    prior = np.full(k, least)
+    broad = np.linalg.inv(reduced + np.diag(prior)).diagonal()
+    for _ in range(10):
         covariance = np.linalg.inv(reduced + np.diag(prior))
-        linear, determined = covariance @ pull, np.clip(1 - prior * np.diag(covariance), 1e-12, 1)
-        prior[1:] = np.clip(noise * determined / (linear**2 + 1e-30), least, 1e6 * gram[0, 0])[1:]
+        linear, determined = covariance @ pull, np.clip(1 - prior * covariance.diagonal(), 1e-9, 1)
+        # Each term's estimate and variance with its own prior taken away, and the others' left in.
+        alone, variance = linear / determined, noise * covariance.diagonal() / determined
+        odds = np.exp(np.minimum(alone**2 / (2 * variance) * SLABS / (SLABS + variance), 60))
+        odds = (odds * np.sqrt(variance / (SLABS + variance))).mean(axis=0)
+        prior[1:] = (least + noise / variance / odds)[1:]
     weights = np.append(linear, inverse @ (cross[k:] - gram[k:, :k] @ linear))
-    return weights, determined.sum() + len(inverse) - ridge * np.trace(inverse)
+    # Members keep part of the doubt about a dropped term, and so most of it where inputs move together in the log.
+    return weights, determined.sum() + len(inverse) - ridge * np.trace(inverse), np.minimum(prior, 2 / broad) + noise
 
 
 def choose_basis(inputs: np.ndarray, targets: np.ndarray, kernel: Kernel | None, rng: np.random.Generator) -> Basis:

@@ -18,6 +18,8 @@ from safegym.embedding.learning.trees import Pool, grow
 SMALLEST_LEAF = 20
 TREE_ROWS = 50_000
 CONTEST_ROWS = 8000
+POWER = 0.25
+"""Of the distances in the energy score. At 1, the few rows at the edge of a jump would decide it alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ def _modes_win(
     bases: list[list[Basis]],
     rng: np.random.Generator,
 ) -> bool:
-    """Compare by the energy score E‖X − y‖ − ½ E‖X − X'‖ (Gneiting and Raftery 2007), which is proper."""
+    """Compare by the energy score E‖X − y‖^β − ½ E‖X − X'‖^β (Gneiting and Raftery 2007), which is proper."""
     rows = rng.permutation(len(groups))[:CONTEST_ROWS]
     held = rng.permutation(groups.max() + 1)[groups[rows]] % 3 == 0
     train, test = rows[~held], rows[held]
@@ -93,7 +95,7 @@ def _modes_win(
         motion = _fit(inputs[:, train], changes[:, train], labels[train], basis, np.ones(len(train)), rng)
         errors = motion(inputs[:, test], uniforms) - changes[:, test, None]
         apart = np.linalg.norm(errors - np.roll(errors, 1, axis=2), axis=0)
-        scores.append((np.linalg.norm(errors, axis=0) - apart / 2).mean(axis=1))
+        scores.append((np.linalg.norm(errors, axis=0) ** POWER - apart**POWER / 2).mean(axis=1))
     gain = scores[0] - scores[1]
     return bool(gain.mean() > 1.5 * gain.std() / np.sqrt(len(gain)))
 
