@@ -1,0 +1,17 @@
+"""One self-contained page for a result. Each of its plots is also a call that draws on a matplotlib axis."""
+
+from safegym.report.bounds import plot_bounds, plot_calibration
+from safegym.report.maps import plot_map
+from safegym.report.steps import plot_failures, plot_horizon
+from safegym.report.trajectories import plot_trajectories
+from safegym.report.writing import write_report
+
+__all__ = [
+    "plot_bounds",
+    "plot_calibration",
+    "plot_failures",
+    "plot_horizon",
+    "plot_map",
+    "plot_trajectories",
+    "write_report",
+]

@@ -1,0 +1,201 @@
+"""What the plots need of a result, in one form for a certificate, a survey and a bare safety function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.logs import certify_log
+from safegym.certification.tally import LOGGED_STEPS
+from safegym.embedding import Safety
+from safegym.embedding.survey import Survey
+from safegym.errors import ArgumentError, SafeGymError
+from safegym.frames import Frame, Layout
+from safegym.report.ranking import rank_columns
+from safegym.rollouts import Failure
+from safegym.specs import Outcome, ReachAvoid
+from safegym.transitions import Transitions
+
+Column = int | str
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    question: dict[str, Any]
+    """The encoded spec, which every result has."""
+    layout: Layout
+    starts: np.ndarray
+    """``(n, d)`` finite states."""
+    results: np.ndarray
+    """``(n,)``: an ``Outcome`` for each start if ``observed``, and otherwise its estimate."""
+    observed: bool
+    visited: np.ndarray
+    """``(m, d)`` finite states that episodes passed through."""
+    spec: ReachAvoid | None = None
+    """``None`` where its sets cannot be drawn: a file holds neither the columns' names nor functions."""
+    safety: Safety | None = None
+    endings: tuple[Ending, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    """Earliest first."""
+    warning: str = ""
+    """Why the map must not be trusted."""
+    envelope: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.column_names()
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """``(k, d)``: a sample of all the states that a plot may show."""
+        paths = [thinned(path(failure), 50) for failure in self.failures]
+        rows = np.vstack([thinned(self.starts, self._rows), thinned(self.visited, self._rows), *paths])
+        return _finite(rows).astype(float)
+
+    @property
+    def _rows(self) -> int:
+        return min(5000, 2**21 // self.layout.size + 1)
+
+    @cached_property
+    def whole(self) -> np.ndarray:
+        """``(d,)`` booleans: the columns that take whole numbers only."""
+        return self.layout.discrete | ((self.seen % 1 == 0).all(axis=0) & (len(self.seen) >= 20))
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """``(d,)``: the start nearest the median. Unlike the median itself, it is a state that can occur."""
+        rows = thinned(self.starts if len(self.starts) else self.seen, self._rows).astype(float)
+        if self.spec is not None:
+            undone = self.spec.judge(Frame(rows.astype(self.starts.dtype), self.layout)) == Outcome.OPEN
+            rows = rows[undone] if undone.any() else rows
+        spread = np.maximum(np.ptp(rows, axis=0), 1e-300)
+        return rows[(((rows - np.median(rows, axis=0)) / spread) ** 2).sum(axis=1).argmin()]
+
+    @cached_property
+    def ranking(self) -> list[int]:
+        """The columns, most informative first."""
+        return rank_columns(self)
+
+    def columns(self, chosen: Column | Sequence[Column] | None) -> tuple[int, ...]:
+        """One or two indices, from names or indices; by default, the most informative."""
+        if chosen is None:
+            return tuple(sorted(self.ranking[:2]))
+        wanted = list(chosen) if isinstance(chosen, list | tuple | np.ndarray) else [chosen]
+        found: list[Any] = [self.names.index(c) if c in self.names else c for c in wanted]
+        known = all(isinstance(c, Integral) and 0 <= int(c) < self.layout.size for c in found)
+        if not known or not 1 <= len(set(found)) == len(found) <= 2:
+            raise ArgumentError(
+                f"The columns are {chosen!r:.80}. Give one or two different ones, each an index from 0 to "
+                f"{self.layout.size - 1} or a name such as {self.names[0]!r}."
+            )
+        return tuple(map(int, found))
+
+
+def scene_of(result: Any, states: Any = None) -> Scene:
+    """``states`` go with a bare safety function, which knows none: they are drawn as its starts."""
+    if isinstance(result, Safety):
+        if states is None:
+            raise ArgumentError("A safety function does not say which states matter. Pass states=, such as log.states.")
+        rows = _finite(result.layout.from_user(states))
+        if not len(rows):
+            raise ArgumentError("There is no finite state in states=. Give a batch, such as log.states.")
+        starts = thinned(rows, 200)
+        return Scene(result.spec.encode(), result.layout, starts, result(starts), False, rows, result.spec, result)
+    if states is not None:
+        raise ArgumentError("states= goes with a bare safety function. This result has its own; leave them out.")
+    if isinstance(result, Scene):
+        return result
+    if isinstance(result, Certificate):
+        return _of_certificate(result)
+    if isinstance(result, Survey):
+        return _of_survey(result)
+    raise ArgumentError(f"The result is a {type(result).__name__}. Give what certify, survey or evaluate returned.")
+
+
+def envelope_of(cert: Certificate) -> Any:
+    """The envelope that was stored or found already, or one that a failed certificate can still find."""
+    if cert.verdict in ("refuted", "inconclusive") and cert.live and cert.estimate:
+        with suppress(SafeGymError):
+            return cert.envelope
+    return vars(cert).get("envelope")
+
+
+def _of_certificate(cert: Certificate) -> Scene:
+    failures, live, estimate = _earliest(cert), cert.live, cert.estimate
+    if live is None or (evidence := live.evidence) is None:
+        layout = Layout.plain(failures[0].start.size if failures else 1)
+        none = np.empty((0, layout.size))
+        return Scene(cert.run.spec, layout, none, np.empty(0), True, none, None, None, cert.endings, failures)
+    warning = ""
+    if estimate is not None and not (estimate.answers and estimate.agrees):
+        warning = "The episodes contradict this map" if estimate.answers else "Too few data for this map"
+    finite, envelope = np.isfinite(evidence.starts).all(axis=1), envelope_of(cert)
+    return Scene(
+        cert.run.spec,
+        evidence.layout,
+        evidence.starts[finite],
+        evidence.outcomes[finite],
+        True,
+        evidence.starts[:0] if evidence.log is None else _visited(evidence.log),
+        evidence.spec,
+        live.safety,
+        cert.endings,
+        failures if evidence.spec is live.spec else (),  # with state=, they hold observations and not states
+        warning,
+        None if envelope is None or envelope.empty else envelope.contains,
+    )
+
+
+def _of_survey(survey: Survey) -> Scene:
+    safety, log = survey.safety, survey.log
+    endings: tuple[Ending, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    if survey.closed_loop and not survey.chosen and log.episode is not None:
+        with suppress(SafeGymError):  # such as a log with gaps
+            # Only the counts are used. The bounds would need episodes that are known to be independent.
+            first = np.unique(log.episode[:LOGGED_STEPS])
+            counted = certify_log(log.take(np.isin(log.episode, first)), safety.spec, independent=True)
+            endings, failures = counted.endings, _earliest(counted)
+    finite = np.isfinite(survey.states).all(axis=1)
+    return Scene(
+        safety.spec.encode(),
+        log.layout,
+        survey.states[finite],
+        (survey.value + survey.unknown)[finite],
+        False,
+        _visited(log),
+        safety.spec,
+        safety,
+        endings,
+        failures,
+        "Too few data for this map" if survey.unknown.mean() > 0.5 and not survey.chosen else "",
+    )
+
+
+def _earliest(cert: Certificate) -> tuple[Failure, ...]:
+    return tuple(sorted(cert.counterexamples, key=lambda failure: (failure.step == 0, failure.step)))
+
+
+def _visited(log: Transitions) -> np.ndarray:
+    return _finite(np.vstack([thinned(log.states, 2500), thinned(log.next_states, 2500)]))
+
+
+def _finite(rows: np.ndarray) -> np.ndarray:
+    return rows[np.isfinite(rows).all(axis=1)]
+
+
+def path(failure: Failure) -> np.ndarray:
+    """``(k, d)`` states; only the first and the last where the rest were not kept."""
+    return np.array([failure.start, failure.end]) if failure.states is None else failure.states
+
+
+def thinned(rows: np.ndarray, count: int) -> np.ndarray:
+    """At most ``count`` evenly spaced rows, with the first and the last."""
+    return rows if len(rows) <= count else rows[np.linspace(0, len(rows) - 1, count).astype(int)]
