@@ -1,5 +1,9 @@
+import json
 import os
+import sys
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # The suite runs one process a core, so more threads would only compete.
@@ -17,3 +21,36 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs the command line in this process."""
+    from safegym.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["safegym", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        status, message = (1, stop.value.code) if isinstance(stop.value.code, str) else (stop.value.code, "")
+        data = json.loads(out) if out.startswith("{") else None
+        return SimpleNamespace(status=status, out=out, err=err + message, json=data)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cart_pole_zip(tmp_path_factory):
+    """A plain SB3 PPO whose weights are those of a linear controller that never drops the pole."""
+    import torch
+    from stable_baselines3 import PPO
+
+    model = PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": []}, seed=0)
+    with torch.no_grad():
+        model.policy.action_net.weight[:] = torch.tensor([[0, 0, 0, 0], [0.1, 0.3, 2.5, 0.5]])
+    path = tmp_path_factory.mktemp("agent") / "agent.zip"
+    model.save(path)
+    return path

@@ -82,12 +82,17 @@ def certify(
     with closing(job.batch), closing(Progress(progress)) as line:
         tally, stop = _run(job, plan, workers, tally, saver, line)
         exact = None if stop == "interrupted" else _exact(setup)
-    cert = conclude(plan, tally, stop, run, [*setup.notes, *workers.notes])
+    notes = [*setup.notes, *workers.notes] or ([] if job.repeatable else [_PRIVATE_CHANCE])
+    cert = conclude(plan, tally, stop, replace(run, repeatable=job.repeatable), notes)
     arguments = {"agent": setup.policy, "env": env, **{k: v for k, v in options.items() if k in _ENV_OPTIONS}}
     cert = replace(cert, exact=exact, skipped=skipped, live=Live(job.spec, arguments, _evidence(setup, tally)))
     return _with_estimate(cert) if tally.logging and stop != "interrupted" else cert
 
 
+_PRIVATE_CHANCE = (
+    "The policy or the sampler has a generator or state of its own, so the episodes ran in this process, "
+    "and the seed cannot repeat them."
+)
 _ENV_OPTIONS = ("starts", "set_state", "env_kwargs", "wrappers")
 
 
@@ -106,13 +111,13 @@ def _run(
             for block, result in results:
                 count, found = plan.stop_within(tally, result.outcome)
                 tally, stop = tally.plus(block, result, count), found
-                if saver:
+                if saver and job.repeatable:  # a private generator would start over, and repeat its episodes
                     saver.save(tally, stop, now=stop is not None)
                 if stop:
                     break
                 line.update(so_far)
     except KeyboardInterrupt:
-        if saver:
+        if saver and job.repeatable:
             saver.save(tally, stop, now=True)
     return tally, stop or "interrupted"
 
@@ -120,7 +125,9 @@ def _run(
 def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str]) -> Certificate:
     lower, upper = plan.bounds(tally.successes, tally.undecided, tally.episodes, stop)
     verdict, failures = plan.verdict(lower, upper), tally.counts[Outcome.FAILURE]
-    endings = [Ending(Outcome(kind).name.lower(), *key, count) for (kind, *key), count in sorted(tally.endings.items())]  # type: ignore[call-arg]
+    endings = [
+        Ending(Outcome(kind).name.lower(), step, why, n) for (kind, step, why), n in sorted(tally.endings.items())
+    ]
     return Certificate(
         verdict,
         lower,

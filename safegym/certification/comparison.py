@@ -14,6 +14,8 @@ from safegym.certification.wording import at_least, at_most, percent
 from safegym.errors import ArgumentError
 from safegym.specs import ReachAvoid
 
+_TRIAL: dict[str, Any] = {"episodes": 1, "estimate": False, "n_jobs": 1, "executor": None, "purpose": "trial run"}
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -75,7 +77,7 @@ def compare(
     each = 1 - (1 - probability("confidence", confidence, 0.5)) / (2 * len(agents))  # Bonferroni, over both sides
     options = {"estimate": False, **options, "confidence": each}
     for agent in agents.values():  # so that a fault in the last agent shows before the long work
-        certify(agent, env, spec, **{**options, "estimate": False, "n_jobs": 1, "executor": None}, episodes=1)
+        certify(agent, env, spec, **options | _TRIAL)
     found = {}
     for name, agent in agents.items():
         found[str(name)] = cert = certify(agent, env, spec, **options, episodes=episodes)

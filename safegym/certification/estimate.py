@@ -102,8 +102,8 @@ class Estimate:
         value, low, high, unknown = answers[:, back.ravel()]
 
         def summary(rows: np.ndarray) -> Bin:
-            means = (float(part[rows].mean()) for part in (value, low, high))
-            return Bin(*means, int(rows.sum()), int(won[rows].sum()))  # type: ignore[call-arg]
+            means = [float(part[rows].mean()) for part in (value, low, high)]
+            return Bin(means[0], means[1], means[2], int(rows.sum()), int(won[rows].sum()))
 
         places = np.digitize(value, [0.2, 0.4, 0.6, 0.8, 0.9, 0.97])
         bins, whole = tuple(summary(places == place) for place in np.unique(places)), summary(places >= 0)

@@ -77,13 +77,13 @@ def _version(name: str) -> str:
 
 
 def _env_digest(source: Source) -> str:
-    """Of the spaces, the constants, and the source files of the env's class and its wrappers."""
+    """Of the spaces, the settings, and the source files of the env's class and its wrappers."""
     batch, system = source.batch, source.system
     layers, env = [] if system is None else [system], source.env
     while env is not None:
         layers.append(env)
         env = env.env if isinstance(env, gymnasium.Wrapper) else None
-    digest = hashlib.sha256(f"{batch.layout.space} {batch.action_layout.space} {system and system.entry}".encode())
+    digest = hashlib.sha256(f"{batch.layout.space} {batch.action_layout.space} {source.settings}".encode())
     for module in dict.fromkeys(type(layer).__module__ for layer in layers):
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
         if module != "gymnasium.wrappers.common" and file.is_file():

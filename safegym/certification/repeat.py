@@ -131,7 +131,7 @@ def verify(certificate: Certificate | PathLike, **changes: Any) -> Verification:
     cert, arguments = _recipe(certificate, changes)
     if cert.stopped == "interrupted":
         raise ArgumentError("The run of this certificate was interrupted. Run it to its end, and verify that.")
-    size = {"episodes" if cert.run.fixed else "max_episodes": cert.run.planned}
+    size: dict[str, Any] = {"episodes" if cert.run.fixed else "max_episodes": cert.run.planned}
     fresh = certify(**arguments, **size, threshold=cert.threshold, confidence=cert.confidence, estimate=False)
     if fresh.stopped == "interrupted":
         raise KeyboardInterrupt

@@ -49,10 +49,10 @@ def read(path: PathLike) -> Certificate:
         episode: pydantic.NonNegativeInt
         step: pydantic.NonNegativeInt
         reason: str
-        start: list[float | str]
-        end: list[float | str]
-        states: list[list[float | str]] | None
-        actions: list[list[float]] | None
+        start: list[int | float | str]
+        end: list[int | float | str]
+        states: list[list[int | float | str]] | None
+        actions: list[list[int | float]] | None
 
     class Result(pydantic.BaseModel):
         verdict: Verdict | None
@@ -112,5 +112,6 @@ def _encode_failure(failure: Failure) -> dict[str, Any]:
 
 
 def _decode_failure(data: dict[str, Any]) -> Failure:
-    arrays = {name: None if data[name] is None else np.array(data[name], float) for name in _ARRAYS}
+    arrays = {name: np.array(data[name]) for name in _ARRAYS if data[name] is not None}
+    arrays |= {name: values.astype(float) for name, values in arrays.items() if values.dtype.kind == "U"}
     return Failure(**{**data, **arrays})

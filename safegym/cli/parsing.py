@@ -68,7 +68,7 @@ def keywords(texts: list[str]) -> dict[str, Any]:
 def _value(text: str) -> Any:
     for read in (json.loads, ast.literal_eval, float):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return read(text)  # type: ignore[operator]
+            return read(text)
     return text
 
 
@@ -116,7 +116,7 @@ def spec(
         raise ArgumentError(f'Give {missing}, as in --safe "not terminated" --horizon 200.')
     if safe is None:
         return system.adapted_spec(**given)
-    return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)  # type: ignore[arg-type,misc]
+    return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)  # type: ignore[arg-type]
 
 
 @contextmanager

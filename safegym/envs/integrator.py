@@ -21,6 +21,14 @@ class Integrator(LinearSystem):
     Beta(``alpha``, ``beta``) or Exponential(``rate``).
     """
 
+    kind: str
+    variance: float
+    alpha: float
+    beta: float
+    rate: float
+    scale: float
+    shift: float
+
     def __init__(
         self,
         dim: int,

@@ -53,10 +53,13 @@ class LinearSystem(System):
     def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Step:
         inputs = np.clip(actions.astype(float), -self.max_input, self.max_input)
         states = self.noise(len(states), rng) + (self.A @ states.T + self.B @ inputs.T).T
+        info = self.start_info(states)
+        reward = info["is_success"] - info["cost"] - self.distance(states)
+        return Step(states, reward, np.zeros(len(states), bool), info)
+
+    def start_info(self, states: np.ndarray) -> dict[str, np.ndarray]:
         arrived = self.target.contains(states)
-        cost = (~(arrived | self.safe.contains(states))).astype(float)
-        reward = arrived - cost - self.distance(states)
-        return Step(states, reward, np.zeros(len(states), bool), {"cost": cost, "is_success": arrived})
+        return {"cost": (~(arrived | self.safe.contains(states))).astype(float), "is_success": arrived}
 
     def render(self, state: np.ndarray) -> np.ndarray:
         """The sets in the plane of the first two columns, with the other columns at zero, and the state."""

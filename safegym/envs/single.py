@@ -28,16 +28,22 @@ class SystemEnv(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         start = (options or {}).get("state")
         self._states = self.system.starts(1, self.np_random) if start is None else self.system.admit(start, 1)
-        return self._observation(), {}
+        return self._observation(), self.start_info()
+
+    def start_info(self) -> dict[str, Any]:
+        return _first_row(self.system.start_info(self._states))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self.system.step(self._states, self._action_layout.from_user(action, "action"), self.np_random)
         self._states = step.states
-        info = {key: values[0].item() for key, values in step.info.items()}
-        return self._observation(), float(step.reward[0]), bool(step.terminated[0]), False, info
+        return self._observation(), float(step.reward[0]), bool(step.terminated[0]), False, _first_row(step.info)
 
     def render(self) -> Any:
         return self.system.render(self._states[0]) if self.render_mode == "rgb_array" else None
 
     def _observation(self) -> Any:
         return self._layout.unstack(self._states.copy())[0]
+
+
+def _first_row(info: dict[str, np.ndarray]) -> dict[str, Any]:
+    return {key: values[0].item() for key, values in info.items()}

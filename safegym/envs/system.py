@@ -45,6 +45,10 @@ class System(ABC):
     def render(self, state: np.ndarray) -> np.ndarray:
         """An RGB image of one state ``(d,)``."""
 
+    def start_info(self, states: np.ndarray) -> dict[str, np.ndarray]:
+        """The ``info`` of a reset, with the keys that a step has."""
+        return {"cost": np.zeros(len(states)), "is_success": np.zeros(len(states), bool)}
+
     def default_spec(self) -> ReachAvoid:
         return ReachAvoid(**self.entry.spec)
 

@@ -42,9 +42,9 @@ class SystemVectorEnv(VectorEnv[Any, Any, Any]):
         super().reset(seed=seed)
         start, count = (options or {}).get("state"), self.num_envs
         fresh = self.system.starts(count, self.np_random) if start is None else self.system.admit(start, count)
-        mask = (options or {}).get("reset_mask", slice(None))
+        mask = (options or {}).get("reset_mask", np.ones(count, bool))
         self._states[mask], self._steps[mask], self._ended[mask] = fresh[mask], 0, False
-        return self._layout.unflatten(self._states.copy()), {}
+        return self._layout.unflatten(self._states.copy()), _masked(self.system.start_info(self._states), mask)
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         step = self.system.step(self._states, self._action_layout.flatten(actions), self.np_random)
@@ -57,10 +57,14 @@ class SystemVectorEnv(VectorEnv[Any, Any, Any]):
         limit = self.max_episode_steps
         truncated = self._steps >= (limit if limit is not None and limit > 0 else np.inf)
         self._ended = terminated | truncated
-        info = {key: np.where(live, values, values.dtype.type(0)) for key, values in step.info.items()}
-        info |= {f"_{key}": live.copy() for key in step.info}
         observations = self._layout.unflatten(self._states.copy())
-        return observations, np.where(live, step.reward, 0.0), terminated, truncated, info
+        return observations, np.where(live, step.reward, 0.0), terminated, truncated, _masked(step.info, live)
 
     def render(self) -> Any:
         return tuple(map(self.system.render, self._states)) if self.render_mode == "rgb_array" else None
+
+
+def _masked(info: dict[str, np.ndarray], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The info of some rows, in Gymnasium's form: the mask ``_key`` marks them."""
+    columns = {key: np.where(rows, values, values.dtype.type(0)) for key, values in info.items()}
+    return columns | {f"_{key}": rows.copy() for key in info}

@@ -32,6 +32,10 @@ class Field:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def of(self, value: Any) -> Any:
+        """This part of a value, of a batch, or of a space."""
+        return reduce(getitem, self.path, value)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -85,13 +89,13 @@ class Layout:
 
     def flatten(self, batch: Any) -> np.ndarray:
         """A batch, as a vector env gives it, to a new ``(n, size)`` array."""
-        return self._join([reduce(getitem, part.path, batch) for part in self.fields])
+        return self._join([part.of(batch) for part in self.fields])
 
     def stack(self, values: Sequence[Any]) -> np.ndarray:
         """Single values, as plain envs give them, to a new ``(n, size)`` array."""
         if not self.nested:
             return self._join([values])
-        return self._join([[reduce(getitem, part.path, value) for value in values] for part in self.fields])
+        return self._join([[part.of(value) for value in values] for part in self.fields])
 
     def _join(self, parts: list[Any]) -> np.ndarray:
         # Values keep their own type: a cast to the declared one could round away a NaN or a fraction.
@@ -113,7 +117,7 @@ class Layout:
         """``(n, size)`` rows to single values, as plain envs take them."""
         if self.nested:
             batch = self.unflatten(rows)
-            leaves = [(part.path, reduce(getitem, part.path, batch)) for part in self.fields]
+            leaves = [(part.path, part.of(batch)) for part in self.fields]
             return [_nest([(path, values[i]) for path, values in leaves]) for i in range(len(rows))]
         batch = self.unflatten(rows)
         return batch.tolist() if self.fields[0].counts and batch.ndim == 1 else list(batch)
@@ -129,7 +133,7 @@ class Layout:
         """One value or a batch, structured or flat, to ``(n, size)`` rows."""
         if isinstance(values, Mapping):
             try:
-                parts = [np.reshape(reduce(getitem, p.path, values), (-1, p.size)) for p in self.fields]  # type: ignore[arg-type]
+                parts = [np.reshape(p.of(values), (-1, p.size)) for p in self.fields]
                 return np.concatenate(parts, axis=1)
             except (KeyError, ValueError, TypeError) as error:
                 raise DataError(f"The {what} do not fit {self}: {error}. Give one array a key.") from error

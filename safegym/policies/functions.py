@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from safegym.errors import PolicyError
 from safegym.frames import Frame
+from safegym.policies.code import digest
 from safegym.policies.policy import Memory, Policy
 
 
@@ -33,18 +32,10 @@ class FunctionPolicy(Policy):
 
     def describe(self) -> dict[str, Any]:
         name = getattr(self.function, "__name__", type(self.function).__name__)
-        return {"kind": "function", "name": name, "sha256": pickled_digest(self.function)}
+        return {"kind": "function", "name": name, "sha256": digest(self.function)}
 
 
 class TimeVarying(FunctionPolicy):
     """``function(states, step)``, where ``step`` counts from 0 in each episode."""
 
     time_varying = True
-
-
-def pickled_digest(value: Any) -> str | None:
-    """The SHA-256 of an object's pickle, if it has one."""
-    try:
-        return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
-    except Exception:  # any object that it holds may refuse, in its own way
-        return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from safegym.errors import PolicyError
 from safegym.frames import Field, Frame, Layout
+from safegym.policies.code import digest
 
 Memory = dict[str, np.ndarray]
 """What a policy carries between steps. Each array is batch-first, so the loop can drop finished episodes."""
@@ -64,7 +65,7 @@ class Policy(ABC):
 
     def describe(self) -> dict[str, Any]:
         """JSON data for a certificate: ``kind``, ``sha256``, and where they apply ``path`` and ``deterministic``."""
-        return {"kind": type(self).__name__, "sha256": None}
+        return {"kind": type(self).__name__, "sha256": digest(self)}
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         """What ``act`` gives, checked against the action space, as a new ``(n, layout.size)`` array."""

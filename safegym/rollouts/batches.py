@@ -69,7 +69,7 @@ class SystemBatch(Batch):
         self._rng, count = np.random.default_rng(seeds[:8]), len(seeds)
         self._rows = np.arange(count)
         self._states = self.system.starts(count, self._rng) if starts is None else self.system.admit(starts, count)
-        return Frame(self._states, self.layout)
+        return Frame(self._states, self.layout, info=InfoColumns(self.system.start_info(self._states), self._rows))
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         states = self._states if len(rows) == len(self._rows) else self._states[self._rows.searchsorted(rows)]

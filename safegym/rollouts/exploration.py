@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import getitem
-from typing import Any
-
 import numpy as np
 
 from safegym.frames import Frame, Layout
@@ -26,7 +22,7 @@ class Exploring(Policy):
         bounds = []
         for part in action_layout.fields:
             if part.counts is None:
-                box: Any = reduce(getitem, part.path, action_layout.space)  # type: ignore[arg-type]
+                box = part.of(action_layout.space)
                 bounds.append([box.low.ravel(), box.high.ravel() + (box.dtype.kind != "f")])
             else:
                 bounds.append([np.array(part.first), np.add(part.first, part.counts)])  # type: ignore[arg-type]

@@ -6,7 +6,6 @@ import functools
 import pickle
 import random
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,21 +13,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+from safegym.policies.code import is_users, referents
+
 _MAX_OBJECTS = 20_000
-
-
-def is_users(module: Any) -> bool:
-    """Whether a module is the user's own, and not an installed library."""
-    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
-    if name.partition(".")[0] == "safegym":
-        return False
-    return name == "__main__" or (isinstance(file, str) and not file.startswith(_INSTALLED) and "-packages" not in file)
 
 
 def private_generators(root: Any, *, in_spaces: bool = True) -> list[Any]:
     """The generators within reach of attributes, containers, closures and the globals that the user's code names."""
-    found, seen, queue = [], {id(np.random.mtrand._rand), id(random._inst)}, [root]  # type: ignore[attr-defined]
+    found, seen, queue = [], {id(np.random.mtrand._rand), id(random._inst)}, [root]
     for item in queue:
         if id(item) in seen or len(seen) > _MAX_OBJECTS:
             continue
@@ -62,7 +54,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def global_generators() -> list[Any]:
     torch = sys.modules.get("torch")
-    return [np.random.mtrand._rand, random._inst, *([torch.default_generator] if torch else [])]  # type: ignore[attr-defined]
+    return [np.random.mtrand._rand, random._inst, *([torch.default_generator] if torch else [])]
 
 
 def _is_torch(item: Any) -> bool:
@@ -80,25 +72,8 @@ def _held_by(item: Any) -> Iterator[Any]:
     elif isinstance(item, functools.partial):
         yield from (item.func, item.args, item.keywords)
     elif isinstance(item, types.FunctionType):
-        yield from (item.__defaults__, item.__kwdefaults__, *_cells(item))
-        if is_users(sys.modules.get(item.__module__)):
-            yield from (item.__globals__.get(name) for name in _names(item.__code__))
+        yield from referents(item)
     elif isinstance(item, type):
         yield from (v for cls in item.__mro__ if is_users(sys.modules.get(cls.__module__)) for v in vars(cls).values())
     elif not isinstance(item, types.ModuleType):
         yield from (type(item), *getattr(item, "__dict__", {}).values())
-
-
-def _cells(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.frames import Frame, Layout
+from safegym.frames import Frame
 from safegym.policies import FunctionPolicy, Memory, Policy
 from safegym.rollouts import generators
 from safegym.rollouts.batches import CopiesBatch
@@ -43,20 +43,19 @@ def secure(job: Job, *, vetted: bool) -> list[str]:
         notes.append("Copies of the environment share state, so one copy ran the episodes in sequence.")
     random, free = Exploring(None, 1.0, job.batch.action_layout), replace(job, spec=None, starts=None, limit=25)
     job.policy.check_steps((moment.before, moment.frame) for k in range(8) for moment in _trial(free, random, k))
-    functions = [job.policy.function] if isinstance(job.policy, FunctionPolicy) else []
-    own = generators.private_generators([functions, job.starts and job.starts.sampler])
-    if functions:
-        shares_a_coin, remembers = _try_policy(job, own)
-        if shares_a_coin:
-            job.policy = _RowByRow(job.policy, job.batch.action_layout)
+    foreign = not _is_ours(job.policy)
+    job.watched = generators.private_generators([job.policy if foreign else None, job.starts and job.starts.sampler])
+    if foreign:
+        shares_a_coin, remembers = _try_policy(job)
         job.repeatable &= not remembers
-    job.repeatable &= not own
-    if not job.repeatable and not notes:
-        notes.append(
-            "The policy or the sampler holds a generator or state of its own, so all episodes ran in this process, "
-            "and the seed cannot repeat them."
-        )
+        if shares_a_coin:
+            job.batch.width = 1
     return notes
+
+
+def _is_ours(policy: Policy) -> bool:
+    """Whether it is known to take all its chance from the generator that it is handed."""
+    return type(policy).__module__.startswith("safegym.") and not isinstance(policy, FunctionPolicy)
 
 
 @dataclass
@@ -155,18 +154,18 @@ class _Quiet(Policy):
         self.needs_masks = self.policy.needs_masks
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
-        if not isinstance(self.policy, FunctionPolicy):
+        if _is_ours(self.policy):
             return self.policy.act(frame, rng, memory)
         with seeded_globals(np.random.SeedSequence(rng.integers(2**63))):
             return self.policy.act(frame, rng, memory)
 
 
-def _try_policy(job: Job, own: list[Any]) -> tuple[bool, bool]:
-    """Whether a function draws as much chance for many states as for one, and whether it remembers its calls."""
+def _try_policy(job: Job) -> tuple[bool, bool]:
+    """Whether a policy draws as much chance for many states as for one, and whether it remembers its calls."""
     start = _script(replace(job, spec=None, limit=0), 0)[1][0].frame
-    if not np.isfinite(start.states).all():
+    if not np.isfinite(start.states).all() or job.policy.needs_masks:
         return False, False
-    sources = [*own, *generators.global_generators()]
+    sources = [*job.watched, *generators.global_generators()]
     saved = [generators.get_state(source) for source in sources]
 
     def call(count: int) -> tuple[np.ndarray, list[bytes]]:
@@ -185,19 +184,3 @@ def _try_policy(job: Job, own: list[Any]) -> tuple[bool, bool]:
     (_, after_one), (actions, after_many), (again, _) = call(1), call(many), call(many)
     shares_a_coin = any(old != one == all_ for old, one, all_ in zip(before, after_one, after_many, strict=True))
     return shares_a_coin, not np.array_equal(actions, again)
-
-
-class _RowByRow(Policy):
-    """Calls a policy once for each episode."""
-
-    stochastic = True
-
-    def __init__(self, policy: Policy, action_layout: Layout) -> None:
-        self.policy, self.action_layout, self.time_varying = policy, action_layout, policy.time_varying
-
-    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
-        rows = (frame.take(np.array([row])) for row in range(len(frame)))
-        return np.concatenate([self.policy.actions(row, self.action_layout, rng, memory) for row in rows])
-
-    def describe(self) -> dict[str, Any]:
-        return self.policy.describe()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -15,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 from safegym.frames import Frame
 from safegym.policies import Policy
 from safegym.rollouts.batches import Batch
+from safegym.rollouts.generators import snapshot
 from safegym.rollouts.loop import Judge, Moment, run_episodes
 from safegym.rollouts.recording import Failure, Recorder
 from safegym.rollouts.seeds import seeded_globals, stream
@@ -72,6 +73,8 @@ class Job:
     view: View | None = None
     repeatable: bool = True
     """False where the user's objects hold chance that the seed does not fix."""
+    watched: list[Any] = field(default_factory=list)
+    """Generators that the policy or the sampler holds. Once a block draws from one, the job is not repeatable."""
 
     @property
     def portable(self) -> bool:
@@ -120,10 +123,11 @@ class Job:
         size = block.size
         totals = {term: np.zeros(size) for term in (self.spec.sums if self.spec else ())}
         result = Episodes(np.zeros(size, np.int8), np.zeros(size, int), np.full(size, "", object), None, totals)
-        starts = []
+        starts, untouched = [], list(map(snapshot, self.watched))
         with self.waves(block) as waves:
             for offset, moments in waves:
                 starts.append(self._run_batch(block, offset, moments, result, watch))
+        self.repeatable &= untouched == list(map(snapshot, self.watched))
         result.starts = np.concatenate(starts) if block.keep_starts else None
         return result
 

@@ -97,7 +97,7 @@ class Recorder:
             parts = [step[key] if key in step else np.full(len(step["episode"]), np.nan) for step in steps]
             return np.concatenate(parts)[order]
 
-        data = {key: joined(key) for key in dict.fromkeys(key for step in steps for key in step)}
+        data: dict[Any, Any] = {key: joined(key) for key in dict.fromkeys(key for step in steps for key in step)}
         info = {"/".join(key): data.pop(key) for key in list(data) if isinstance(key, tuple)}
         # A state that is not finite ends its episode, and an episode that we stopped is missing data.
         diverged = ~np.isfinite(data["next_states"]).all(axis=1)

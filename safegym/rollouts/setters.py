@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safegym.envs.single import SystemEnv
 from safegym.errors import EnvError, SafeGymError
 from safegym.frames import Layout
 
@@ -24,13 +25,13 @@ def reset_to(env: Any, state: np.ndarray, seed: int, setter: Setter | None) -> t
         return _reset_with_options(env, state, seed)
     reset, own = base.reset, vars(base).get("reset")
 
-    def reset_and_set(**options: Any) -> tuple[Any, dict[str, Any]]:
+    def reset_and_set(**kwargs: Any) -> tuple[Any, dict[str, Any]]:
         # Inside the reset, so that wrappers see this start and no other: a frame stack fills with it.
-        observation, _ = reset(**options)
+        observation, _ = reset(**kwargs)
         observation = setter(base, state.copy()) if setter else known and known(base, state.copy(), observation)
         if observation is None:
             raise EnvError("set_state returned None. Return the observation of the state that it has set.")
-        return observation, {}
+        return observation, base.start_info() if isinstance(base, SystemEnv) else {}
 
     base.reset = reset_and_set
     try:

@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from safegym.errors import EnvError, SafeGymError
-from safegym.rollouts.generators import is_users
+from safegym.policies.code import is_users
 from safegym.rollouts.job import Block, Episodes, Job
 
 _KEPT = 4
@@ -44,6 +44,8 @@ class Reply:
     result: Episodes | None = None
     error: SafeGymError | None = None
     lacks_the_run: bool = False
+    drew_privately: bool = False
+    """The block drew from a copy of one of the user's generators, as every other worker would have."""
 
     def confirm(self) -> None:
         if self.error is not None:
@@ -61,7 +63,8 @@ def serve(parcel: Parcel | str, block: Block | None) -> Reply:
         job = _job(parcel)
         if job is None:
             return Reply(lacks_the_run=True)
-        return Reply(None if block is None else job.run(block))
+        result = None if block is None else job.run(block)
+        return Reply(result) if job.repeatable else Reply(drew_privately=True)
     except SafeGymError as error:
         error.add_note(traceback.format_exc())
         return Reply(error=error)

@@ -19,6 +19,7 @@ from safegym.envs.single import SystemEnv
 from safegym.envs.system import System
 from safegym.envs.vector import SystemVectorEnv
 from safegym.errors import ArgumentError, EnvError, SafeGymError
+from safegym.policies.sb3.wrappers import Wrappers
 from safegym.rollouts.batches import Batch, CopiesBatch, SystemBatch, peel
 from safegym.rollouts.setters import Setter
 from safegym.rollouts.vectors import CartPoleBatch, NativeBatch, VecEnvBatch, VectorBatch
@@ -41,6 +42,8 @@ class Source:
     """One plain instance, where there is one."""
     vetted: bool = False
     """Whether it is known to draw all its chance from its seed."""
+    settings: str = ""
+    """The numbers and words that the env and its wrappers held before any episode, as text."""
 
     @property
     def system(self) -> System | None:
@@ -123,11 +126,13 @@ def _native(spec: EnvSpec, creator: Any, arguments: dict[str, Any], plain: Batch
 def _from_plain(envs: list[Any], make: Callable[[], Any] | None, set_state: Setter | None, owned: bool) -> Source:
     env = envs[0]
     inner, limit = peel(env)
-    description = {"name": str(env), "id": None}
+    description, settings = {"name": str(env), "id": None}, _settings(env)
     if type(inner) is SystemEnv and set_state is None and len(envs) == 1 and not {"step", "reset"} & vars(inner).keys():
-        return Source(SystemBatch(inner.system, limit), description, env, vetted=True)
+        return Source(SystemBatch(inner.system, limit), description, env, True, settings)
     names = _names(env.unwrapped) if env.observation_space == env.unwrapped.observation_space else ()
-    return Source(CopiesBatch(envs, make, owned=owned, names=names, setter=set_state), description, env)
+    return Source(
+        CopiesBatch(envs, make, owned=owned, names=names, setter=set_state), description, env, False, settings
+    )
 
 
 def _from_vector(env: Any, set_state: Setter | None) -> Source:
@@ -136,22 +141,18 @@ def _from_vector(env: Any, set_state: Setter | None) -> Source:
     description = {"name": str(env), "id": None}
     _refuse_setter(set_state)
     if type(env) is SystemVectorEnv:
-        limit = env.max_episode_steps if (env.max_episode_steps or 0) > 0 else float("inf")
+        limit = max(env.max_episode_steps or 0, 0) or float("inf")
         return Source(SystemBatch(env.system, limit), description, vetted=True)
     return Source(VectorBatch(env, _names(env.unwrapped)), description)
 
 
 def _from_vec_env(env: Any, set_state: Setter | None) -> Source:
     """Sets are checked on raw observations, so normalisation and frame stacks move from the env to the agent."""
-    from stable_baselines3.common import vec_env as sb3
+    from stable_baselines3.common.vec_env import DummyVecEnv
 
-    while type(env) in (sb3.VecNormalize, sb3.VecFrameStack, sb3.VecTransposeImage, sb3.VecMonitor, sb3.VecCheckNan):
-        env = env.venv
-    if sb3.unwrap_vec_normalize(env) is not None:
-        raise EnvError(
-            f"{type(env).__name__} hides the raw observations under VecNormalize. Put VecNormalize outside it."
-        )
-    if type(env) is sb3.DummyVecEnv:
+    Wrappers.of(env)  # refuses a wrapper that would be lost
+    env = env.unwrapped
+    if type(env) is DummyVecEnv:
         return _from_plain(env.envs, None, set_state, owned=False)
     _refuse_setter(set_state)
     return Source(VecEnvBatch(env, ()), {"name": type(env).__name__, "id": None})
@@ -173,6 +174,19 @@ def _copier(env: Any) -> Callable[[], Any] | None:
         return partial(copy.deepcopy, copy.deepcopy(env))
     except Exception:  # it holds a file, a lock or a simulator's handle
         return None
+
+
+def _settings(env: Any) -> str:
+    """Attributes named after a constructor's arguments. Others may hold what an episode or a clock left there."""
+    found = []
+    while env is not None:
+        holder = env.system if isinstance(env, SystemEnv) else env
+        for name in inspect.signature(type(holder).__init__).parameters:
+            value = vars(holder).get(name, vars(holder).get(f"_{name}"))
+            if isinstance(value, str | int | float) and name != "render_mode":
+                found.append(f"{name}={value!r}")
+        env = env.env if isinstance(env, gymnasium.Wrapper) else None
+    return ", ".join(found)
 
 
 def _names(base: Any) -> Sequence[str]:

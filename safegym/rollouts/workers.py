@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from dataclasses import dataclass
 from numbers import Integral
@@ -50,7 +50,7 @@ class Workers:
         if self._asked and not job.portable and job.repeatable:
             self.notes.append("The environment cannot be copied to workers, so all episodes ran in this process.")
 
-    def run(self, blocks: Iterable[Block], foreseen: int = 0) -> Iterator[tuple[Block, Episodes]]:
+    def run(self, blocks: Iterable[Block], foreseen: int = 0) -> Generator[tuple[Block, Episodes], None, None]:
         """``foreseen`` is how many episodes will surely be read. ``blocks`` is drawn from only a little ahead."""
         upcoming, tasks = iter(blocks), deque[_Task]()
         try:
@@ -96,11 +96,12 @@ class Workers:
         except SafeGymError as error:  # it is raised in its turn, and not at all if the run stops before it
             return Reply(error=error)
         finally:
+            self._alone |= not self.job.repeatable
             self._spent, self._done = self._spent + time.perf_counter() - began, self._done + block.size
 
     def _consider_pool(self, foreseen: int) -> None:
         expected = self._spent * max(foreseen / max(self._done, 1), 1)
-        if self._alone or self._pool is not None or not (self._asked or expected > _WORTH_A_POOL):
+        if self._alone or self._helpers or not (self._asked or expected > _WORTH_A_POOL):
             return
         try:
             self._open_pool()
@@ -172,7 +173,8 @@ class Workers:
                         "The environment may crash or run out of memory there; try n_jobs=1."
                     )
                 )
-            if reply.lacks_the_run:
+            self._alone |= reply.drew_privately
+            if reply.lacks_the_run or reply.drew_privately:
                 self._submit(task, whole=True)
             else:
                 task.reply = reply

@@ -38,7 +38,7 @@ class Box(Set):
         if states.dtype.kind == "f":  # float32(0.1) must lie in a box that ends at 0.1
             with np.errstate(over="ignore"):
                 low, high = low.astype(states.dtype), high.astype(states.dtype)
-        return ((low <= states) & (states <= high)).all(axis=1)
+        return np.logical_and.reduce((low <= states) & (states <= high), axis=1)
 
     def encode(self) -> dict[str, Any]:
         return {"box": [_jsonable(self.low), _jsonable(self.high)]}

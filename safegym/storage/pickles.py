@@ -71,7 +71,7 @@ def _load_bytearray(self: Any) -> None:
     self.append(self.read(struct.unpack("<Q", self.read(8))[0]))
 
 
-class _Reader(pickle._Unpickler):
+class DataReader(pickle._Unpickler):
     """The unpickler written in Python. The one in C allocates whatever size a damaged file claims."""
 
     dispatch = pickle._Unpickler.dispatch | {
@@ -89,7 +89,7 @@ class _Reader(pickle._Unpickler):
 def read_pickle(data: bytes, what: str) -> Any:
     """Plain values as themselves, and any other object as a ``Pickled``."""
     try:
-        return _Reader(io.BytesIO(data)).load()
+        return DataReader(io.BytesIO(data)).load()
     except (*MALFORMED, pickle.UnpicklingError, EOFError, struct.error, RuntimeError) as error:
         raise DataError(f"{what} is not a pickle, or is cut short ({error!r:.200}). Save or copy it again.") from error
 

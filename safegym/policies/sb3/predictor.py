@@ -11,7 +11,8 @@ import numpy as np
 
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
-from safegym.policies.functions import FunctionPolicy, pickled_digest
+from safegym.policies.code import digest
+from safegym.policies.functions import FunctionPolicy
 from safegym.policies.policy import Memory
 from safegym.policies.sb3.inputs import Parts, Stack, Step, joined, parts_of
 
@@ -28,7 +29,7 @@ class WrappedFunction(FunctionPolicy):
         return self._call(joined(self._inputs(frame, memory)), frame.step)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"sha256": pickled_digest((self.function, self.steps))}
+        return super().describe() | {"sha256": digest((self.function, self.steps))}
 
     def _inputs(self, frame: Frame, memory: Memory) -> Parts:
         parts = parts_of(frame.layout.unflatten(frame.states))

@@ -65,7 +65,7 @@ def read_tensors(archive: zipfile.ZipFile) -> dict[str, Any]:
         raise KeyError("byteorder")
     stored: dict[str, np.ndarray] = {}
 
-    class Reader(pickles._Reader):
+    class Reader(pickles.DataReader):
         def persistent_load(self, reference: Any) -> np.ndarray:
             _, kind, key, *_ = reference
             if key not in stored:

@@ -1,0 +1,148 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import safegym as sg
+from tests.oracles.toys import Hazard, idle
+
+STORED = Path(__file__).parents[1] / "stored"
+NARROW = sg.ReachAvoid("not terminated and abs(pole_angle) < 0.045", horizon=30)
+
+
+@pytest.fixture
+def stored(cart_pole_zip, tmp_path):
+    agent = shutil.copy(cart_pole_zip, tmp_path)
+    cert = sg.certify(agent, "CartPole-v1", NARROW, episodes=1500, threshold=0.99, seed=4, estimate=False)
+    cert.save(tmp_path / "cert.json")
+    return tmp_path / "cert.json"
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def test_replay_repeats_each_kept_failure_exactly(stored, tmp_path):
+    for kept in sg.Certificate.load(stored).counterexamples[::6]:
+        again = sg.replay(stored, kept.episode)
+        assert (again.step, again.reason) == (kept.step, "broke: abs(pole_angle) < 0.045")
+        assert np.array_equal(again.states[-1], kept.end)
+        assert abs(again.states[-1, 2]) >= 0.045 > np.abs(again.states[:-1, 2]).max(initial=0)
+    sg.replay(stored, 1400, gif=tmp_path / "episode.gif")
+    assert Image.open(tmp_path / "episode.gif").size == (600, 400)
+
+
+@pytest.mark.parametrize("env", ["safegym/Integrator-v0", "Pendulum-v1"])
+def test_a_live_certificate_replays_with_a_function(env, tmp_path):
+    spec = sg.ReachAvoid("abs(x[1]) < 0.7", horizon=8)
+    cert = sg.certify(lambda x: np.random.uniform(-1, 1, len(x)), env, spec, episodes=60, estimate=False)
+    kept = max(cert.counterexamples, key=lambda failure: failure.step)
+    assert np.array_equal(sg.replay(cert, kept.episode, gif=tmp_path / "a.gif").states, kept.states)
+    assert Image.open(tmp_path / "a.gif").n_frames > 1
+    assert sg.verify(cert)
+
+
+def test_verify_names_what_changed(stored, tmp_path, cart_pole_zip):
+    assert sg.verify(stored)
+    other = sg.verify(stored, agent=lambda x: x[:, 2] > 0)
+    assert (other.agent, other.environment, other.result) == (False, True, False)
+    heavy = sg.verify(stored, wrappers=[("gymnasium.wrappers:StickyAction", {"repeat_action_probability": 0.5})])
+    assert (heavy.agent, heavy.environment, heavy.result) == (True, False, False)
+    edit(stored, verdict="certified", lower=0.995)
+    forged = sg.verify(stored)
+    assert (forged.agent, forged.environment, forged.result) == (True, True, False)
+
+
+def test_a_certificate_moves_with_its_agent(stored, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for name in ("cert.json", "agent.zip"):
+        (tmp_path / name).rename(tmp_path / "elsewhere" / name)
+    assert sg.verify(tmp_path / "elsewhere" / "cert.json")
+
+
+def test_a_file_cannot_call_what_it_likes(stored):
+    edit(stored, env={"name": "x", "id": "CartPole-v1", "wrappers": [["builtins:print", {}]]})
+    with pytest.raises(sg.SafeGymError, match="--trust"):
+        sg.verify(stored)
+
+
+@given(st.floats(0, 1), st.integers(1, 40), st.sampled_from([None, 0.5]), st.integers(0, 2**64))
+def test_json_round_trip(tmp_path_factory, risk, episodes, threshold, seed):
+    path, spec = tmp_path_factory.getbasetemp() / "trip.json", sg.ReachAvoid(sg.Box(-np.inf, [9, 0]), horizon=2)
+    options = {"episodes": episodes, "threshold": threshold, "seed": seed, "estimate": False}
+    cert = sg.certify(idle, "Hazard-v0", spec, env_kwargs={"risk": risk}, **options)
+    cert.save(path)
+    loaded = sg.Certificate.load(path)
+    assert json.dumps(loaded.to_dict()) == json.dumps(cert.to_dict())
+    assert str(loaded) == str(cert)
+
+
+@given(st.data())
+def test_a_damaged_certificate_opens_or_gives_a_message(tmp_path_factory, data):
+    content = node = json.loads((STORED / "certificate-v1.json").read_text())
+    while True:
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not (node[key] and isinstance(node[key], dict | list)) or data.draw(st.booleans()):
+            break
+        node = node[key]
+    node[key] = data.draw(st.sampled_from([None, "x", -1, [], {}, [[]], 1e308]))
+    path = tmp_path_factory.getbasetemp() / "damaged.json"
+    path.write_text(json.dumps(content))
+    try:
+        assert sg.Certificate.load(path).episodes >= 0
+    except sg.SafeGymError as error:
+        assert "damaged.json" in str(error)
+
+
+def test_version_1_opens():
+    cert = sg.Certificate.load(STORED / "certificate-v1.json")
+    assert (cert.verdict, cert.episodes, cert.spec.horizon, cert.run.seed) == ("refuted", 200, 2, 0)
+    assert cert.successes + cert.failures == sum(ending.count for ending in cert.endings) == 200
+    assert len(cert.counterexamples[0].states) == cert.counterexamples[0].step + 1
+
+
+def test_a_checkpoint_of_version_1_opens():
+    from safegym.certification.checkpoint import read
+
+    _, tally, stop = read(STORED / "checkpoint-v1.npz")
+    cert = sg.Certificate.load(STORED / "certificate-v1.json")
+    assert (stop, tally.successes, tally.digest) == ("planned", cert.successes, cert.digest)
+    assert len(tally.log()) == sum(ending.step * ending.count for ending in cert.endings)
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    arguments = [sys.executable, "-m", "safegym", "certify", "tests.oracles.toys:idle", "--n-jobs", "1", "--json", "-"]
+    arguments += ["--env", "tests.oracles.toys:Hazard-v0", "--env-kwargs", "risk=0.05 pause=1e-4", "--no-estimate"]
+    arguments += ["--safe", "not terminated", "--horizon", "3", "--episodes", "2500"]
+    checkpoint = tmp_path / "run.npz"
+    root = Path(__file__).parents[2]
+    with subprocess.Popen([*arguments, "--checkpoint", checkpoint], cwd=root, stdout=subprocess.PIPE) as process:
+        while not checkpoint.exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+        assert not process.stdout.read()
+    resumed, whole = (
+        subprocess.run(arguments + extra, cwd=root, capture_output=True, check=True).stdout
+        for extra in (["--checkpoint", checkpoint], [])
+    )
+    assert json.loads(resumed) == json.loads(whole)
+
+
+def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
+    options = {"episodes": 50, "checkpoint": tmp_path / "run.npz", "estimate": False}
+    spec = sg.ReachAvoid("not terminated", horizon=2)
+    sg.certify(idle, Hazard(risk=0.0), spec, **options)
+    before = options["checkpoint"].read_bytes()
+    with pytest.raises(sg.SafeGymError, match="another seed"):
+        sg.certify(idle, Hazard(risk=0.0), spec, seed=1, **options)
+    with pytest.raises(sg.SafeGymError, match="another env"):
+        sg.certify(idle, Hazard(risk=1e-3), spec, **options)
+    assert options["checkpoint"].read_bytes() == before

@@ -1,0 +1,110 @@
+"""Small environments whose probabilities have a closed form."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+def idle(states):
+    return np.zeros(len(states), int)
+
+
+class Hazard(gym.Env):
+    """Observes (steps so far, 1 if it has crashed). Each step crashes with probability ``risk`` and terminates."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, risk=0.0, crash_at=None, finish_at=None, pause=0.0):
+        self.risk, self.crash_at, self.finish_at, self.pause = risk, crash_at, finish_at, pause
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(2), {}
+
+    def draw(self):
+        return self.np_random.random()
+
+    def step(self, action):
+        self.time += 1
+        if self.pause:
+            time.sleep(self.pause)
+        crashed = bool(self.draw() < self.risk or self.time == self.crash_at or action == 1)
+        info = {"cost": 0.7 if crashed else 0}
+        return np.array([self.time, crashed], float), 1.0, crashed or self.time == self.finish_at, False, info
+
+
+class PrivateHazard(Hazard):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.private = np.random.default_rng(1)
+
+    def draw(self):
+        return self.private.random()
+
+
+class TableHazard(Hazard):
+    """Its chance is a table drawn in advance, so that there is no generator to find."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.table, self.used = np.random.default_rng(1).random(100_000), 0
+
+    def draw(self):
+        self.used += 1
+        return self.table[self.used]
+
+
+class GlobalHazard(Hazard):
+    def __init__(self, **options):
+        super().__init__(**options)
+        np.random.seed(0)
+
+    def draw(self):
+        return np.random.random()
+
+
+class HalfDie(Hazard):
+    """Half of the episodes crash at step 1, and the others never do."""
+
+    def draw(self):
+        return 0 if self.time == 1 and self.np_random.random() < 0.5 else 1
+
+
+class Mortal(Hazard):
+    """Kills the process of a worker that steps it, once."""
+
+    def __init__(self, marker, **options):
+        super().__init__(**options)
+        self.marker, self.home, self.resets = marker, os.getpid(), 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        if os.getpid() != self.home and self.resets > 2 and not Path(self.marker).exists():
+            Path(self.marker).touch()
+            os._exit(1)
+        return super().reset(seed=seed)
+
+
+class Walk(gym.Env):
+    """x' = x + u + Normal(0, 0.1^2), from a uniform start. It changes one array in place."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1)
+        return self.x, {"x": self.x[0]}
+
+    def step(self, action):
+        self.x += action + self.np_random.normal(0, 0.1)
+        return self.x, 0.0, False, False, {"x": self.x[0]}
+
+
+gym.register("Hazard-v0", Hazard, max_episode_steps=5)

@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+
+from safegym.policies.code import digest
+
+SCRIPT = """
+import numpy as np, torch
+from safegym.policies.code import digest
+GAIN = {gain}
+class Agent:
+    modes = {{"a", "b", "c"}}
+    def __init__(self):
+        self.weights = torch.ones(3)
+    def __call__(self, x):
+        return helper(x) if isinstance(self, Agent) else None
+def helper(x):
+    return helper(x[0]) if x.ndim > 2 else GAIN * np.array([row[0] for row in x])
+print(digest(Agent()))
+"""
+
+
+def test_a_scripts_agent_has_one_hash_in_every_run_and_another_once_changed():
+    def hashed(gain, salt):
+        command = [sys.executable, "-c", SCRIPT.format(gain=gain)]
+        return subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": salt}).strip()
+
+    first = hashed(1, "1")
+    assert len(first) == 64
+    assert first == hashed(1, "2") != hashed(2, "1")
+
+
+def test_the_hash_follows_code_and_closure():
+    def scaled(gain):
+        return lambda x: gain * x
+
+    assert digest(scaled(1)) == digest(scaled(1)) != digest(scaled(2))
+    assert digest(lambda x: x + 1) != digest(lambda x: x - 1)
