@@ -1,0 +1,125 @@
+"""What a shield knows: the risk of each action, if the maximal policy acts from the next step on."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from safegym.embedding import Maximal, Model
+from safegym.envs.finite import FiniteSystem
+from safegym.errors import ArgumentError
+from safegym.frames import Layout
+from safegym.mdp import MDP
+from safegym.rollouts.exploration import Exploring
+from safegym.specs import ReachAvoid
+
+MAX_LEVELS = 9
+MAX_GRID = 32
+"""The most default candidates for continuous actions: the time of a step grows past it."""
+MAX_DISCRETE = 1024
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Risks:
+    """r_k(x, a) = 1 - Q*_k(x, a). It holds nothing of any episode, so all copies of a shield share one."""
+
+    model: Any
+    spec: ReachAvoid
+    layout: Layout
+    """In which the spec reads a state."""
+    candidates: np.ndarray
+    """``(k, m)``."""
+    values: Maximal | np.ndarray
+    """An embedding's, or the ``(N, S, A)`` exact ones of a finite MDP."""
+
+    def __call__(self, state: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        """``(k,)`` risks of ``(k, m)`` actions at one state ``(1, d)`` where the question is open."""
+        if isinstance(self.values, Maximal):
+            return 1 - self.values.action_values(state, step, actions)[0]
+        return 1 - self.values[step, int(state[0, 0]), actions[:, 0].astype(np.intp)]
+
+    def __deepcopy__(self, memo: Any) -> Risks:
+        return self
+
+
+_solved: weakref.WeakValueDictionary[tuple[Any, ...], Risks] = weakref.WeakValueDictionary()
+"""Those that some shield still holds. A function that makes a shielded env is called once for each copy."""
+
+
+def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, actions: Layout) -> Risks:
+    """The risks for an env with these layouts. It takes seconds, unless a live shield has asked the same."""
+    _check_fit(model, states, actions)
+    try:
+        question: bytes | int = cloudpickle.dumps(spec.replace())  # equal for specs that are written alike
+    except Exception:  # a user's function holds a lock or a handle
+        question = id(spec)
+    key = id(model), question, candidates.dtype, candidates.tobytes()
+    if (risks := _solved.get(key)) is None:
+        if isinstance(model, Model):
+            states, values = model.log.layout, model.maximize(spec, actions=candidates)
+        else:
+            from safegym.tabular import action_values
+
+            states, values = replace(states, names=FiniteSystem.state_names), action_values(model, spec)
+        risks = _solved[key] = Risks(model, spec, states, candidates, values)
+    return risks
+
+
+def _check_fit(model: Any, states: Layout, actions: Layout) -> None:
+    if isinstance(model, MDP):
+        known = f"{model.n_states} states and {model.n_actions} actions"
+        own = [(part.counts, part.first) for part in (*states.fields, *actions.fields)]
+        fits = own == [((model.n_states,), (0,)), ((model.n_actions,), (0,))]
+    elif isinstance(model, Model):
+        logged = model.log.action_layout
+        known = f"the states {model.log.layout} and the actions {logged}"
+        fits = model.log.layout.size == states.size and logged is not None and logged.size == actions.size
+    else:
+        raise ArgumentError(f"The model is a {type(model).__name__}. Give safegym.fit(log), or a tabular.MDP.")
+    if not fits:
+        raise ArgumentError(
+            f"The model has {known}, and the environment has {states} and {actions}. Give a model of this environment."
+        )
+
+
+@dataclass(frozen=True)
+class ActionRange:
+    """The least and greatest ``(m,)`` actions of a space, and which columns take whole numbers."""
+
+    low: np.ndarray
+    high: np.ndarray
+    whole: np.ndarray
+
+    @classmethod
+    def of(cls, layout: Layout) -> ActionRange:
+        space = Exploring(None, 1.0, layout)
+        return cls(space.low, space.high - space.whole, space.whole)
+
+    def holds(self, actions: np.ndarray) -> bool:
+        inside = (self.low <= actions) & (actions <= self.high)
+        return bool(inside.all() and (actions[:, self.whole] % 1 == 0).all())
+
+    def grid(self) -> np.ndarray:
+        """``(k, m)`` candidates: every discrete action, and as fine a grid of continuous ones as is quick to value."""
+        if not (np.isfinite(self.low) & np.isfinite(self.high)).all():
+            raise ArgumentError("The actions are unbounded, so the shield needs candidates. Give actions=, as (k, m).")
+        choices = np.prod((self.high - self.low + 1)[self.whole])
+        if choices > MAX_DISCRETE:
+            raise ArgumentError(f"There are over {MAX_DISCRETE:,} discrete actions. Give fewer as actions=, as (k, m).")
+        free = np.flatnonzero(~self.whole)
+        levels = max((n for n in range(3, MAX_LEVELS + 1, 2) if n ** len(free) * choices <= MAX_GRID), default=0)
+        if levels:
+            places = np.array(list(itertools.product(np.linspace(0, 1, levels), repeat=len(free))))
+        else:  # the centre, and each end of each axis
+            places = 0.5 + 0.5 * np.vstack([np.zeros(len(free)), np.eye(len(free)), -np.eye(len(free))])
+        ranges = map(np.arange, self.low[self.whole], self.high[self.whole] + 1)
+        pairs = list(itertools.product(itertools.product(*ranges), places))
+        rows = np.empty((len(pairs), len(self.low)))
+        rows[:, self.whole] = [categories for categories, _ in pairs]
+        rows[:, free] = [(1 - place) * self.low[free] + place * self.high[free] for _, place in pairs]
+        return rows

@@ -1,0 +1,144 @@
+"""A wrapper that spends one budget of risk over the whole episode.
+
+Let r(x, a) be the risk of taking a and then following the maximal policy, and R(x) the least of these. With a
+budget b >= R(x), an action fits if r(x, a) <= b, and the next budget is b' = R(x') + (b - r(x, a)). Its mean is b, and
+at the end of an episode R is 1 for a failure and 0 for a success. So the probability of failure is at most the first b.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+
+from safegym.certification.risks import ActionRange, Risks, solve
+from safegym.errors import ArgumentError, EnvError
+from safegym.frames import Frame, InfoRows
+from safegym.rollouts import open_env
+from safegym.specs import Outcome, ReachAvoid
+
+ROUNDING = 1e-12
+
+
+class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+    """Keeps the probability that the episode meets ``spec`` at ``min_safety`` or above, where the start allows it.
+
+    The agent's action goes through while the budget allows. Otherwise the shield applies the nearest candidate that
+    fits. From a start that cannot reach ``min_safety``, only the safest actions fit. The promise is exact for an
+    exact model; with an embedding it is an estimate, so certify the shielded agent.
+
+    Each step's ``info`` has ``intervened``, ``interventions`` (so far in the episode), ``applied_action`` and
+    ``risk_budget``. That of a reset has ``best_safety``: the most that the start allows.
+
+    Args:
+        env: A plain Gymnasium environment, whose observation is the state.
+        model: A fitted embedding, or a ``tabular.MDP``.
+        spec: What success means. A safegym environment supplies its own.
+        min_safety: The least probability of success.
+        actions: ``(k, m)`` candidates; by default every discrete action, or a grid over bounded continuous ones.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any],
+        model: Any,
+        spec: ReachAvoid | None = None,
+        min_safety: float = 0.95,
+        *,
+        actions: Any = None,
+    ) -> None:
+        if not isinstance(env, gymnasium.Env):
+            raise EnvError(f"The shield wraps one Gymnasium env, not {env!r:.60}. Wrap each env that gym.make gives.")
+        if not isinstance(min_safety, int | float | np.floating) or not 0 <= min_safety <= 1:
+            raise ArgumentError(f"min_safety is {min_safety!r}. Give a probability from 0 to 1, such as 0.95.")
+        gymnasium.Wrapper.__init__(self, env)
+        self.min_safety = float(min_safety)
+        source = open_env(lambda: env)  # as a function, it is not copied
+        self._states, self._actions = source.batch.layout, source.batch.action_layout
+        if spec is None and source.system is not None:
+            spec = source.system.default_spec()
+        self._range = ActionRange.of(self._actions)
+        self.risks = model if isinstance(model, Risks) else self._solve(model, spec, actions)
+        RecordConstructorArgs.__init__(self, model=self.risks, min_safety=min_safety)
+        spread = np.ptp(self.risks.candidates.astype(float), axis=0)
+        self._units = np.where(spread > 0, spread, 1)
+        self._state: np.ndarray | None = None
+        """``(1, d)``, or ``None`` while there is nothing to protect."""
+        self._step = self._interventions = 0
+        self._slack = 0.0
+
+    def _solve(self, model: Any, spec: ReachAvoid | None, actions: Any) -> Risks:
+        if not isinstance(spec, ReachAvoid):
+            raise ArgumentError(f"The spec is {spec!r:.80}. Give safegym.ReachAvoid(safe=..., horizon=...).")
+        given = self._range.grid() if actions is None else self._actions.from_user(actions, "candidate actions")
+        candidates = given.astype(self._actions.dtype)
+        if not len(given) or not self._range.holds(np.where(self._range.whole, given, candidates)):
+            raise ArgumentError(f"The candidate actions must lie in {self.action_space}. Give one or more that do.")
+        return solve(model, spec, candidates, self._states, self._actions)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._interventions = 0
+        return observation, {**info, "best_safety": self._begin(self._states.stack([observation]))}
+
+    def _begin(self, state: np.ndarray) -> float:
+        """Ask the question from this state, and return the most safety that it allows."""
+        outcome = self.risks.spec.judge(Frame(state, self.risks.layout))[0]
+        self._state, self._step = state if outcome == Outcome.OPEN else None, 0
+        if self._state is None:
+            return float(outcome == Outcome.SUCCESS)
+        best = float(1 - self.risks(state, 0, self.risks.candidates).min())
+        self._slack = max(best - self.min_safety, 0.0)
+        return best
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        intervened, budget = False, 1.0
+        if self._state is not None:
+            action, intervened, budget = self._choose(self._state, action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        state, spec = self._states.stack([observation]), self.risks.spec
+        self._interventions += intervened
+        if self._state is not None:
+            self._step += 1
+            results = np.array([reward], float).reshape(1), np.array([terminated], bool), None, InfoRows([info])
+            outcome = spec.judge(Frame(state, self.risks.layout, self._step, *results))[0]
+            self._state = state if outcome == Outcome.OPEN else None
+        if self._state is None and spec.target is None and not (terminated or truncated or spec.time_varying):
+            self._begin(state)  # staying safe still matters past the horizon, or after a failure
+        report = {"intervened": intervened, "interventions": self._interventions, "risk_budget": budget}
+        return observation, reward, terminated, truncated, {**info, **report, "applied_action": action}
+
+    def _choose(self, state: np.ndarray, action: Any) -> tuple[Any, bool, float]:
+        """The action to apply, whether it replaces the agent's, and the budget that it had to fit."""
+        given = self._row(action)
+        # A continuous action is clipped to its bounds, so that what is valued is what is applied.
+        wanted = given.clip(self._range.low, self._range.high)
+        options = np.vstack([self.risks.candidates, np.nan_to_num(wanted)])
+        risks = self.risks(state, self._step, options)
+        budget = float(risks[:-1].min() + self._slack)
+        fits = risks <= budget + ROUNDING
+        if np.isnan(wanted).any():
+            choice = int(risks[:-1].argmin())
+        elif fits[-1]:
+            choice = -1
+        else:
+            gaps = (options - wanted) / self._units
+            distances = (np.where(self._actions.discrete, gaps != 0, gaps) ** 2).sum(axis=1)
+            choice = int(np.lexsort((risks, distances, ~fits))[0])
+        self._slack = max(budget - float(risks[choice]), 0.0)
+        if choice >= 0 or (wanted != given).any():
+            action = self._actions.unstack(options[[choice]].astype(self._actions.dtype))[0]
+        return action, choice >= 0, min(budget, 1.0)
+
+    def _row(self, action: Any) -> np.ndarray:
+        with suppress(KeyError, IndexError, TypeError, ValueError):
+            row = self._actions.stack([action]).astype(float)
+            if self._range.holds(np.where(self._actions.discrete, row, self._range.low)):
+                return row
+        raise ArgumentError(f"The action {action!r:.80} is not in {self.action_space}. Give one that is.")
+
+    def __str__(self) -> str:
+        return f"<Shield(min_safety={self.min_safety}){self.env}>"
