@@ -1,0 +1,62 @@
+"""A tabular policy from a CSV file, or from the JSON of a result."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+
+from safegym.errors import DataError
+from safegym.mdp.csv_file import COLUMNS, labels, plain, probabilities
+from safegym.mdp.model import MDP
+from safegym.storage.archive import Format
+from safegym.storage.files import PathLike, existing
+from safegym.storage.table import read_table
+
+RESULT = Format("safegym tabular result", 1)
+
+
+def read_policy_file(path: PathLike, mdp: MDP) -> np.ndarray:
+    """A table of probabilities. A CSV file has the columns state, action and, optionally, probability.
+
+    It may leave out the states that have no choice to make.
+    """
+    if str(path).lower().endswith(".json"):
+        return _from_json(path, mdp)
+    table = read_table(path, "policy", expected=[*COLUMNS["state"], *COLUMNS["action"], *COLUMNS["probability"]])
+    columns = {key: table.require(*COLUMNS[key]) for key in ("state", "action")}
+    row = np.zeros(len(table), int)
+    for key, names in (("state", list(map(mdp.states.name, range(mdp.n_states)))), ("action", mdp.action_names)):
+        index = {name: place for place, name in enumerate(names)}
+        if not any(name.isdecimal() for name in names):
+            index |= {str(place): place for place in range(len(names))}
+        found = np.array([index.get(text, index.get(plain(text), -1)) for text in labels(table, columns[key])])
+        if (found < 0).any():
+            problem = f"is not in the model. Use one of: {', '.join(names[:12])}."
+            raise table.error(int(found.argmin()), columns[key], problem)
+        row = row * len(names) + found
+    state, weights = row // mdp.n_actions, np.ones(len(table))
+    if (column := table.find(*COLUMNS["probability"])) is not None:
+        weights = probabilities(table, {"state": columns["state"], "probability": column}, state)[0]
+    elif (twice := np.flatnonzero(np.bincount(state)[state] > 1)).size:
+        raise table.error(twice[-1], columns["state"], "is listed twice. Remove one, or add a probability column.")
+    policy = np.bincount(row, weights, mdp.cost.size).reshape(mdp.cost.shape)
+    absent = ~policy.any(axis=1)
+    if (missing := np.flatnonzero(absent & ~mdp.ends & ~mdp.unsafe & (mdp.available.sum(axis=1) > 1))).size:
+        raise DataError(f"{path} has no action for state {mdp.states.listing(missing)}. Add a row for each.")
+    policy[absent, mdp.available[absent].argmax(axis=1)] = 1
+    return policy
+
+
+def _from_json(path: PathLike, mdp: MDP) -> np.ndarray:
+    try:
+        data = json.loads(existing(path, "policy").read_bytes())
+        RESULT.check(data, path)
+        policy, names = np.array(data["policy"], float), (data["states"], data["actions"])
+    except DataError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DataError(f"Cannot read a policy from {path}: {error!r}. Give the --json of an mdp command.") from None
+    if names != (list(map(mdp.states.name, range(mdp.n_states))), list(mdp.action_names)):
+        raise DataError(f"The policy in {path} is for other states or actions. Give one for this model.")
+    return policy

@@ -1,0 +1,86 @@
+"""Sets of states and start distributions, as users give them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import DataError
+
+SUM_TOLERANCE = 1e-6
+"""A distribution may miss 1 by this much, as float32 does. It is then divided by its sum."""
+
+
+@dataclass(frozen=True, eq=False)
+class States:
+    """The states 0 to ``count`` - 1. A whole number is always an index, and text is a name."""
+
+    count: int
+    names: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.names is not None and not len(self.names) == len(set(self.names)) == self.count:
+            raise DataError(f"There are {self.count} states. Give that many names, all different.")
+
+    def name(self, state: int) -> str:
+        return str(state) if self.names is None else self.names[state]
+
+    def listing(self, states: Any, most: int = 8) -> str:
+        return ", ".join(self.name(state) for state in states[:most]) + ", ..." * (len(states) > most)
+
+    def indices(self, states: Any, what: str) -> np.ndarray:
+        """From one state, several, or a mask of booleans."""
+        form = f"Give indices from 0 to {self.count - 1}, names, or {self.count} booleans."
+        try:
+            array = np.asarray(list(states) if isinstance(states, set | frozenset) else states)
+        except ValueError:
+            raise DataError(f"{what} is not a flat list of states. {form}") from None
+        if array.dtype == bool and array.size == self.count:
+            return np.flatnonzero(array)
+        if array.dtype.kind == "U":
+            return np.array([self._index(text, what) for text in array.ravel().tolist()], int)
+        if array.dtype.kind not in "iuf" or array.ndim > 1:
+            raise DataError(f"{what} is {states!r:.60}, which is not a set of states. {form}")
+        array = array.ravel()
+        if (wrong := ~((array >= 0) & (array < self.count) & (array == np.floor(array)))).any():
+            raise DataError(f"{what} holds {array[wrong][0]}, which is not a state. {form}")
+        if len(array) == self.count > 2 and array.max() <= 1:
+            raise DataError(f"{what} looks like a mask of 0s and 1s, which would be read as states 0 and 1. {form}")
+        return array.astype(int)
+
+    def mask(self, states: Any, what: str) -> np.ndarray:
+        mask = np.zeros(self.count, bool)
+        mask[self.indices(() if states is None else states, what)] = True
+        return mask
+
+    def distribution(self, initial: Any) -> np.ndarray:
+        """From a probability for each state, or from states that are equally likely."""
+        array = np.asarray(initial)
+        if array.shape == (self.count,) and (array.dtype.kind == "f" or (array.dtype.kind in "iu" and array.max() < 2)):
+            if not (array >= 0).all() or not abs(array.sum() - 1) <= SUM_TOLERANCE:
+                raise DataError(
+                    f"initial sums to {array.sum():.9g} and its least entry is {array.min():.3g}. "
+                    "Give probabilities that sum to 1, or a state."
+                )
+            return array / array.sum(dtype=float)
+        if array.dtype.kind == "f" and array.ndim:
+            raise DataError(f"initial has shape {array.shape}. Give {self.count} probabilities, or a state.")
+        counts = np.bincount(self.indices(initial, "initial"), minlength=self.count)
+        if not counts.any():
+            raise DataError("initial holds no state. Give a state, or a probability for each.")
+        return counts / counts.sum()
+
+    @cached_property
+    def _by_name(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.names or ())}
+
+    def _index(self, text: str, what: str) -> int:
+        if self.names is None and text.isdecimal() and int(text) < self.count:
+            return int(text)
+        if text not in self._by_name:
+            raise DataError(f"{what} names {text!r}, which is not a state. Use: {self.listing(range(self.count))}.")
+        return self._by_name[text]

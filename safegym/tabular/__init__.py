@@ -1,0 +1,59 @@
+"""Finite MDPs: exact safety, constrained policies and learned bounds (Wisniewski and Bujorianu, 2024).
+
+A *risk*, or the *safety function*, is the probability of failure: an unsafe event before a goal.
+"""
+
+from safegym.mdp import MDP
+from safegym.tabular.barriers import Barrier, best_barrier, check_barrier
+from safegym.tabular.constrained import frontier, solve_constrained
+from safegym.tabular.control import reach_avoid, safest_policy
+from safegym.tabular.errors import InfeasibleError, UnboundedError
+from safegym.tabular.exact import action_values, exact_success
+from safegym.tabular.green import GreenKernel, green_kernel, iterate_safety, one_step_risk, resolvent
+from safegym.tabular.learning.learner import learn
+from safegym.tabular.learning.model import LearnedMDP
+from safegym.tabular.learning.proxy import ProxyCheck, ProxySet, repelling_policy, verify_proxy
+from safegym.tabular.learning.returns import SafetyBounds
+from safegym.tabular.learning.td import td0_bounds
+from safegym.tabular.results import Constrained, Evaluation, Frontier, Reach, Result, Safest
+from safegym.tabular.safety import PSafety, evaluate, expected_cost, p_safety, safety_bounds, safety_function
+
+__all__ = [
+    "MDP",
+    "Barrier",
+    "Constrained",
+    "Evaluation",
+    "Frontier",
+    "GreenKernel",
+    "InfeasibleError",
+    "LearnedMDP",
+    "PSafety",
+    "ProxyCheck",
+    "ProxySet",
+    "Reach",
+    "Result",
+    "Safest",
+    "SafetyBounds",
+    "UnboundedError",
+    "action_values",
+    "best_barrier",
+    "check_barrier",
+    "evaluate",
+    "exact_success",
+    "expected_cost",
+    "frontier",
+    "green_kernel",
+    "iterate_safety",
+    "learn",
+    "one_step_risk",
+    "p_safety",
+    "reach_avoid",
+    "repelling_policy",
+    "resolvent",
+    "safest_policy",
+    "safety_bounds",
+    "safety_function",
+    "solve_constrained",
+    "td0_bounds",
+    "verify_proxy",
+]

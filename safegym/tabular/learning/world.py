@@ -1,0 +1,156 @@
+"""What a learner is told of an environment or a log: how states are numbered, and what is unsafe or a goal."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+from scipy import sparse
+
+from safegym.errors import ArgumentError, EnvError, LimitError, PolicyError
+from safegym.frames import Frame, Layout
+from safegym.mdp import MDP, States
+from safegym.policies import Memory, Policy
+from safegym.policies.policy import draw, one_hot
+from safegym.policies.tables import TablePolicy
+from safegym.rollouts import Source
+from safegym.specs import Set
+from safegym.specs.sets import Doubt, as_set
+
+MAX_PAIRS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The values of a discrete space as 0 to ``size`` - 1. Several columns count in C order, as in Blackjack."""
+
+    counts: tuple[int, ...]
+    first: tuple[int, ...]
+
+    @classmethod
+    def of(cls, layout: Layout, what: str) -> Numbering:
+        if not layout.discrete.all():
+            raise EnvError(f"The {what} are {layout}, not discrete. Use safegym.certify or safegym.fit for those.")
+        counts = tuple(count for part in layout.fields for count in part.counts or ())
+        return cls(counts, tuple(first for part in layout.fields for first in part.first or ()))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.counts)
+
+    def index(self, values: np.ndarray) -> np.ndarray:
+        """``(n,)`` from ``(n, d)``."""
+        shifted = values - np.array(self.first)
+        if not (valid := (shifted >= 0) & (shifted < np.array(self.counts)) & (shifted == np.floor(shifted))).all():
+            raise EnvError(f"The value {values[~valid.all(axis=1)][0].tolist()} is outside its space. Mend the space.")
+        return np.ravel_multi_index(tuple(shifted.astype(np.intp).T), self.counts)
+
+    def values(self, indices: np.ndarray) -> np.ndarray:
+        return np.column_stack(np.unravel_index(indices, self.counts)) + np.array(self.first)
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    layout: Layout
+    states: Numbering
+    actions: Numbering
+    frame: MDP
+    """Names, labels and costs. Its probabilities mean nothing."""
+    table: MDP | None
+    """The env's own table, with these labels, where it publishes one."""
+    unsafe_steps: Set | None
+    goal_steps: Set | None
+    """Tests on a step's results, where the states alone do not tell."""
+
+    @classmethod
+    def of(
+        cls, layout: Layout, states: Numbering, actions: Numbering, table: MDP | None, unsafe: Any, goal: Any
+    ) -> World:
+        """``unsafe`` and ``goal`` are states, or conditions as in a spec. ``None`` takes the table's."""
+        if states.size * actions.size > MAX_PAIRS:
+            raise LimitError(f"There are over {MAX_PAIRS:,} pairs of state and action. Use safegym.certify.")
+        if table is None and unsafe is None:
+            raise ArgumentError(
+                'Nothing says what is unsafe. Give unsafe= and goal=, as states or as conditions such as "reward < 0".'
+            )
+        names = States(states.size) if table is None else table.states
+        everywhere = Frame(states.values(np.arange(states.size)), layout)
+        unsafe_mask, unsafe_steps = _label(unsafe, "unsafe", names, everywhere, table and table.unsafe)
+        goal_mask, goal_steps = _label(goal, "goal", names, everywhere, table and table.goal)
+        labels: dict[str, Any] = {"unsafe": unsafe_mask, "goal": goal_mask}
+        if table is not None and table.unsafe_transitions is not None:
+            if unsafe_steps is None:
+                by_reward = table.unsafe_reward is not None
+                unsafe_steps = as_set(f"reward <= {table.unsafe_reward}" if by_reward else 'info["cost"] > 0')
+            else:
+                labels["unsafe_transitions"] = None
+        if table is None:
+            idle = sparse.kron(sparse.eye_array(states.size), np.ones((actions.size, 1)), format="csr")
+            return cls(layout, states, actions, MDP(idle, **labels), None, unsafe_steps, goal_steps)
+        table = table if unsafe is None and goal is None else table.replace(**labels)
+        return cls(layout, states, actions, table, table, unsafe_steps, goal_steps)
+
+    @classmethod
+    def of_env(cls, source: Source, unsafe: Any, goal: Any) -> World:
+        batch = source.batch
+        states, actions = Numbering.of(batch.layout, "observations"), Numbering.of(batch.action_layout, "actions")
+        return cls.of(batch.layout, states, actions, _published(source, states, actions), unsafe, goal)
+
+    def events(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """``(n,)`` each: the states of a frame, and whether arriving there is unsafe, and is a goal."""
+        states = self.states.index(frame.states)
+        unsafe, goal = self.frame.unsafe[states], self.frame.goal[states]
+        for found, test in ((unsafe, self.unsafe_steps), (goal, self.goal_steps)):
+            if test is not None:
+                found |= test.holds(frame, Doubt(skipped=False))
+        return states, unsafe, goal
+
+
+class Numbered(Policy):
+    """A table over numbered states and actions, for any discrete spaces."""
+
+    def __init__(self, world: World, table: Any) -> None:
+        checked = TablePolicy(table)
+        self.states, self.choices, self.stochastic = world.states, world.actions, checked.stochastic
+        table, shape = checked.table, (world.states.size, world.actions.size)
+        if table.shape != shape[: table.ndim] or table.max() >= max(shape[1], 1.5 * (table.ndim - 1)):
+            raise PolicyError(f"The table has shape {table.shape}. Give {shape[0]} actions, or probabilities {shape}.")
+        self.table = table if table.ndim == 2 else one_hot(table, shape[1])
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        return self.choices.values(draw(self.table[self.states.index(frame.states)], rng))
+
+
+def _label(given: Any, what: str, names: States, everywhere: Frame, own: Any) -> tuple[np.ndarray, Set | None]:
+    if given is None:
+        return names.mask(own, what), None
+    if isinstance(given, str) and (given.isdecimal() or given in (names.names or ())):
+        given = [given]
+    if not (isinstance(given, str | Set) or callable(given)):
+        return names.mask(given, what), None
+    test = as_set(given)
+    return test.holds(everywhere, Doubt(skipped=False)), test
+
+
+def _published(source: Source, states: Numbering, actions: Numbering) -> MDP | None:
+    """The table under any wrappers that leave the observations alone. It serves for labels, never for a bound."""
+    if source.env is None:
+        return getattr(source.system, "mdp", None)
+    layer, rescaled = source.env, False
+    while isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, gymnasium.ObservationWrapper):
+            return None
+        layer, rescaled = layer.env, rescaled or isinstance(layer, gymnasium.RewardWrapper)
+    if getattr(layer, "fickle_passenger", False):
+        layer = copy.copy(layer)
+        layer.fickle_passenger = False
+    try:
+        table = MDP.from_env(layer)
+    except EnvError:
+        return None
+    fits = (table.n_states, table.n_actions) == (states.size, actions.size)
+    return table if fits and not (rescaled and table.unsafe_reward is not None) else None

@@ -1,0 +1,113 @@
+"""Fast solutions of (I - Q) x = b, with no promise beyond a small residual."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from safegym.tabular.numerics.choices import Choices
+
+DIRECT = 400
+"""Up to this many states a sparse LU is quick whatever its fill, and needs no compiler."""
+WIDEST = 6_000
+"""A chain whose moves span more states than this, in any order that we try, would fill its factors."""
+
+
+class Stalled(Exception):
+    """Floating point cannot solve this system."""
+
+
+class Approximate:
+    """Tries Krylov iteration, then sparse LU, and stays with the first that shrinks the residual."""
+
+    def __init__(self, chain: Choices) -> None:
+        self.chain = chain
+        self.order = np.arange(chain.size)
+        """An order of the states in which values settle quickly."""
+        self._left = [partial(_krylov, chain, relaxation, 200) for relaxation in _relaxations(chain)]
+        self._left.append(partial(_last_resort, chain))
+        self._step: Callable[..., np.ndarray] | None = None
+
+    def solve(
+        self,
+        b: np.ndarray,
+        start: np.ndarray | None = None,
+        *,
+        relative: float = 1e-13,
+        absolute: float = 0.0,
+        transposed: bool = False,
+    ) -> np.ndarray:
+        """An x whose largest residual is at most ``absolute``, or ``relative`` times the largest entry of x."""
+        x = np.zeros(len(b)) if start is None else start
+        residual = b if start is None else self.residual(b, x, transposed)
+        size = np.abs(residual).max(initial=0)
+        while size > (goal := max(absolute, relative * np.abs(x).max(initial=0))):
+            if self._step is None:
+                if not self._left:
+                    raise Stalled
+                self._step, self.order = self._left.pop(0)()
+            with np.errstate(all="ignore"):
+                reduction = min(0.3 * max(goal / size, relative), 0.02)
+                trial = x + size * self._step(residual / size, reduction, transposed)
+                left = self.residual(b, trial, transposed)
+            shrunk = np.abs(left).max()
+            if not shrunk <= max(goal, 0.5 * size):
+                self._step = None
+            if shrunk < size:
+                x, residual, size = trial, left, shrunk
+        return x
+
+    def residual(self, b: np.ndarray, x: np.ndarray, transposed: bool) -> np.ndarray:
+        chain = self.chain
+        return b + chain.matrix.T @ x - chain.outflow * x if transposed else chain.advantage(b, [x])[0]
+
+
+def factorize(chain: Choices, diagonal: np.ndarray) -> Any:
+    """SuperLU's factors of diag - Q. It is diagonally dominant, so it needs an order and no pivoting."""
+    from scipy.sparse.linalg import splu
+
+    matrix = (sparse.diags_array(diagonal) - chain.matrix).tocsc()
+    return splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
+
+
+def would_fill(chain: Choices) -> bool:
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    if _span(chain, np.arange(chain.size)) <= WIDEST:
+        return False
+    return _span(chain, np.argsort(reverse_cuthill_mckee(chain.matrix))) > WIDEST
+
+
+def _span(chain: Choices, place: np.ndarray) -> float:
+    """How far apart a typical move's ends lie in an order."""
+    sample = np.arange(0, len(chain.indices), len(chain.indices) // 101 + 1, dtype=np.int32)
+    rows = chain.indptr.searchsorted(sample, "right") - 1
+    spans = np.sort(np.abs(place[rows] - place[chain.indices[sample]]))
+    return float(spans[len(spans) // 2]) if len(spans) else 0.0
+
+
+def _relaxations(chain: Choices) -> Iterator[float]:
+    """Keeping row sums is several times faster on a lattice, and several times slower on a random graph."""
+    if chain.size > DIRECT:
+        yield from (0.998, 0.0) if _span(chain, np.arange(chain.size)) < chain.size / 12 else (0.0, 0.998)
+
+
+def _krylov(chain: Choices, relaxation: float, limit: int) -> tuple[Callable[..., np.ndarray], np.ndarray]:
+    from safegym.tabular.numerics.krylov import Krylov
+
+    krylov = Krylov(chain, relaxation, limit)
+    return krylov.solve, krylov.order
+
+
+def _last_resort(chain: Choices) -> tuple[Callable[..., np.ndarray], np.ndarray]:
+    if chain.size > WIDEST and would_fill(chain):
+        return _krylov(chain, 0.5, 5_000)
+    try:
+        factors = factorize(chain, chain.outflow)
+    except RuntimeError:  # exactly singular
+        raise Stalled from None
+    return lambda b, _, transposed: factors.solve(b, "T" if transposed else "N"), np.arange(chain.size)

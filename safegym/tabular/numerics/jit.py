@@ -1,0 +1,33 @@
+"""Loops that run as plain Python while a job is small, and through Numba once it is not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+PATIENCE = 60_000
+"""Array entries that a loop reads as plain Python before loading the compiled version pays."""
+
+
+class Kernel:
+    """Both versions do the same arithmetic in the same order, so results do not depend on which one ran."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.plain = function
+        self._compiled: Callable[..., Any] | None = None
+        self._work = 0
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            self._work += max(getattr(argument, "size", 0) for argument in arguments)
+            if self._work < PATIENCE:
+                return self.plain(*arguments)
+        return self.compiled(*arguments)
+
+    @property
+    def compiled(self) -> Callable[..., Any]:
+        if self._compiled is None:
+            import numba
+
+            self._compiled = numba.njit(cache=True, error_model="numpy")(self.plain)
+        return self._compiled

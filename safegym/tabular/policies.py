@@ -1,0 +1,150 @@
+"""From any agent to a table of action probabilities, and from our tables to agents."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from scipy import sparse
+
+from safegym.errors import PolicyError
+from safegym.frames import Frame, Layout
+from safegym.mdp import MDP
+from safegym.policies import Memory, Policy, as_policy
+from safegym.policies.policy import draw, one_hot
+from safegym.policies.tables import TablePolicy
+from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.tabular.arguments import Model
+
+
+def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
+    """``(S, A)`` probabilities, from a table, ``"uniform"``, a result, an SB3 agent or its path, or a function.
+
+    ``None`` serves where no state has a choice. ``step`` is for a policy that varies in time.
+    """
+    uniform = mdp.available / mdp.available.sum(axis=1, keepdims=True)
+    if policy is None and np.count_nonzero(mdp.available[~mdp.ends]) > np.count_nonzero(~mdp.ends):
+        raise PolicyError('The model has several actions. Give a policy: a table, an agent, or "uniform".')
+    if policy is None or (isinstance(policy, str) and policy == "uniform"):
+        return uniform
+    if isinstance(policy, np.ndarray) and policy.shape == uniform.shape and not policy[mdp.ends].any(axis=1).all():
+        policy = np.where(mdp.ends[:, None], uniform, policy)  # no action is taken there, so the row may be empty
+    agent = as_agent(policy)
+    states, actions = (Layout.of(spaces.Discrete(size)) for size in uniform.shape)
+    agent.check(states, actions)
+    if isinstance(agent, Switching):
+        table = agent.tables[0]
+    elif agent.remembers or agent.needs_masks or (agent.time_varying and step is None):
+        raise PolicyError(
+            "The policy depends on the step, on the past or on action masks, so no table describes it. Give a "
+            "horizon if it varies in time; otherwise use safegym.certify."
+        )
+    else:
+        table = _tabulate(agent, Frame(np.arange(mdp.n_states)[:, None], states, step or 0), actions)
+    if not mdp.available.all():
+        table = np.where(mdp.ends[:, None], uniform, table)
+        for state, action in np.argwhere((table > 0) & ~mdp.available)[:1]:
+            raise PolicyError(
+                f"The policy takes the action {mdp.action_names[action]} in state {mdp.states.name(state)}, which "
+                'lacks it. Give it probability 0 there; "uniform" does.'
+            )
+    return table
+
+
+def as_agent(policy: Any) -> Policy:
+    """As ``as_policy``, and an ``(N, S, A)`` array is a table for each step."""
+    return Scheduled(policy) if isinstance(policy, np.ndarray) and policy.ndim == 3 else as_policy(policy)
+
+
+def _tabulate(agent: Policy, frame: Frame, actions: Layout) -> np.ndarray:
+    if (table := agent.probabilities(frame)) is not None:
+        return table
+    calls = []
+    for seed in range(min(32, 2 + 1_000 // len(frame))):
+        with seeded_globals(stream(seed, "tabulate")):
+            calls.append(agent.actions(frame, actions, np.random.default_rng(seed), {}))
+    if any((call != calls[0]).any() for call in calls):
+        raise PolicyError(
+            "The policy acts at random, with chances that it does not tell. Give them as an (S, A) table."
+        )
+    return one_hot(calls[0], (actions.fields[0].counts or (0,))[0])
+
+
+def _digest(kind: str, *arrays: np.ndarray) -> dict[str, Any]:
+    text = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
+    return {"kind": kind, "sha256": hashlib.sha256(text).hexdigest()}
+
+
+class Scheduled(Policy):
+    """A table for each step, ``(N, S, A)``. Past the last step, it keeps the last table."""
+
+    time_varying = True
+
+    def __init__(self, tables: np.ndarray) -> None:
+        if not len(tables):
+            raise PolicyError("The policy has a table for no step. Give at least one.")
+        self.tables, self.stochastic = tables, bool((np.count_nonzero(tables, axis=2) > 1).any())
+        self.layout = TablePolicy(tables[0]).layout
+
+    def probabilities(self, frame: Frame) -> np.ndarray:
+        return TablePolicy(self.tables[min(frame.step, len(self.tables) - 1)]).probabilities(frame)
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        return draw(self.probabilities(frame), rng)
+
+    def check(self, states: Layout, actions: Layout | None) -> None:
+        TablePolicy(self.tables[0]).check(states, actions)
+
+    def describe(self) -> dict[str, Any]:
+        return _digest("table for each step", self.tables) | {"deterministic": not self.stochastic}
+
+
+class Switching(Policy):
+    """Follows ``policy`` until the first unsafe event of ``mdp``, and ``recovery`` from then on."""
+
+    remembers = True
+
+    def __init__(self, mdp: MDP, policy: np.ndarray, recovery: np.ndarray) -> None:
+        self.tables = np.stack([policy, recovery])
+        self.stochastic = bool((np.count_nonzero(self.tables, axis=2) > 1).any())
+        self.layout = TablePolicy(policy).layout
+        self.unsafe, self._unsafe_reward = mdp.unsafe, mdp.unsafe_reward
+        self._moves = None if mdp.unsafe_transitions is None else (mdp.unsafe_transitions, mdp.safe_transitions)
+
+    def triggers(self, rows: np.ndarray | None, frame: Frame) -> np.ndarray:
+        """``(n,)`` booleans: whether the arrival at ``frame``, by these rows of P, is an unsafe event."""
+        states = frame.states[:, 0].astype(np.intp)
+        if rows is None or self._moves is None:
+            return self.unsafe[states]
+        fell, walked = (_entries(part, rows, states) > 0 for part in self._moves)
+        if (fell & walked).any():  # as at the start of CliffWalking, which is reached both ways
+            fell &= ~walked | self._signal(frame)
+        return self.unsafe[states] | fell
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        states = frame.states[:, 0].astype(np.intp)
+        memory["recovering"] = self.triggers(memory.get("row"), frame) | memory.get("recovering", False)
+        actions = draw(self.tables[memory["recovering"].astype(np.intp), states], rng)
+        memory["row"] = states * self.tables.shape[2] + actions
+        return actions
+
+    def check(self, states: Layout, actions: Layout | None) -> None:
+        TablePolicy(self.tables[0]).check(states, actions)
+
+    def describe(self) -> dict[str, Any]:
+        return _digest("table with recovery", self.tables, self.unsafe) | {"deterministic": not self.stochastic}
+
+    def _signal(self, frame: Frame) -> np.ndarray:
+        if self._unsafe_reward is not None and frame.reward is not None:
+            return frame.reward <= self._unsafe_reward
+        if frame.info is not None and ("cost",) in frame.info.paths():
+            return frame.info.column(("cost",), 0) > 0
+        raise PolicyError(
+            'This step may or may not have been unsafe. Give the MDP unsafe_reward=, or put "cost" in the info.'
+        )
+
+
+def _entries(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return np.asarray(matrix[rows, columns]).ravel()

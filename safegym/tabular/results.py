@@ -1,0 +1,195 @@
+"""What the calls return. Each result prints all three probabilities: goal, unsafe and never ending."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from safegym.mdp import MDP
+from safegym.mdp.policy_file import RESULT
+from safegym.policies import Policy
+from safegym.policies.tables import TablePolicy
+from safegym.tabular import chains, display
+from safegym.tabular.arguments import Model
+from safegym.tabular.chains import Odds
+from safegym.tabular.learning.robust import Event, worst_case
+from safegym.tabular.phases import Measures
+from safegym.tabular.policies import Scheduled, Switching
+
+
+def odds_of(mdp: Model, table: np.ndarray) -> Odds:
+    if isinstance(mdp, MDP):
+        return chains.odds(mdp, table)
+    miss, unsafe, spared = (worst_case(mdp, table, event) for event in (Event.NO_GOAL, Event.UNSAFE, Event.NOT_UNSAFE))
+    return Odds(
+        1 - miss, unsafe, np.minimum(np.maximum(miss + spared - 1, 0), worst_case(mdp, table, Event.NEITHER)), 0.0
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A policy of a model. ``safegym.certify`` and ``safegym.collect`` take it as an agent."""
+
+    mdp: Model
+    policy: np.ndarray
+    """``(S, A)`` probabilities."""
+    initial: np.ndarray | None
+
+    @cached_property
+    def odds(self) -> Odds:
+        """``goal``, ``unsafe`` and ``never``, each ``(S,)``."""
+        return odds_of(self.mdp, self.policy)
+
+    @property
+    def actions(self) -> np.ndarray:
+        """The likeliest action of each state."""
+        return self.policy.argmax(axis=-1)
+
+    @property
+    def title(self) -> str:
+        return "The given policy"
+
+    def as_policy(self) -> Policy:
+        return Scheduled(self.policy) if self.policy.ndim == 3 else TablePolicy(self.policy)
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data. ``start`` holds the three probabilities from the start distribution."""
+        mdp, odds = self.mdp, dict(zip(("goal", "unsafe", "never"), self.odds[:3], strict=True))
+        exact = isinstance(mdp, MDP)
+        return {
+            **RESULT.stamp(),
+            "title": self.title,
+            "kind": "exact" if exact else "certificate",
+            **({"error": self._error} if isinstance(mdp, MDP) else {"confidence": mdp.confidence, "steps": mdp.steps}),
+            "start": None if self.initial is None else {k: float(self.initial @ v) for k, v in odds.items()},
+            "states": [mdp.states.name(state) for state in range(mdp.n_states)],
+            "actions": list(mdp.action_names),
+            "policy": self.policy.tolist(),
+            **{key: values.tolist() for key, values in odds.items()},
+            "notes": list(mdp.notes),
+        }
+
+    @property
+    def _error(self) -> float:
+        return float(max(self.odds.error, getattr(self, "error", 0.0)))
+
+    def _details(self) -> list[str]:
+        """The lines under the probabilities."""
+        return [display.policy_text(self.mdp, self.policy[0] if self.policy.ndim == 3 else self.policy, self.odds)]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.title}, in {self.mdp!r}", display.claim(self.mdp, self._error)]
+        lines += [] if self.initial is None else [display.from_start(self.mdp, self.initial, self.odds)]
+        return "\n".join([*lines, *self._details(), *self.mdp.notes])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Result):
+    @property
+    def risk(self) -> np.ndarray:
+        return self.odds.unsafe
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Safest(Result):
+    risk: np.ndarray
+    """``(S,)``: the probability of failure."""
+    error: float
+
+    @property
+    def title(self) -> str:
+        return "The safest policy"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reach(Result):
+    """With a horizon, a policy that varies in time is ``(horizon, S, A)``."""
+
+    probability: np.ndarray
+    """``(S,)``: the probability of success."""
+    error: float
+    horizon: int | None
+    best: bool
+    known_odds: Odds | None = None
+
+    @cached_property
+    def odds(self) -> Odds:
+        return self.known_odds or odds_of(self.mdp, self.policy)
+
+    @property
+    def title(self) -> str:
+        within = "" if self.horizon is None else f" within {self.horizon} steps"
+        first = " (its first step is shown)" * (self.policy.ndim == 3)
+        return f"{'The likeliest way to a goal' if self.best else 'The given policy'}{within}{first}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"horizon": self.horizon}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constrained(Result):
+    """For a learned model, ``risk`` is an upper bound, and ``cost`` and ``measures`` are estimates."""
+
+    recovery: np.ndarray
+    """``(S, A)``: the policy to follow after the first unsafe event."""
+    cost: float
+    risk: float
+    max_risk: float
+    error: float
+    measures: Measures = field(repr=False)
+
+    @property
+    def title(self) -> str:
+        return f"The cheapest policy with a risk of at most {self.max_risk:g}"
+
+    @property
+    def recovers(self) -> bool:
+        """Whether ``recovery`` differs from ``policy``."""
+        return not np.array_equal(self.policy, self.recovery)
+
+    def as_policy(self) -> Policy:
+        if self.recovers and isinstance(self.mdp, MDP):
+            return Switching(self.mdp, self.policy, self.recovery)
+        return super().as_policy()
+
+    def to_dict(self) -> dict[str, Any]:
+        cost = self.cost if np.isfinite(self.cost) else None
+        own = {"cost": cost, "risk": self.risk, "max_risk": self.max_risk, "recovery": self.recovery.tolist()}
+        return super().to_dict() | own | {"measures": {k: v.tolist() for k, v in self.measures._asdict().items()}}
+
+    def _details(self) -> list[str]:
+        lines = [
+            f"{'Expected' if isinstance(self.mdp, MDP) else 'Estimated'} cost: {self.cost:.8g}",
+            *super()._details(),
+        ]
+        if self.recovers and self.measures.after.any():
+            lines += ["After the first unsafe event:", display.policy_text(self.mdp, self.recovery, None)]
+        return lines
+
+
+@dataclass(frozen=True, eq=False)
+class Frontier:
+    """Corners of the least cost against the risk, from the safest to the cheapest. Mixes lie on the lines between."""
+
+    risk: np.ndarray
+    cost: np.ndarray
+    complete: bool
+    """Whether these are all the corners."""
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draws on Matplotlib axes, by default those of a new figure, and returns them."""
+        axes = axes or display.new_axes()
+        axes.plot(self.risk, self.cost, marker="o")
+        axes.set(xlabel="risk: probability of unsafe before goal", ylabel="least expected cost")
+        return axes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**RESULT.stamp(), "risk": self.risk.tolist(), "cost": self.cost.tolist(), "complete": self.complete}
+
+    def __repr__(self) -> str:
+        rows = [[f"{risk:.6g}", f"{cost:.6g}"] for risk, cost in zip(self.risk, self.cost, strict=True)]
+        title = f"The least cost for each risk ({'all' if self.complete else 'some'} corners)"
+        return f"{title}\n{display.aligned([['risk', 'cost'], *rows])}"
