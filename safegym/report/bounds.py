@@ -34,7 +34,7 @@ def plot_bounds(cert: Certificate, ax: Axes | None = None) -> Axes:
     margin = max(0.6 * (max(marks) - min(marks)), 1e-9)
     ax.set_xlim(max(min(marks) - margin, 0), min(max(marks) + margin, 1))
     ax.set(ylim=(-1, 1), yticks=[], xlabel="probability of success")
-    ax.xaxis.set_major_locator(MaxNLocator(5))
+    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     ax.ticklabel_format(axis="x", useOffset=False)
     ax.spines["left"].set_visible(False)
     legend(ax)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import PurePath
 
 from safegym.certification.certificate import Certificate
 from safegym.certification.wording import at_least, at_most, headline, percent, starts_text
@@ -34,12 +35,15 @@ def certificate_page(cert: Certificate, command: Sequence[str] | None) -> Page:
     opening += [Text(note, "warning") for note in cert.notes]
     parts = [
         _where(cert, scene),
-        Section("Safety against the horizon", [sections.horizon_plot(scene)] * bool(cert.episodes)),
+        *[sections.horizon_section(scene)] * bool(cert.episodes),
         *sections.failure_sections(scene),
         _calibration(cert),
         Section("Repeat this run", _repeat(cert, command)),
     ]
-    subject, sentence = f"{cert.run.agent_name} on {cert.run.env['name']}", sentence[0].upper() + sentence[1:]
+    subject, sentence = (
+        f"{PurePath(cert.run.agent_name).name} on {cert.run.env['name']}",
+        sentence[0].upper() + sentence[1:],
+    )
     return Page(cert.verdict or "bounds", subject, sentence, figures, _claim(cert), opening, parts, cert.run.versions)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pkgutil
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from safegym.certification.certificate import Certificate
@@ -12,6 +13,7 @@ from safegym.envs.catalog import entries
 from safegym.envs.system import make_system
 from safegym.errors import SafeGymError
 from safegym.policies.functions import FunctionPolicy
+from safegym.policies.sb3.zoo import read_run
 
 LONGEST_WORD = 20_000
 
@@ -39,7 +41,8 @@ def file_holds(cert: Certificate) -> bool:
     """Whether its JSON alone is enough for ``safegym verify``."""
     run, arguments = cert.run, cert.live.arguments if cert.live else {}
     functions = '{"function":' in json.dumps(run.spec) or "sampler" in (run.starts or {}) or arguments.get("set_state")
-    return bool(run.agent.get("path") and run.env.get("id") and not functions and cert.stopped != "interrupted")
+    saved = run.agent.get("path") and not _loose_statistics(run.agent)
+    return bool(saved and run.env.get("id") and not functions and cert.stopped != "interrupted")
 
 
 def _agent(cert: Certificate) -> list[str]:
@@ -52,8 +55,14 @@ def _agent(cert: Certificate) -> list[str]:
     words = ["./" * path.startswith("-") + path] + ["--stochastic"] * (cert.run.deterministic is False)
     if (statistics := options.get("vecnormalize")) is not None:
         words += ["--vecnormalize", str(statistics)] if statistics else ["--no-vecnormalize"]
+    if _loose_statistics(agent):
+        raise NoCommand("the agent's statistics were not a file")
     words += ["--frame-stack", str(options.get("frame_stack"))] * bool(options.get("frame_stack"))
     return words + ["--trust"] * bool(options.get("trust"))
+
+
+def _loose_statistics(agent: dict[str, Any]) -> bool:
+    return bool(agent.get("normalized") and not agent.get("options", {}).get("vecnormalize"))
 
 
 def _import_name(function: Any, what: str) -> str:
@@ -69,9 +78,21 @@ def _env(cert: Certificate) -> list[str]:
     if not isinstance(env.get("id"), str):
         raise NoCommand("the environment was not an id with plain arguments")
     words = ["--env", env["id"]] + ["--env-kwargs", json.dumps(env.get("kwargs"))] * bool(env.get("kwargs"))
-    for name, keywords in env.get("wrappers", []):
+    for name, keywords in env.get("wrappers", [])[_own_wrappers(cert) :]:
         words += ["--wrapper", f"{name} {json.dumps(keywords)}" if keywords else name]
     return words
+
+
+def _own_wrappers(cert: Certificate) -> int:
+    """How many of the wrappers an rl-zoo3 run adds by itself. Naming them again would apply them twice."""
+    if cert.live:
+        own = getattr(cert.live.arguments["agent"], "env_setup", None)
+        return len(own.wrappers) if own else 0
+    try:
+        run = read_run(Path(cert.run.agent["path"]), trust=False) if cert.run.env.get("wrappers") else None
+    except SafeGymError as error:
+        raise NoCommand("the agent's folder, which may add wrappers, cannot be read") from error
+    return len(run.env.wrappers) if run else 0
 
 
 def _spec(cert: Certificate) -> list[str]:

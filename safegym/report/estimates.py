@@ -13,7 +13,7 @@ from safegym.embedding.survey import Survey
 from safegym.frames import state_text
 from safegym.report import sections
 from safegym.report.page import Block, Page, Section, Table, Text
-from safegym.report.scene import Scene, scene_of
+from safegym.report.scene import CONTRADICTED, Scene, scene_of
 
 MOST_STATES = 50
 _CAVEAT = "This is an estimate, with no guarantee. For a bound, run certify on fresh episodes."
@@ -57,7 +57,11 @@ def _page(
     sentence = f"{'On average over' if answers.shape[1] > 1 else 'From'} {over}, "
     sentence += f"{who} succeeds with an estimated probability of {value:.3f}."
     opening: list[Block] = [Text(_CAVEAT, "warning")]
-    curve = [sections.horizon_plot(scene)]
+    curve = [sections.horizon_section(scene)]
+    if scene.warning == CONTRADICTED:
+        opening.insert(
+            0, Text("The log's own episodes contradict this estimate. The state may lack a column.", "warning")
+        )
     if unknown > 0.5:
         sentence, figures = (
             f"The log cannot answer: {unknown:.0%} of the probability leaves what it covers.",
@@ -76,7 +80,7 @@ def _page(
     ]
     parts = [
         Section("Where the risk lies", [sections.map_choice(scene)], table + sections.map_key(scene)),
-        Section("Safety against the horizon", curve),
+        *curve,
         *sections.failure_sections(scene, " in the log"),
         Section("Repeat this run", sections.command_blocks(command)),
     ]

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 
 from safegym.errors import ArgumentError
-from safegym.report.scene import Column, Scene, scene_of
+from safegym.report.scene import Column, scene_of
 from safegym.report.slices import Slice
 from safegym.report.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, legend, literal, own_or_new, whole_ticks
 from safegym.specs import Outcome
@@ -21,8 +20,7 @@ from safegym.specs import Outcome
 LEVELS = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1)
 SHADES = ListedColormap(["#d6604d", "#ea8f6e", "#f7bd9a", "#fbe6cd", "#dcebf3", "#b4d5e8", "#88badb", "#5f9dcd"])
 STARTS, RARE_FAILURES = 250, 20
-_INK, _BLANK = "#1b1f24", "#d5d8dc"
-_HALO = [patheffects.withStroke(linewidth=3, foreground="white", alpha=0.7)]
+_BLANK = "#c9cdd3"
 
 
 def plot_map(
@@ -48,7 +46,7 @@ def plot_map(
     if scene.spec is None or not len(scene.seen):
         raise ArgumentError("This certificate holds no starts and no embedding to map. Run certify, and plot that.")
     point = scene.centre if through is None else scene.layout.from_user(through)[0]
-    cut, ax = Slice(scene, scene.columns(columns), point), own_or_new(ax)
+    cut, ax = Slice.of(scene, scene.columns(columns), point), own_or_new(ax)
     keys = _plane(ax, cut, seconds) if len(cut.columns) == 2 else _line(ax, cut, seconds)
     frame(ax, cut)
     legend(ax, keys, 3)
@@ -69,10 +67,10 @@ def frame(ax: Axes, cut: Slice) -> None:
             whole_ticks(axis)
 
 
-def outline_sets(ax: Axes, cut: Slice, ink: str) -> list[Any]:
+def outline_sets(ax: Axes, cut: Slice) -> list[Any]:
     """Draws the edges of the sets that the plane crosses, and gives their keys."""
     return [
-        *_outline(ax, cut, cut.inside("safe"), "safe set", ink, "-"),
+        *_outline(ax, cut, cut.inside("safe"), "safe set", "#6b7480", "-"),
         *_outline(ax, cut, cut.inside("target") & cut.inside("safe"), "target", PURPLE, "-"),
     ]
 
@@ -128,7 +126,11 @@ def _plane(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
     keys, safe = [], cut.inside("safe")
     placing: dict[str, Any] = {"origin": "lower", "extent": [*cut.limits[0], *cut.limits[1]], "aspect": "auto"}
     placing["interpolation"] = "nearest"
-    ax.imshow(safe.T, cmap=ListedColormap(["#f3dcd8", "#f6f7f9"]), vmin=0, vmax=1, **placing)
+    if not safe.all():
+        hatching: dict[str, Any] = {"hatch": "////", "fill": False, "edgecolor": (GREY, 0.6), "linewidth": 0}
+        ax.add_patch(Rectangle((0, 0), 1, 1, transform=ax.transAxes, zorder=-1, **hatching))
+        keys.append(Patch(label="unsafe", **hatching))
+    ax.imshow(np.ma.array(safe, mask=~safe).T, cmap=ListedColormap(["#f6f7f9"]), **placing)
     if (grids := _estimate(ax, cut, seconds, interval=False)) is not None:
         value, unknown = grids
         shown = np.ma.array(value, mask=~safe).T
@@ -140,12 +142,10 @@ def _plane(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
             veil = np.select([unknown > 0.5, unknown > 0.1], [1, 0.6]).T
             ax.imshow(veil, cmap=ListedColormap([_BLANK]), alpha=veil, **placing)
             keys.append(Patch(color=_BLANK, label="too few data"))
-    if not safe.all():
-        keys.append(Patch(color="#f3dcd8", label="unsafe"))
-    keys += outline_sets(ax, cut, _INK)
-    keys += _outline(ax, cut, _envelope(cut, seconds / 2), "envelope", "#04734f", "--")
-    for rows, style in _starts(cut.scene):
-        ax.plot(*rows[:, cut.columns].T, **style)
+    keys += outline_sets(ax, cut)
+    keys += _outline(ax, cut, _envelope(cut, seconds / 2), "envelope", "#008a57", "--")
+    for rows, style in _starts(cut):
+        ax.plot(*rows.T, **style)
     return keys
 
 
@@ -176,19 +176,24 @@ def _line(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
             )
     if (region := _envelope(cut, seconds / 2)).any():
         ax.stairs(np.where(region, 1.08, 1.06), edges, baseline=1.06, fill=True, color=GREEN, label="envelope")
-    for rows, style in _starts(cut.scene):
+    for rows, style in _starts(cut):
         style |= {"marker": "|", "markersize": 6, "markeredgewidth": 1, "markeredgecolor": style["color"]}
-        ax.plot(rows[:, cut.columns[0]], np.full(len(rows), 1.03 if "succeeded" in style["label"] else -0.04), **style)
+        ax.plot(rows[:, 0], np.full(len(rows), 1.03 if "succeeded" in style["label"] else -0.04), **style)
     ax.set(ylim=(-0.08, 1.08), ylabel="estimated probability of success")
     return []
 
 
-def _starts(scene: Scene) -> list[tuple[np.ndarray, dict[str, Any]]]:
+def _starts(cut: Slice) -> list[tuple[np.ndarray, dict[str, Any]]]:
     """The first starts, by outcome. Rare failures among the later ones are added."""
+    scene, points = cut.scene, cut.scene.starts[:, cut.columns]
     dot = {"linestyle": "", "marker": "o", "markersize": 3.2, "markeredgewidth": 0.5, "zorder": 4}
     dot |= {"markeredgecolor": "white", "color": "#1f5c9e"}
+    if len(points) and (points == points[0]).all():
+        return [(points[:1], dot | {"marker": "*", "markersize": 13, "label": "start"})]
+    # Starts in one cell would hide each other.
+    points = points + scene.whole[list(cut.columns)] * np.random.default_rng(0).uniform(-0.3, 0.3, points.shape)
     if not scene.observed:
-        return [(scene.starts[:STARTS], dot | {"label": "start"})]
+        return [(points[:STARTS], dot | {"label": "start"})]
     first, failed = np.arange(len(scene.starts)) < STARTS, scene.results == Outcome.FAILURE
     cross = dot | {"marker": "X", "markersize": 5.5, "color": "#b3261e", "zorder": 5}
     groups = [
@@ -196,7 +201,7 @@ def _starts(scene: Scene) -> list[tuple[np.ndarray, dict[str, Any]]]:
         (failed & (first | (np.cumsum(failed) <= RARE_FAILURES)), cross | {"label": "start, failed"}),
         (first & (scene.results == Outcome.UNDECIDED), dot | {"marker": "s", "color": ORANGE, "label": "undecided"}),
     ]
-    return [(scene.starts[rows], style) for rows, style in groups if rows.any()]
+    return [(points[rows], style) for rows, style in groups if rows.any()]
 
 
 def _stamp(ax: Axes, text: str, colour: str, height: float = 0.92) -> None:

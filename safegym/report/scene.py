@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.estimate import TOLERANCE
 from safegym.certification.logs import certify_log
 from safegym.certification.tally import LOGGED_STEPS
 from safegym.embedding import Safety
@@ -24,6 +27,8 @@ from safegym.specs import Outcome, ReachAvoid
 from safegym.transitions import Transitions
 
 Column = int | str
+LONGEST_CURVE = 1000
+CONTRADICTED, TOO_FEW = "The episodes contradict this map", "Too few data for this map"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +48,7 @@ class Scene:
     safety: Safety | None = None
     endings: tuple[Ending, ...] = ()
     failures: tuple[Failure, ...] = ()
-    """Earliest first."""
+    """The worst first."""
     warning: str = ""
     """Why the map must not be trusted."""
     envelope: Callable[[np.ndarray], np.ndarray] | None = None
@@ -82,6 +87,14 @@ class Scene:
     def ranking(self) -> list[int]:
         """The columns, most informative first."""
         return rank_columns(self)
+
+    @cached_property
+    def curve(self) -> np.ndarray | None:
+        """``(N + 1,)`` estimates for each horizon. They take a simulation of every step, so long ones are left out."""
+        work = self.question["horizon"] * max(self.layout.size / 32, 1)
+        if self.safety is None or work > LONGEST_CURVE or self.warning == TOO_FEW:
+            return None
+        return self.safety.by_horizon(thinned(self.starts, 2048))
 
     def columns(self, chosen: Column | Sequence[Column] | None) -> tuple[int, ...]:
         """One or two indices, from names or indices; by default, the most informative."""
@@ -128,14 +141,14 @@ def envelope_of(cert: Certificate) -> Any:
 
 
 def _of_certificate(cert: Certificate) -> Scene:
-    failures, live, estimate = _earliest(cert), cert.live, cert.estimate
+    failures, live, estimate = _worst_first(cert), cert.live, cert.estimate
     if live is None or (evidence := live.evidence) is None:
         layout = Layout.plain(failures[0].start.size if failures else 1)
         none = np.empty((0, layout.size))
         return Scene(cert.run.spec, layout, none, np.empty(0), True, none, None, None, cert.endings, failures)
     warning = ""
     if estimate is not None and not (estimate.answers and estimate.agrees):
-        warning = "The episodes contradict this map" if estimate.answers else "Too few data for this map"
+        warning = CONTRADICTED if estimate.answers else TOO_FEW
     finite, envelope = np.isfinite(evidence.starts).all(axis=1), envelope_of(cert)
     return Scene(
         cert.run.spec,
@@ -154,15 +167,10 @@ def _of_certificate(cert: Certificate) -> Scene:
 
 
 def _of_survey(survey: Survey) -> Scene:
-    safety, log = survey.safety, survey.log
-    endings: tuple[Ending, ...] = ()
-    failures: tuple[Failure, ...] = ()
-    if survey.closed_loop and not survey.chosen and log.episode is not None:
-        with suppress(SafeGymError):  # such as a log with gaps
-            # Only the counts are used. The bounds would need episodes that are known to be independent.
-            first = np.unique(log.episode[:LOGGED_STEPS])
-            counted = certify_log(log.take(np.isin(log.episode, first)), safety.spec, independent=True)
-            endings, failures = counted.endings, _earliest(counted)
+    safety, log, counted = survey.safety, survey.log, _count_episodes(survey)
+    warning = TOO_FEW if survey.unknown.mean() > 0.5 and not survey.chosen else ""
+    if counted is not None and max(counted.lower - survey.high.mean(), survey.low.mean() - counted.upper) > TOLERANCE:
+        warning = CONTRADICTED
     finite = np.isfinite(survey.states).all(axis=1)
     return Scene(
         safety.spec.encode(),
@@ -173,14 +181,32 @@ def _of_survey(survey: Survey) -> Scene:
         _visited(log),
         safety.spec,
         safety,
-        endings,
-        failures,
-        "Too few data for this map" if survey.unknown.mean() > 0.5 and not survey.chosen else "",
+        () if counted is None else counted.endings,
+        () if counted is None else _worst_first(counted),
+        warning,
     )
 
 
-def _earliest(cert: Certificate) -> tuple[Failure, ...]:
-    return tuple(sorted(cert.counterexamples, key=lambda failure: (failure.step == 0, failure.step)))
+def _count_episodes(survey: Survey) -> Certificate | None:
+    """How a sample of the log's episodes ended, if they answer the survey's question.
+
+    They may not be independent, so the bounds serve only to doubt the estimate, and are never shown.
+    """
+    log, spec = survey.log, survey.safety.spec
+    if not survey.closed_loop or survey.chosen or log.episode is None or min(spec.horizon, len(log)) > LOGGED_STEPS:
+        return None
+    numbers = np.unique(log.episode)
+    sample = np.isin(log.episode, thinned(numbers, max(len(numbers) * LOGGED_STEPS // len(log), 100)))
+    with suppress(SafeGymError):  # such as a log with gaps
+        return certify_log(log.take(sample), spec, independent=True, confidence=0.998)
+    return None
+
+
+def _worst_first(cert: Certificate) -> tuple[Failure, ...]:
+    """The soonest of each cause, then the second soonest of each, and so on."""
+    turns: defaultdict[str, Iterator[int]] = defaultdict(count)
+    soonest = sorted(cert.counterexamples, key=lambda failure: (failure.step == 0, failure.step))
+    return tuple(sorted(soonest, key=lambda failure: next(turns[failure.reason])))
 
 
 def _visited(log: Transitions) -> np.ndarray:
@@ -196,6 +222,6 @@ def path(failure: Failure) -> np.ndarray:
     return np.array([failure.start, failure.end]) if failure.states is None else failure.states
 
 
-def thinned(rows: np.ndarray, count: int) -> np.ndarray:
-    """At most ``count`` evenly spaced rows, with the first and the last."""
-    return rows if len(rows) <= count else rows[np.linspace(0, len(rows) - 1, count).astype(int)]
+def thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    """Evenly spaced rows, with the first and the last."""
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

@@ -28,22 +28,40 @@ class Slice:
     scene: Scene
     columns: tuple[int, ...]
     through: np.ndarray
+    limits: list[tuple[float, float]]
 
-    @cached_property
-    def limits(self) -> list[tuple[float, float]]:
-        return [_limits(self.scene.seen[:, column], self.scene.whole[column]) for column in self.columns]
+    @classmethod
+    def of(cls, scene: Scene, columns: tuple[int, ...], through: np.ndarray) -> Slice:
+        """It spans the states seen, without the far reaches of the unsafe set, and with a target that lies near."""
+        seen = [_limits(scene.seen[:, column], scene.whole[column]) for column in columns]
+        if scene.spec is None or scene.whole[list(columns)].any() or scene.layout.size > 100:
+            return cls(scene, columns, through, seen)
+        around = cls(scene, columns, through, [(2 * low - high, 2 * high - low) for low, high in seen])
+        ends = np.vstack([scene.starts, *(failure.end for failure in scene.failures)])
+        safe, target, limits = around.inside("safe"), around.inside("target"), []
+        for axis, (low, high) in enumerate(seen):
+            places = np.meshgrid(*around.ticks, indexing="ij")[axis]
+            if safe.any():
+                kept = np.append(places[safe], ends[:, columns[axis]].clip(low, high))
+                first, last = np.nanmin(kept), np.nanmax(kept)
+                low, high = max(low, first - 0.1 * (last - first)), min(high, last + 0.1 * (last - first))
+            goal, margin = places[target], 0.04 * (high - low)
+            if len(goal) and goal.min() > places.min() and goal.max() < places.max():
+                low, high = min(low, goal.min() - margin), max(high, goal.max() + margin)
+            limits.append((low, high) if low < high else seen[axis])
+        return cls(scene, columns, through, limits)
 
     @cached_property
     def ticks(self) -> list[np.ndarray]:
-        """The coordinates of the fine grid."""
+        """The centres of the fine grid's cells."""
         side = FINE if len(self.columns) == 2 else 4 * FINE
-        return self._ticks(int(np.clip((2**22 / self.scene.layout.size) ** (1 / len(self.columns)), 15, side)))
+        return self._ticks(int(np.clip((2**24 / self.scene.layout.size) ** (1 / len(self.columns)), 15, side)))
 
     def _ticks(self, side: int) -> list[np.ndarray]:
         return [
             np.linspace(low + 0.5, high - 0.5, min(side, round(high - low))).round()
             if self.scene.whole[column]
-            else np.linspace(low, high, side)
+            else np.linspace(low, high, 2 * side + 1)[1::2]
             for column, (low, high) in zip(self.columns, self.limits, strict=True)
         ]
 

@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 
 from safegym.certification.certificate import Ending
 from safegym.errors import ArgumentError
-from safegym.report.scene import Scene, scene_of, thinned
+from safegym.report.scene import LONGEST_CURVE, Scene, scene_of, thinned
 from safegym.report.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, legend, literal, own_or_new, whole_ticks
 
 POINTS, BARS = 500, 40
-LONGEST_CURVE = 1000
-"""The embedding's curve takes a simulation of every step."""
+FEW = 30
+"""Up to this horizon, each step has a marker."""
 _COLOURS = (RED, ORANGE, PURPLE, BLUE, GREY)
 
 
@@ -55,7 +55,7 @@ def plot_failures(result: Any, ax: Axes | None = None) -> Axes:
         ax.bar(middles[height > 0], height[height > 0], 0.85 * width, bottom[height > 0], color=colour, label=label)
         bottom = bottom + height
     ax.set(xlabel="step", ylabel="episodes" if width == 1 else f"episodes in {width:,} steps")
-    ax.set(xlim=(-0.6 - width / 10, middles[-1] + 0.6 * width), ylim=(0, 1.05 * bottom.max()))
+    ax.set(xlim=(-0.6 - width / 10, max(middles[-1] + 0.6 * width, 4.6)), ylim=(0, 1.05 * bottom.max()))
     whole_ticks(ax.xaxis)
     whole_ticks(ax.yaxis)
     legend(ax, columns=1)
@@ -65,13 +65,13 @@ def plot_failures(result: Any, ax: Axes | None = None) -> Axes:
 def plot_horizon(result: Any, ax: Axes | None = None, *, states: Any = None) -> Axes:
     """Draw the probability of success, had the horizon been shorter: as the episodes show it, and as estimated."""
     scene = scene_of(result, states)
-    horizon, curves, estimate = scene.question["horizon"], _observed(scene), _estimated(scene)
+    horizon, curves, estimate = scene.question["horizon"], _observed(scene), scene.curve
     if not curves and estimate is None:
         raise ArgumentError(
             f"There is no curve against the horizon. Without episodes, it takes a spec with no tube, a horizon of at "
             f"most {LONGEST_CURVE:,}, and data that cover the starts."
         )
-    ax, marker = own_or_new(ax), "o" if horizon <= 30 else ""
+    ax, marker = own_or_new(ax), "o" if horizon <= FEW else ""
     for label, colour, steps, shares in curves:
         ax.plot(
             steps,
@@ -90,6 +90,9 @@ def plot_horizon(result: Any, ax: Axes | None = None, *, states: Any = None) -> 
     ax.ticklabel_format(axis="y", useOffset=False)
     ax.grid(axis="y", color=GREY, alpha=0.25)
     whole_ticks(ax.xaxis)
+    if horizon > LONGEST_CURVE and any(0 < 50 * np.median(cause.steps) < horizon for cause in causes(scene.endings)):
+        ax.set_xscale("symlog", linthresh=1)  # or all that happens would lie on the left edge
+        ax.set_xlim(0, horizon)
     legend(ax)
     return ax
 
@@ -100,7 +103,8 @@ def _observed(scene: Scene) -> list[tuple[str, str, np.ndarray, np.ndarray]]:
     if not total:
         return []
     horizon = question["horizon"]
-    grid = np.unique(np.linspace(0, horizon, POINTS).round().astype(int))
+    changes = [min(ending.step + later, horizon) for ending in scene.endings for later in (0, 1)]
+    grid = thinned(np.unique([*range(min(horizon, FEW)), *changes, horizon]), POINTS)
 
     def by_step(events: list[tuple[int, int]]) -> np.ndarray:
         steps, counts = np.array(sorted([(0, 0), *events])).T
@@ -116,10 +120,3 @@ def _observed(scene: Scene) -> list[tuple[str, str, np.ndarray, np.ndarray]]:
         return [safe] * bool(early) + [("episodes that succeeded", BLUE, grid, 1 - by_step(unsafe + early))]
     shown = slice(None) if question["hitting"] == "first" else slice(-1, None)
     return [safe, ("episodes that succeeded", BLUE, grid[shown], won[shown])]
-
-
-def _estimated(scene: Scene) -> np.ndarray | None:
-    work = scene.question["horizon"] * max(scene.layout.size / 32, 1)
-    if scene.safety is None or work > LONGEST_CURVE or scene.warning.startswith("Too few"):
-        return None
-    return scene.safety.by_horizon(thinned(scene.starts, 2048))

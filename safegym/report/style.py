@@ -35,5 +35,6 @@ def legend(ax: Axes, extra: Sequence[Any] = (), columns: int = 2) -> None:
 
 
 def whole_ticks(axis: Any) -> None:
-    axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    most = 7 if max(map(abs, axis.get_view_interval())) < 10_000 else 4
+    axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axis.set_major_formatter("{x:,.0f}")
