@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safegym.certification.estimate import Evidence
-from safegym.certification.nested import last_passed, p_values, risk_left
+from safegym.certification.nested import entry_cuts, last_passed, p_values, risk_left
 from safegym.certification.plan import Plan
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from safegym.certification.certificate import Certificate
     from safegym.embedding import Safety
 
-PARTS = 5
+PARTS = 8
 """One part in this many of the episodes proposes the regions."""
 SPLITS = (25, 100, 400, 1600)
 """How many episodes may propose in a run that stopped by itself. Its length picks one, so they share the risk."""
@@ -127,7 +127,8 @@ def _largest(evidence: Evidence, threshold: float, confidence: float, risk: floa
         return None
     distinct, back = np.unique(evidence.starts, axis=0, return_inverse=True)
     scores = safety(distinct)[back.ravel()]
-    entries, weights = _entries(scores[:split], won[:split], threshold)
+    testing = 3 * split if anytime else len(won) - split  # where a run stopped must not shape the tests
+    entries, weights = entry_cuts(scores[:split], won[:split], testing, threshold, confidence)
 
     # Every cut is tested in turn. Between two of these, the counts and so the result stay the same.
     cuts = np.unique(np.append(scores[split:], entries))[::-1]
@@ -139,12 +140,6 @@ def _largest(evidence: Evidence, threshold: float, confidence: float, risk: floa
     cut = cuts[last : last + 2].mean()  # clear of every score, so that rounding moves no start across it
     figures = float((scores >= cut).mean()), int(trials[last]), int(successes[last])
     return Envelope(threshold, confidence, *figures, partial(_above, safety, cut))
-
-
-def _entries(scores: np.ndarray, won: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """The cuts at which the sequence of tests begins, and their parts of the risk."""
-    shares = np.array([0.05, 0.1, 0.2, 0.4])
-    return np.quantile(scores, 1 - shares), np.full(len(shares), 1 / len(shares))
 
 
 def _at_least(scores: np.ndarray, cuts: np.ndarray) -> np.ndarray:

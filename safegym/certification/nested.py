@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import bdtrc
+from scipy.special import bdtrc, expit, logit, ndtri
 
 from safegym.certification.plan import Plan, Stop
 from safegym.stats.betting import log_wealth
 from safegym.stats.binomial import clopper_pearson_lower
+
+TRUST = 300
+"""The calibrated scores count as this many episodes, when the chance of passing a test is foreseen."""
 
 
 def risk_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
@@ -32,6 +35,35 @@ def risk_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
     spent = max(plan.risk - bdtrc(needed - 1, trials, plan.threshold), 0) / 10
     upper = replace(plan, confidence=1 - spent).bounds(successes, 0, trials, stop)[1]
     return float(plan.risk - spent - bdtrc(needed - 1, trials, min(upper, plan.threshold)))
+
+
+def entry_cuts(
+    scores: np.ndarray, won: np.ndarray, testing: int, threshold: float, confidence: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cuts at which the sequence of tests begins, and their parts of the risk, from the proposing episodes alone.
+
+    A small region has too few of the ``testing`` episodes to pass, and a large one too little success. The sequence
+    begins at the one that is likeliest to pass, and keeps a tenth of the risk for a smaller one in case it does not.
+    """
+    order = np.argsort(-scores)
+    scores, won, counts = scores[order], won[order], 1 + np.arange(len(scores))
+    chances = _calibrated(scores, won, min(1e-3, (1 - threshold) / 20))
+    success = (np.cumsum(chances) / counts + np.cumsum(won - chances) / (counts + TRUST)).clip(1e-9, 1 - 1e-9)
+    trials = counts * testing / len(scores)
+    spare = (success - threshold) * trials - 0.5 - ndtri(confidence) * np.sqrt(trials * threshold * (1 - threshold))
+    margins = spare / np.sqrt(trials * success * (1 - success) * (1 + trials / (counts + TRUST)))
+    best = int(np.where(np.append(np.diff(scores) < 0, True), margins, -np.inf).argmax())  # no cut splits a tie
+    return scores[[best * 2 // 5, best]], np.array([0.1, 0.9])
+
+
+def _calibrated(scores: np.ndarray, won: np.ndarray, edge: float) -> np.ndarray:
+    """Logistic regression of the outcomes on the scores' logits, shrunk towards leaving the scores as they are."""
+    logits = logit(scores.clip(edge, 1 - edge))
+    features, shift = np.column_stack([np.ones(len(logits)), logits - logits.mean()]), np.zeros(2)
+    curvature = features.T @ features / 4 + np.eye(2)  # a bound on the Hessian, so that no step overshoots
+    for _ in range(50):
+        shift += np.linalg.solve(curvature, features.T @ (won - expit(logits + features @ shift)) - shift)
+    return expit(logits + features @ shift)
 
 
 def p_values(successes: np.ndarray, trials: np.ndarray, threshold: float, *, anytime: bool) -> np.ndarray:
