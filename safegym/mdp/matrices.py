@@ -42,7 +42,7 @@ def unsafe_part(moves: Any, P: sparse.csr_array) -> sparse.csr_array:
     """The part of P that is unsafe, from any form that ``MDP`` takes for ``unsafe_transitions``."""
     size = P.shape[1]
     actions = P.shape[0] // size
-    array = moves if sparse.issparse(moves) else np.asarray(list(moves) if isinstance(moves, set) else moves)
+    array: Any = moves if sparse.issparse(moves) else np.asarray(list(moves) if isinstance(moves, set) else moves)
     if not array.size:
         return sparse.csr_array(P.shape)
     if array.dtype == bool and array.shape == (size, actions):

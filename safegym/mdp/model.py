@@ -112,7 +112,8 @@ class MDP:
         """A copy with some of the constructor's arguments changed."""
         names = "P", "unsafe", "goal", "cost", "initial", "unsafe_transitions", "unsafe_reward", "available"
         kept = {name: getattr(self, name) for name in (*names, "action_names", "grid", "notes")}
-        return MDP(**kept | {"state_names": self.states.names} | changes)
+        kept["state_names"] = self.states.names
+        return MDP(**kept | changes)
 
     @cached_property
     def safe_transitions(self) -> sparse.csr_array:

@@ -23,6 +23,8 @@ from safegym.tabular.results import Constrained, Frontier
 
 OVERSHOOT = 1e-11
 """A limit that the best policy misses by this little is met: the two differ by rounding."""
+RESOLUTION = 1e-9
+"""Of corners of the frontier that are this close in risk, the cheapest stands for all."""
 
 
 def solve_constrained(
@@ -139,7 +141,7 @@ def frontier(mdp: MDP, initial: Any = None, *, unsafe_cost: float = 0.0, points:
     program.add_corner(np.array([1.0, 0.0]), check=True)
     safest = program.add_corner(np.array([0.0, 1.0]), check=True)
     # A touch of cost picks the cheapest of the safest policies.
-    program.add_corner(np.array([OVERSHOOT / 2 / max(np.abs(safest.totals[0]), 1), 1.0]), check=False)
+    program.add_corner(np.array([RESOLUTION / 2 / max(np.abs(safest.totals[0]), 1), 1.0]), check=False)
     straight: set[tuple[int, int]] = set()
     while True:
         totals = program.totals
@@ -149,11 +151,11 @@ def frontier(mdp: MDP, initial: Any = None, *, unsafe_cost: float = 0.0, points:
             break
         pair = max(open_, key=lambda pair: np.abs(np.prod(totals[pair[0]] - totals[pair[1]])))
         straight.add(pair)
-        if totals[pair[1], 1] - totals[pair[0], 1] > OVERSHOOT:
+        if totals[pair[1], 1] - totals[pair[0], 1] > RESOLUTION:
             prices = np.array([1, price_between(totals[pair[0]], totals[pair[1]])])
             found = program.add_corner(prices, check=True)
             if len(program.corners) > len(totals) and found.totals @ prices >= (1 - GAIN) * (totals @ prices).min() > 0:
                 program.corners.pop()  # it lies on the segment
     cost, risk = (totals[hull] + (start @ mdp.unsafe) * np.array([unsafe_cost, 1])).T
-    distinct = np.append(np.diff(risk) > OVERSHOOT, True)
+    distinct = np.append(np.diff(risk) > RESOLUTION, True)
     return Frontier(risk[distinct], cost[distinct], complete=not open_)

@@ -36,7 +36,7 @@ class Counter:
         target, unsafe, goal = world.events(log.arrivals(np.arange(len(log))))
         keys = self._key(row, target, unsafe, goal, log.terminated)
         self._keys, inverse = np.unique(np.append(self._keys, keys), return_inverse=True)
-        self._times = np.bincount(inverse, np.append(self._times, np.ones(len(keys))))
+        self._times = np.bincount(inverse, np.append(self._times, np.ones(len(keys)))).astype(float)
         ended = (log.terminated | log.truncated)[:-1]
         if log.episode is not None or ended.any():
             firsts = np.append(True, ended) if log.episode is None else np.unique(log.episode, return_index=True)[1]
@@ -84,15 +84,15 @@ class Counter:
     def _with_unseen(self, seen: Counted) -> Counted:
         rows = np.arange(self.world.frame.cost.size)
         places = seen.row.searchsorted(rows, "right")
-        return Counted(*map(np.insert, seen, [places] * 6, (rows, UNSEEN, False, False, False, 0)))
+        extra: Any = rows, UNSEEN, False, False, False, 0
+        return Counted(*(np.insert(part, places, value) for part, value in zip(seen, extra, strict=True)))
 
     def _support(self, support: Any) -> MDP:
         world = self.world
         if support is True and world.table is None:
             raise ArgumentError("support=True needs an env that publishes its table. Give an MDP or an array.")
-        if support is True or isinstance(support, MDP):
-            possible: MDP = world.table if support is True else support
-        else:
+        possible = world.table if support is True else support
+        if not isinstance(possible, MDP):
             pattern = as_matrix(support, "support").astype(bool).astype(float)
             rows, size = pattern.shape
             empty = np.flatnonzero(np.diff(pattern.indptr) == 0)

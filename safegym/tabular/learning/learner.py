@@ -67,7 +67,12 @@ def learn(
     for number, word in enumerate(stream(seed, "learn").generate_state(rounds).tolist()):
         if size := left // (rounds - number) // (1 if number >= rounds // 3 else 3):
             policy = Numbered(world, _plan(model, length, curious=number < rounds // 3 or number % 3 == 0))
-            options = {"episode_length": length, "env_kwargs": env_kwargs, "progress": False, "n_jobs": 1}
+            options: dict[str, Any] = {
+                "episode_length": length,
+                "env_kwargs": env_kwargs,
+                "progress": False,
+                "n_jobs": 1,
+            }
             counter.add(collect(source, policy, size, seed=word, **options))
             left, model = left - size, counter.model(confidence)
     return model
@@ -124,7 +129,7 @@ def _from_log(log: Transitions, confidence: float, unsafe: Any, goal: Any, suppo
     counter.add(log)
     if told and also_told:
         return counter.model(confidence)
-    # Sizes read off the samples are themselves random. So share the risk among all powers of 2 that they could be under.
+    # Sizes read off the samples are themselves random. So share the risk among the powers of 2 that they may be under.
     state_bits, action_bits = states.size.bit_length(), actions.size.bit_length()
     return counter.model(confidence, 1 / (state_bits * (state_bits + 1) * action_bits * (action_bits + 1)), 2)
 

@@ -75,14 +75,11 @@ class _Unsettled(Set):
         self.world, self.stops = world, stops
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        states, unsafe, goal = self.world.events(replace(frame, states=self._valid(frame)))
+        if not frame.stepped:  # a spec is first tried on states of zeros, which the space may lack
+            low, high = self.world.states.values(np.array([0, self.world.states.size - 1]))
+            frame = replace(frame, states=frame.states.clip(low, high))
+        states, unsafe, goal = self.world.events(frame)
         return ~(unsafe | goal | self.stops[states])
-
-    def _valid(self, frame: Frame) -> np.ndarray:
-        """A spec is first tried on states of zeros, which a space that starts elsewhere lacks."""
-        return (
-            frame.states if frame.stepped or frame.states.any() else self.world.states.values(np.zeros(len(frame), int))
-        )
 
     def encode(self) -> dict[str, Any]:
         return {"function": str(self)}
@@ -99,13 +96,14 @@ class _Repelled(FunctionPolicy):
         self.agent, self.inside, self.needs_masks = agent, inside, agent.needs_masks
         self.repelling = Numbered(world, np.where(inside[:, None], repelling, 1 / repelling.shape[1]))
 
-    def actions(self, frame: Frame, layout: Any, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         inside = self.inside[self.repelling.states.index(frame.states)]
-        own, repelling = (policy.actions(frame, layout, rng, memory) for policy in (self.agent, self.repelling))
-        return np.where(inside[:, None], repelling, own)
+        own = self.agent.actions(frame, self._action_layout, rng, memory)
+        return np.where(inside[:, None], self.repelling.act(frame, rng, memory), own)
 
     def check(self, states: Any, actions: Any) -> None:
         self.agent.check(states, actions)
+        self._action_layout = actions
 
 
 def _agent(world: World, policy: Any, placed: Placed) -> Policy:

@@ -51,7 +51,7 @@ class Approximate:
                     raise Stalled
                 self._step, self.order = self._left.pop(0)()
             with np.errstate(all="ignore"):
-                reduction = min(0.3 * max(goal / size, relative), 0.02)
+                reduction = min(0.3 * max(goal / size, relative), 0.1)
                 trial = x + size * self._step(residual / size, reduction, transposed)
                 left = self.residual(b, trial, transposed)
             shrunk = np.abs(left).max()

@@ -27,10 +27,11 @@ class Krylov:
         self._lower, self._upper, self._pivots, self._excess = _split(*chain.arrays, self.order, place, relaxation)
 
     def solve(self, b: np.ndarray, reduction: float, transposed: bool) -> np.ndarray:
-        """Shrink the residual of (I - Q) x = b by ``reduction``, in at most ``limit`` iterations."""
+        """Shrink the largest residual of (I - Q) x = b by ``reduction``, in at most ``limit`` iterations."""
         x, limit = np.empty(len(b)), self._limit
         if transposed:
-            x[self.order] = _bicgstab(*self._flipped, self._excess, b[self.order], reduction, limit) / self._pivots
+            lower, upper = self._flipped
+            x[self.order] = _bicgstab(lower, upper, self._excess, b[self.order], reduction, limit) / self._pivots
         else:
             scaled = b[self.order] / self._pivots
             x[self.order] = _bicgstab(self._lower, self._upper, self._excess, scaled, reduction, limit)
@@ -130,6 +131,14 @@ def _dot(a: Any, b: Any) -> float:
 
 
 @_compile
+def _largest(a: Any) -> float:
+    largest = 0.0
+    for i in range(len(a)):
+        largest = max(largest, abs(a[i]))
+    return largest
+
+
+@_compile
 def _bicgstab(lower: Any, upper: Any, excess: Any, b: Any, reduction: float, limit: int) -> Any:
     size = len(b)
     x, r, p, v = np.zeros(size), np.empty(size), np.zeros(size), np.zeros(size)
@@ -137,7 +146,7 @@ def _bicgstab(lower: Any, upper: Any, excess: Any, b: Any, reduction: float, lim
     _substitute(lower, b, r, np.bool_(False))
     for i in range(size):  # a sparse residual would soon be orthogonal to all later ones
         shadow[i] = (i * 0.6180339887498949) % 1.0 + 0.1
-    goal = _dot(r, r) * reduction**2
+    goal = max(reduction * _largest(b), 1e-15 * _largest(r))
     rho = alpha = omega = 1.0
     for _ in range(limit):
         previous, rho = rho, _dot(shadow, r)
@@ -151,14 +160,14 @@ def _bicgstab(lower: Any, upper: Any, excess: Any, b: Any, reduction: float, lim
         for i in range(size):
             x[i] += alpha * p[i]
             r[i] -= alpha * v[i]
-        if not _dot(r, r) > goal:
+        if not _largest(r) > goal:
             break
         _apply(lower, upper, excess, r, work, t)
         omega = _dot(t, r) / _dot(t, t)
         for i in range(size):
             x[i] += omega * r[i]
             r[i] -= omega * t[i]
-        if not _dot(r, r) > goal:
+        if not _largest(r) > goal:
             break
     _substitute(upper, x, x, np.bool_(True))
     return x

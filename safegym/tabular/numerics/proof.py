@@ -9,7 +9,7 @@ values get more digits and the pay shrinks.
 from __future__ import annotations
 
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,10 +36,15 @@ class Proved(NamedTuple):
 def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray) -> Proved:
     """Refine a nearly optimal policy until it is proved. Values are kept as exact sums of several floats."""
     terms, shift = [x], 2 * NEGLIGIBLE * (cost.min() >= 0)
-    for _ in range(MAX_FLOATS):
+    for level in range(MAX_FLOATS):
         ignored = (terms[0] < NEGLIGIBLE)[choices.owner] & (shift > 0)
-        margin = _margin(choices, cost, terms, ignored, policy)
-        lowered = _lower(choices, margin, ignored, policy, TOLERANCE * max(1, np.abs(x).max()))
+        margin, noise = _margin(choices, cost, terms, ignored, policy)
+        # What is within rounding of 0 counts as 0, or the noise of steep regions would drown the flat ones. Rows are
+        # corrected before they count as faults, and at first all are, so that none stays at the edge.
+        faults, corrections = (
+            np.where(np.abs(margin) <= width * noise, 0, margin) for width in (3.5, 1.5 * (level > 0))
+        )
+        lowered = _lower(choices, faults, ignored, policy, TOLERANCE * max(1, np.abs(x).max()))
         if lowered is not None:
             advantage, slack = choices.advantage(cost, [*terms, lowered])
             lower = sum(reversed(terms), lowered) - shift
@@ -47,7 +52,7 @@ def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray)
                 values, error = Solver(choices.follow(policy)).solve(cost[policy], terms[0])
                 if (error := error + relative(np.abs(values - lower), values) + 4 * ROUNDOFF) <= 2 * TOLERANCE:
                     return Proved(policy, values, error)
-        policy, correction = polish(choices, margin, policy, np.zeros(choices.size))
+        policy, correction = polish(choices, corrections, policy, np.zeros(choices.size))
         if not correction.any():
             break
         terms = expand(terms, correction)
@@ -56,17 +61,13 @@ def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray)
 
 def _margin(
     choices: Choices, cost: np.ndarray, terms: list[np.ndarray], ignored: np.ndarray, policy: np.ndarray
-) -> np.ndarray:
-    """The costs that remain after the values so far, less a few times their rounding error.
-
-    What is within rounding of 0 is set to 0, or the noise of steep regions would drown the flat ones.
-    """
+) -> tuple[np.ndarray, np.ndarray]:
+    """The costs that remain after the values so far, less five times their rounding error; and that error."""
     advantage, slack = choices.advantage(cost, terms)
     margin = advantage - 5 * slack
-    margin[np.abs(margin) <= 2.5 * slack] = 0
     margin[ignored] = np.inf
     margin[policy[ignored[policy]]] = 0
-    return margin
+    return margin, slack
 
 
 def _lower(
@@ -96,6 +97,7 @@ def prove_in_decimals(choices: Choices, cost: np.ndarray, policy: np.ndarray) ->
     """Policy iteration by state elimination, with twice the digits each time that the proof fails."""
     graph = choices.indptr.tolist(), choices.indices.tolist()
     rows = *graph, decimals(choices.data), decimals(choices.exit), choices.owner.tolist()
+    costs: Any
     costs, ones, count = decimals(cost), decimals(np.ones(choices.size)), 60
     while count <= MAX_DIGITS:
         with digits(count):

@@ -22,6 +22,8 @@ class ShortestPath:
     def __init__(self, choices: Choices, preferred: np.ndarray) -> None:
         self.choices, self._preferred = choices, preferred
         self._free: np.ndarray | None = None
+        self._policy: np.ndarray
+        self._values: np.ndarray
 
     def minimize(self, cost: np.ndarray, *, check: bool = True) -> Proved:
         """The best row and the least cost of each state. Without ``check``, the error may be infinite."""
