@@ -2,6 +2,7 @@
 
 from safegym.report.bounds import plot_bounds, plot_calibration
 from safegym.report.maps import plot_map
+from safegym.report.states import plot_course, plot_risk
 from safegym.report.steps import plot_failures, plot_horizon
 from safegym.report.trajectories import plot_trajectories
 from safegym.report.writing import write_report
@@ -9,9 +10,11 @@ from safegym.report.writing import write_report
 __all__ = [
     "plot_bounds",
     "plot_calibration",
+    "plot_course",
     "plot_failures",
     "plot_horizon",
     "plot_map",
+    "plot_risk",
     "plot_trajectories",
     "write_report",
 ]

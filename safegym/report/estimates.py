@@ -35,7 +35,9 @@ def survey_page(survey: Survey, command: Sequence[str] | None) -> Page:
 def safety_page(safety: Safety, states: Any, command: Sequence[str] | None) -> Page:
     scene = scene_of(safety, states)
     starts, total = scene.starts, len(scene.visited)
-    over = f"{len(starts):,} of the {total:,} given states" if len(starts) < total else f"the {total:,} given states"
+    over = "a sample of the logged states where the question is open"
+    if states is not None:
+        over = f"{len(starts):,} of " * (len(starts) < total) + f"the {total:,} given states"
     over = state_text(starts[0]) if total == 1 else over
     answers = np.array([safety(starts), *safety.interval(starts), safety.unknown(starts)])
     return _page(scene, "from an embedding", "the policy", over, answers, [("Starts", over)], [], command)

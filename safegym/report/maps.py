@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -35,11 +35,11 @@ def plot_map(
     """Draw the estimate at step 0, the sets, the starts, the envelope, and what the data do not cover.
 
     Args:
-        result: A certificate made in this process, a survey, or a safety function with ``states``.
+        result: A certificate made in this process, a survey, or a safety function.
         ax: By default, that of a new pyplot figure.
         columns: One or two names or indices; by default, the two that say most about success.
         through: The state that gives the other columns their values; by default, the most central start.
-        states: For a bare safety function, the states that the map must span.
+        states: For a bare safety function, the states that the map spans; by default, those of its log.
         seconds: About how long to spend asking the embedding. More gives a finer grid where it is slow.
     """
     scene = scene_of(result, states)
@@ -57,10 +57,8 @@ def plot_map(
 
 def frame(ax: Axes, cut: Slice) -> None:
     """Limits, names and ticks."""
-    for axis, limit, column, ends in zip(
-        (ax.xaxis, ax.yaxis), (ax.set_xlim, ax.set_ylim), cut.columns, cut.limits, strict=False
-    ):
-        limit(ends)
+    ax.set(xlim=cut.limits[0], **({"ylim": cut.limits[1]} if len(cut.columns) == 2 else {}))
+    for axis, column in zip((ax.xaxis, ax.yaxis), cut.columns, strict=False):
         axis.set_label_text(literal(cut.scene.names[column], 36))
         axis.get_major_locator().set_params(nbins=6)  # type: ignore[call-arg]
         if cut.scene.whole[column]:
@@ -75,7 +73,9 @@ def outline_sets(ax: Axes, cut: Slice) -> list[Any]:
     ]
 
 
-def _outline(ax: Axes, cut: Slice, region: np.ndarray, label: str, colour: str, dashes: str) -> list[Any]:
+def _outline(
+    ax: Axes, cut: Slice, region: np.ndarray, label: str, colour: str, dashes: Literal["-", "--"]
+) -> list[Any]:
     if region.all() or not region.any():
         return []
     # Whole numbers are cells, whose edges run straight: so each is cut into many points.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,8 @@ def rank_columns(scene: Scene) -> list[int]:
     if ends := [failure.end for failure in scene.failures if np.isfinite(failure.end).all()]:
         distance = np.abs(np.array(ends) - np.median(seen, axis=0)).mean(axis=0) / np.maximum(spread, 1e-300)
         score += 0.01 * distance / max(distance.max(), 1e-300)
-    score[list(islice(_tested(scene, np.arange(size)), MOST_TESTED))] += 0.01
+    with suppress(Exception):  # a user's function need not hold far from the episodes
+        score[list(islice(_tested(scene, np.arange(size)), MOST_TESTED))] += 0.01
     return np.argsort(-score, kind="stable").tolist()
 
 

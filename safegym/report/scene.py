@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from numbers import Integral
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -76,10 +77,8 @@ class Scene:
     @cached_property
     def centre(self) -> np.ndarray:
         """``(d,)``: the start nearest the median. Unlike the median itself, it is a state that can occur."""
-        rows = thinned(self.starts if len(self.starts) else self.seen, self._rows).astype(float)
-        if self.spec is not None:
-            undone = self.spec.judge(Frame(rows.astype(self.starts.dtype), self.layout)) == Outcome.OPEN
-            rows = rows[undone] if undone.any() else rows
+        rows = thinned(self.starts if len(self.starts) else self.seen, self._rows)
+        rows = (rows if self.spec is None else open_among(rows, self.spec, self.layout)).astype(float)
         spread = np.maximum(np.ptp(rows, axis=0), 1e-300)
         return rows[(((rows - np.median(rows, axis=0)) / spread) ** 2).sum(axis=1).argmin()]
 
@@ -112,15 +111,16 @@ class Scene:
 
 
 def scene_of(result: Any, states: Any = None) -> Scene:
-    """``states`` go with a bare safety function, which knows none: they are drawn as its starts."""
+    """A bare safety function has no starts: ``states``, or else the logged ones, stand for them."""
     if isinstance(result, Safety):
-        if states is None:
-            raise ArgumentError("A safety function does not say which states matter. Pass states=, such as log.states.")
-        rows = _finite(result.layout.from_user(states))
+        rows = _finite(result.layout.from_user(_logged_states(result) if states is None else states))
         if not len(rows):
             raise ArgumentError("There is no finite state in states=. Give a batch, such as log.states.")
         starts = thinned(rows, 200)
-        return Scene(result.spec.encode(), result.layout, starts, result(starts), False, rows, result.spec, result)
+        unknown = result.unknown(starts)
+        results, warning = result(starts) + unknown, TOO_FEW * bool(unknown.mean() > 0.5)
+        spec = result.spec
+        return Scene(spec.encode(), result.layout, starts, results, False, rows, spec, result, warning=warning)
     if states is not None:
         raise ArgumentError("states= goes with a bare safety function. This result has its own; leave them out.")
     if isinstance(result, Scene):
@@ -130,6 +130,19 @@ def scene_of(result: Any, states: Any = None) -> Scene:
     if isinstance(result, Survey):
         return _of_survey(result)
     raise ArgumentError(f"The result is a {type(result).__name__}. Give what certify, survey or evaluate returned.")
+
+
+def open_among(states: np.ndarray, spec: ReachAvoid, layout: Layout) -> np.ndarray:
+    """The states at which the question is open, or all if there is none."""
+    undone = spec.judge(Frame(states, layout)) == Outcome.OPEN
+    return states[undone] if undone.any() else states
+
+
+def _logged_states(safety: Safety) -> np.ndarray:
+    for route in ("walker.process.log.states", "model.log.states"):
+        with suppress(AttributeError):
+            return open_among(attrgetter(route)(safety), safety.spec, safety.layout)
+    raise ArgumentError("This safety function does not say which states matter. Pass states=, such as log.states.")
 
 
 def envelope_of(cert: Certificate) -> Any:

@@ -38,7 +38,10 @@ class Slice:
             return cls(scene, columns, through, seen)
         around = cls(scene, columns, through, [(2 * low - high, 2 * high - low) for low, high in seen])
         ends = np.vstack([scene.starts, *(failure.end for failure in scene.failures)])
-        safe, target, limits = around.inside("safe"), around.inside("target"), []
+        try:
+            safe, target, limits = around.inside("safe"), around.inside("target"), []
+        except Exception:  # a user's function need not hold far from the episodes
+            return cls(scene, columns, through, seen)
         for axis, (low, high) in enumerate(seen):
             places = np.meshgrid(*around.ticks, indexing="ij")[axis]
             if safe.any():

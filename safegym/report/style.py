@@ -29,8 +29,8 @@ def literal(text: str, width: int = 44) -> str:
 def legend(ax: Axes, extra: Sequence[Any] = (), columns: int = 2) -> None:
     """Above the plot, where it hides nothing."""
     if handles := [*ax.get_legend_handles_labels()[0], *extra]:
-        spacing = {"borderaxespad": 0.3, "borderpad": 0, "columnspacing": 1.1, "handletextpad": 0.5}
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": columns, "handlelength": 1.5}
+        spacing: dict[str, Any] = {"borderaxespad": 0.3, "borderpad": 0, "columnspacing": 1.1, "handletextpad": 0.5}
+        place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": columns, "handlelength": 1.5}
         ax.legend(handles=handles, frameon=False, fontsize="small", **place, **spacing)
 
 

@@ -20,7 +20,8 @@ WORST, POINTS = 8, 200
 def plot_trajectories(result: Any, ax: Axes | None = None, *, columns: Column | Sequence[Column] | None = None) -> Axes:
     """Draw the failures that the result keeps: in the plane of two ``columns``, or one column against the step.
 
-    The soonest of each cause are drawn strongest. A dotted line joins the two ends of an episode whose other states were not kept.
+    The soonest of each cause are drawn strongest. A dotted line joins the two ends
+    of an episode whose other states were not kept.
     """
     scene = scene_of(result)
     if not scene.failures or not len(scene.seen):
@@ -42,7 +43,7 @@ def plot_trajectories(result: Any, ax: Axes | None = None, *, columns: Column | 
     else:
         ax.set(xlabel="step", ylabel=literal(scene.names[cut.columns[0]], 36))
         if not (safe := cut.inside("safe")).all():
-            shading = {"color": RED, "alpha": 0.12, "linewidth": 0, "label": "unsafe"}
+            shading: dict[str, Any] = {"color": RED, "alpha": 0.12, "linewidth": 0, "label": "unsafe"}
             ax.fill_betweenx(cut.ticks[0], 0, 1, ~safe, transform=ax.get_yaxis_transform(), **shading)
         for axis in (ax.xaxis, ax.yaxis)[: 1 + scene.whole[cut.columns[0]]]:
             whole_ticks(axis)
