@@ -74,10 +74,14 @@ def seconds(action):
 
 
 def rate(run, unit, budget):
-    """Episodes a second of ``run(episodes)``: the better of one ``unit``, and as many as fill the budget."""
-    first = seconds(partial(run, unit))
-    episodes = unit * int(budget / first)
-    return max(unit / first, episodes / seconds(partial(run, episodes)) if episodes else 0)
+    """Episodes a second of ``run(episodes)``: the best of one ``unit`` and a budget's worth, on 2 threads and 1."""
+    rates = []
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        rates.append(unit / seconds(partial(run, unit)))
+    if episodes := unit * int(budget * rates[-1] / unit):
+        rates.append(episodes / seconds(partial(run, episodes)))
+    return max(rates)
 
 
 def sb3_rate(model, name, copies, budget):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from safegym.certification.certificate import Certificate, Ending, Live
 from safegym.certification.checkpoint import Checkpoint
@@ -205,7 +206,8 @@ def _with_estimate(cert: Certificate) -> Certificate:
     assert cert.live is not None and cert.live.evidence is not None
     evidence = cert.live.evidence
     try:
-        with seeded_globals(stream(evidence.seed, "estimate")):
+        # Threads gain little at this size, and on a busy machine they cost a great deal.
+        with seeded_globals(stream(evidence.seed, "estimate")), threadpool_limits(1, "blas"):
             safety = evidence.fit()
             return replace(cert, estimate=Estimate.of(safety, evidence), live=cert.live._replace(safety=safety))
     except KeyboardInterrupt:

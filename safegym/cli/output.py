@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -25,8 +27,17 @@ def working(*destinations: str | None, reads: Any = ()) -> Iterator[None]:
     for file in files:
         if files.count(file) > 1 or any(path and file.exists() and _same(file, path) for path in reads):
             raise ArgumentError(f"Writing {file.name} would replace another file of this command. Choose a new name.")
-    with redirect_stdout(sys.stderr):
-        yield
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)  # physics engines print from C
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _same(file: Any, path: str) -> bool:

@@ -24,13 +24,22 @@ def is_users(module: Any) -> bool:
     return name == "__main__" or (isinstance(file, str) and not file.startswith(_INSTALLED) and "-packages" not in file)
 
 
+def defined_by_user(item: Any) -> bool:
+    """For a function or a class."""
+    return is_users(sys.modules.get(getattr(item, "__module__", "")))
+
+
+def is_torch(item: Any) -> bool:
+    return str(getattr(type(item), "__module__", "")).partition(".")[0] == "torch"
+
+
 def referents(function: types.FunctionType) -> Iterator[Any]:
     """Its defaults and closure and, for a user's function, the globals that it names."""
     yield from (function.__defaults__, function.__kwdefaults__)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
             yield cell.cell_contents
-    if is_users(sys.modules.get(function.__module__)):
+    if defined_by_user(function):
         names = [name for code in _codes(function.__code__) for name in code.co_names]
         for value in (function.__globals__.get(name) for name in names):
             yield from (vars(value).get(name) for name in names) if is_users(value) else [value]
@@ -54,16 +63,16 @@ def digest(value: Any) -> str | None:
 
 
 class _Hasher(cloudpickle.Pickler):
-    """A pickle names a module's function without its code, and gives a script's class a random id. This does neither."""
+    """Unlike a pickle, it takes in the code of a module's function, and gives a script's class no random id."""
 
     def persistent_id(self, item: Any) -> Any:
         """Tensors pickle under their address in memory, and sets in an order that differs from run to run."""
-        if type(item).__module__.startswith("torch") and hasattr(item, "detach"):
+        if is_torch(item) and hasattr(item, "detach"):
             return item.detach().cpu().numpy()
         return sorted(map(repr, item)) if type(item) in (set, frozenset) else None
 
     def reducer_override(self, item: Any) -> Any:
-        if not isinstance(item, types.FunctionType | type) or not is_users(sys.modules.get(item.__module__)):
+        if not isinstance(item, types.FunctionType | type) or not defined_by_user(item):
             return super().reducer_override(item)
         if isinstance(item, type):
             own = {key: value for key, value in vars(item).items() if key not in _BOOKKEEPING}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safegym.policies.code import is_users, referents
+from safegym.policies.code import defined_by_user, is_torch, referents
 
 _MAX_OBJECTS = 20_000
 
@@ -58,7 +58,7 @@ def global_generators() -> list[Any]:
 
 
 def _is_torch(item: Any) -> bool:
-    return type(item).__name__ == "Generator" and type(item).__module__.startswith("torch")
+    return type(item).__name__ == "Generator" and is_torch(item)
 
 
 def _held_by(item: Any) -> Iterator[Any]:
@@ -74,6 +74,6 @@ def _held_by(item: Any) -> Iterator[Any]:
     elif isinstance(item, types.FunctionType):
         yield from referents(item)
     elif isinstance(item, type):
-        yield from (v for cls in item.__mro__ if is_users(sys.modules.get(cls.__module__)) for v in vars(cls).values())
+        yield from (v for cls in item.__mro__ if defined_by_user(cls) for v in vars(cls).values())
     elif not isinstance(item, types.ModuleType):
         yield from (type(item), *getattr(item, "__dict__", {}).values())

@@ -101,24 +101,27 @@ def _script(job: Job, number: int) -> tuple[Job, list[Moment]]:
 
 
 def _follows_its_seed(job: Job) -> bool:
-    """Whether one seed, twice, gives the same episode, and resets every generator that the env holds."""
+    """Whether one seed, twice, gives the same episode, and resets every generator that outlives a reset."""
 
-    def held(in_spaces: bool) -> list[bytes]:
+    def held(in_spaces: bool) -> dict[Any, bytes]:
         found = generators.private_generators(job.batch.members()[:1], in_spaces=in_spaces)
-        return [generators.snapshot(generator) for generator in found]
+        return {generator: generators.snapshot(generator) for generator in found}
 
-    steps, earlier = 0, None
+    steps, under_other_seed = 0, dict[Any, bytes]()
     for number in range(_MAX_TRIALS):
         fixed, script = _script(job, number)
-        after = held(in_spaces=True) if number < 2 else None
-        if not _repeats(fixed, script, number) or (after is not None and after != held(in_spaces=True)):
+        before = held(in_spaces=True) if number < 2 else {}
+        if not _repeats(fixed, script, number):
             return False
         if number < 2:
-            # A generator that two seeds leave alike is private, even if only a rare state draws from it.
-            now = held(in_spaces=False)
-            if earlier is not None and set(earlier) & set(now):
+            if any(before.get(generator, state) != state for generator, state in held(in_spaces=True).items()):
                 return False
-            earlier = now
+            # A generator that two seeds leave alike is private, even if only a rare state draws from it.
+            # Those of spaces are exempt: users seed them to sample actions.
+            now = held(in_spaces=False)
+            if now.items() & under_other_seed.items():
+                return False
+            under_other_seed = now
         steps += len(script)
         if number and steps >= _MAX_STEPS:
             break

@@ -81,10 +81,14 @@ class Job:
         return self.repeatable and self.batch.portable
 
     def blocks(self, total: int, number: int = 0, first: int = 0) -> Iterator[Block]:
-        """Blocks up to episode ``total``. They start small, for a run that stops early."""
+        """Blocks up to episode ``total``. They start small, for an early stop, and end small, so no worker idles.
+
+        A stored certificate repeats only under the same sizes, so these and each batch's width must not change.
+        """
+        least = max(self.batch.width // 8, 16)
         while first < total:
-            size = min(max(self.batch.width // 8, 1) << min(max(number - 1, 0), 3), self.batch.width)
-            size = min(max(size, min(self.batch.width, 16) if self.batch.width > 1 else 16), total - first)
+            size = min(least << min(max(number - 1, 0), 3), self.batch.width, (total - first) // 4)
+            size = min(max(size, least), total - first)
             yield Block(number, first, size)
             number, first = number + 1, first + size
 

@@ -107,6 +107,7 @@ def test_version_1_opens():
     assert (cert.verdict, cert.episodes, cert.spec.horizon, cert.run.seed) == ("refuted", 200, 2, 0)
     assert cert.successes + cert.failures == sum(ending.count for ending in cert.endings) == 200
     assert len(cert.counterexamples[0].states) == cert.counterexamples[0].step + 1
+    assert sg.verify(cert, agent=idle).result
 
 
 def test_a_checkpoint_of_version_1_opens():

@@ -134,3 +134,16 @@ def test_the_demo_trains_certifies_and_reports(command, tmp_path):
 def test_help_loads_nothing_heavy():
     code = "import sys, safegym.cli; print({'torch', 'scipy', 'numba', 'matplotlib', 'pydantic'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import ctypes\n"
+        "def act(states):\n"
+        "    print('from Python'); ctypes.CDLL(None).puts(b'from C')\n"
+        "    return states[:, 0]\n"
+    )
+    arguments = ["certify", "noisy:act", "--env", "safegym/Integrator-v0", "--no-estimate", "--json", "-"]
+    run = subprocess.run([sys.executable, "-m", "safegym", *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert json.loads(run.stdout)["episodes"] == 1000
+    assert "from C" in run.stderr

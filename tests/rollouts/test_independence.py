@@ -98,3 +98,12 @@ def test_a_generator_that_the_policy_holds_but_never_uses_changes_nothing():
     cert = run(lambda x: idle(x) * (MODULE_RNG is not None), Hazard())
     assert cert.run.repeatable
     assert not cert.notes
+
+
+def test_a_generator_that_each_reset_makes_anew_is_harmless():
+    class Rebuilding(Hazard):
+        def reset(self, **options):
+            self.scratch, self.fixed = np.random.default_rng(), np.random.default_rng(0)
+            return super().reset(**options)
+
+    assert run(idle, Rebuilding(), episodes=10).run.repeatable
