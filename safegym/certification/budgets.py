@@ -74,8 +74,8 @@ def certify_mean(
     spec = ReachAvoid(f"total({term}) <= inf", horizon=horizon, on_termination="success")
     job, span = prepare(agent, env, spec, seed=seed, purpose="certify", **options).job, maximum - minimum
     below, above, total, undecided = np.zeros(_LEVELS + 1), np.zeros(_LEVELS + 1), 0.0, 0
-    with closing(job.batch):
-        for _, result in Workers(job, n_jobs=n_jobs, executor=executor).run(job.blocks(plan.total), plan.total):
+    with closing(Workers(job, n_jobs=n_jobs, executor=executor)) as workers:
+        for _, result in workers.run(job.blocks(plan.total), plan.total):
             whole = result.outcome == Outcome.SUCCESS
             totals = list(result.totals.values())[-1][whole]
             if (outside := totals[np.abs(totals - (minimum + maximum) / 2) > span * (0.5 + 1e-6)]).size:

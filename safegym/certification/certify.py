@@ -80,7 +80,7 @@ def certify(
     tally = Tally(min(job.batch.layout.size, 64) if state else job.batch.layout.size, estimate and not skipped)
     saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, tally, viewed=state is not None)
     workers = Workers(job, n_jobs=n_jobs, executor=executor)
-    with closing(job.batch), closing(Progress(progress)) as line:
+    with closing(workers), closing(Progress(progress)) as line:
         tally, stop = _run(job, plan, workers, tally, saver, line)
         exact = None if stop == "interrupted" else _exact(setup)
     notes = [*setup.notes, *workers.notes] or ([] if job.repeatable else [_PRIVATE_CHANCE])

@@ -45,7 +45,7 @@ def collect(
     workers = Workers(job, n_jobs=n_jobs, executor=executor)
     logs: list[Transitions] = []
     logged = episodes = number = 0
-    with closing(job.batch), closing(Progress(progress)) as line:
+    with closing(workers), closing(Progress(progress)) as line:
         while logged < steps:
             # Each round runs as many episodes as the rounds before suggest, so that few steps are wasted.
             wanted = min(math.ceil(1.02 * (steps - logged) * episodes / logged), 16 * episodes) if logged else 1

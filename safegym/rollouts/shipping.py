@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import secrets
+import signal
 import sys
 import threading
 import traceback
@@ -55,6 +57,12 @@ class Reply:
         self.confirm()
         assert self.result is not None
         return self.result
+
+
+def settle() -> None:
+    """Starts a worker of ours: Ctrl-C is for its parent to handle, and what an env prints stays out of the results."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(2, 1)
 
 
 def serve(parcel: Parcel | str, block: Block | None) -> Reply:

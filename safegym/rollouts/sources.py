@@ -30,6 +30,8 @@ _STATE_NAMES = {
     "Continuous_MountainCarEnv": ("position", "velocity"),
     "PendulumEnv": ("cos_angle", "sin_angle", "angular_velocity"),
 }
+_SEEDED = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
+"""Box2D is not among them: BipedalWalker keeps its world from one episode to the next."""
 _FORMS = "Give an id, a Gymnasium env or vector env, an SB3 VecEnv, or a function that makes one."
 
 
@@ -100,7 +102,7 @@ def _from_id(
     source = _from_plain([_attempt(make, what)], make, set_state, owned=True)
     source.description = {"name": label, **_recipe(name, kwargs, wrappers)}
     bare = peel(source.env)[0] is source.env.unwrapped
-    source.vetted |= bare and creator.__module__.startswith("gymnasium.envs.")
+    source.vetted |= bare and creator.__module__.startswith(_SEEDED)
     cart_pole = source.vetted and creator.__name__ == "CartPoleEnv"
     if bare and spec.vector_entry_point and set_state is None and (cart_pole or not (plain or source.vetted)):
         arguments = {k: v for k, v in {**spec.kwargs, **kwargs}.items() if k != "render_mode"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import multiprocessing
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
@@ -13,10 +13,11 @@ from typing import Any
 
 from safegym.errors import ArgumentError, EnvError, SafeGymError
 from safegym.rollouts.job import Block, Episodes, Job
-from safegym.rollouts.shipping import Parcel, Reply, serve
+from safegym.rollouts.shipping import Parcel, Reply, serve, settle
 
 _WORTH_A_POOL = 1.0
 """Seconds of work, done or foreseen, from which other cores repay their start."""
+_MOST_UNASKED = 8
 _MAX_ATTEMPTS = 4
 
 
@@ -67,27 +68,23 @@ class Workers:
                     yield task.block, task.reply.episodes()
                 elif self._lends_a_hand(tasks) and (block := next(upcoming, None)) is not None:
                     tasks.append(_Task(block, reply=self._run_here(block)))
-                elif tasks:
-                    self._wait(tasks)
-                elif self._hello is not None and self.given is not None:
-                    time.sleep(0.002)
+                elif tasks or (self._hello is not None and self.given is not None):
+                    time.sleep(0.001)
                 else:
                     return
         finally:
-            for task in tasks:
+            for task in tasks if self.given is not None else ():
                 if task.future is not None:
                     task.future.cancel()
 
+    def close(self) -> None:
+        """End the processes that it started, which may be busy with blocks that nobody needs, and the job's envs."""
+        if self.given is None and self._pool is not None:
+            self._pool.shutdown(kill_workers=True)
+        self.job.batch.close()
+
     def _lends_a_hand(self, tasks: deque[_Task]) -> bool:
         return self._alone or (self.given is None and len(tasks) < 8 * max(self._helpers, 1))
-
-    def _wait(self, tasks: deque[_Task]) -> None:
-        """Nothing is left to start. Take back a block that no worker has begun, or wait for one."""
-        for task in reversed(tasks) if self.given is None else ():
-            if task.reply is None and task.future is not None and task.future.cancel():
-                task.future, task.reply = None, self._run_here(task.block)
-                return
-        time.sleep(0.001)
 
     def _run_here(self, block: Block) -> Reply:
         began = time.perf_counter()
@@ -114,13 +111,14 @@ class Workers:
 
     def _open_pool(self) -> None:
         if self.given is None:
-            import joblib
-            from joblib.externals.loky import get_reusable_executor
+            from joblib import cpu_count, effective_n_jobs
+            from joblib.externals.loky import ProcessPoolExecutor
 
-            self._helpers = joblib.effective_n_jobs(self.n_jobs or -1) - 1
+            nested = multiprocessing.parent_process() is not None  # whoever started this process uses the cores
+            by_default = 1 if nested else min(cpu_count(), _MOST_UNASKED)
+            self._helpers = (effective_n_jobs(self.n_jobs) if self.n_jobs else by_default) - 1
             single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-            quiet = {"initializer": os.dup2, "initargs": (2, 1)}  # what an env prints must not mix with our output
-            self._pool = self._helpers and get_reusable_executor(self._helpers, timeout=60, env=single, **quiet)
+            self._pool = ProcessPoolExecutor(self._helpers, initializer=settle, env=single) if self._helpers else None
         elif hasattr(self.given, "get_executor"):
             self._pool, self._helpers = self.given.get_executor(pure=False), max(len(self.given.nthreads()), 1)
         else:
