@@ -80,7 +80,7 @@ def _where(cert: Certificate, scene: Scene) -> Section:
         advice = "The episodes contradict the embedding: trust the bounds, not the map or the ranking."
         aside.append(Text(f"{advice} The observation may hide some state.", "warning"))
     if (envelope := envelope_of(cert)) is not None:
-        aside.append(Text(f"Envelope: {envelope}"))
+        aside.append(Text(f"The envelope is {envelope}".rstrip(".") + "."))
     mapped = scene.spec is not None and len(scene.seen) > 0
     if estimate is not None and estimate.answers and estimate.riskiest:
         rows = [[state_text(start.state), f"{start.estimate:.3f}"] for start in estimate.riskiest]

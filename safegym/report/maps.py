@@ -49,7 +49,7 @@ def plot_map(
     cut, ax = Slice.of(scene, scene.columns(columns), point), own_or_new(ax)
     keys = _plane(ax, cut, seconds) if len(cut.columns) == 2 else _line(ax, cut, seconds)
     frame(ax, cut)
-    legend(ax, keys, 3)
+    legend(ax, keys, 3 if len(keys) + len(ax.get_legend_handles_labels()[0]) > 4 else 2)
     if scene.warning:
         _stamp(ax, scene.warning, "#b3261e")
     return ax
@@ -156,7 +156,7 @@ def _line(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
     if (grids := _estimate(ax, cut, seconds, interval=True)) is not None:
         value, low, high = np.where(grids[1] > 0.5, np.nan, grids[[0, 2, 3]])
         spans.append((grids[1] > 0.5, GREY, "too few data"))
-        if whole and len(ticks) <= 200:
+        if whole:
             ax.vlines(ticks, low, high, color=BLUE, alpha=0.4, linewidth=min(4, 200 / len(ticks)), label="its interval")
             ax.plot(ticks, value, "o", color=BLUE, markersize=np.clip(200 / len(ticks), 2, 5), label="estimate")
         else:

@@ -68,10 +68,9 @@ def map_key(scene: Scene) -> list[Block]:
 def horizon_section(scene: Scene) -> Section:
     lines = ["Each point is what the answer would be with that horizon, over the same starts. None is a bound."]
     if scene.endings:
-        lines.append(
-            "The solid lines count episodes. One is “not yet unsafe” until it breaks a condition, so one that ends "
-            "early for any other reason stays in that line."
-        )
+        lines.append("The solid lines count episodes. An undecided one is no success.")
+    if scene.endings and scene.question["target"]:
+        lines.append("An episode is “not yet unsafe” unless it has broken a condition, even if it has ended.")
     if scene.endings and scene.question["target"] and scene.question["hitting"] == "terminal":
         lines.append("Episodes are checked against this target at the last step only, which gives one point.")
     plot = Plot("Safety against the horizon", partial(plot_horizon, scene))

@@ -83,7 +83,7 @@ def plot_horizon(result: Any, ax: Axes | None = None, *, states: Any = None) -> 
             drawstyle="default" if marker else "steps-post",
         )
     if estimate is not None:
-        label = "estimated success" + " (contradicted)" * bool(scene.warning)
+        label = "contradicted estimate" if scene.warning else "estimated success"
         ax.plot(estimate, "--", color=ORANGE, label=label, marker="" if horizon else "s")
     low = min(min(np.asarray(line.get_ydata()).min() for line in ax.lines), 0.99)
     ax.set(xlabel="horizon, in steps", ylabel="probability", ylim=(low - 0.05 * (1 - low), 1 + 0.05 * (1 - low)))
