@@ -62,5 +62,5 @@ def emit(result: Any, data: Any, json_file: str | None, report: str | None = Non
     if json_file is not None:
         emit_json(data, json_file)
     if report is not None:
-        safegym.write_report(result, report)
+        safegym.write_report(result, report, command=["safegym", *sys.argv[1:]])
         typer.echo(f"Wrote {report}", err=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import pkgutil
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from safegym.certification.certificate import Certificate
@@ -13,7 +12,6 @@ from safegym.envs.catalog import entries
 from safegym.envs.system import make_system
 from safegym.errors import SafeGymError
 from safegym.policies.functions import FunctionPolicy
-from safegym.policies.sb3.zoo import read_run
 
 LONGEST_WORD = 20_000
 
@@ -78,21 +76,9 @@ def _env(cert: Certificate) -> list[str]:
     if not isinstance(env.get("id"), str):
         raise NoCommand("the environment was not an id with plain arguments")
     words = ["--env", env["id"]] + ["--env-kwargs", json.dumps(env.get("kwargs"))] * bool(env.get("kwargs"))
-    for name, keywords in env.get("wrappers", [])[_own_wrappers(cert) :]:
+    for name, keywords in env.get("wrappers", []):
         words += ["--wrapper", f"{name} {json.dumps(keywords)}" if keywords else name]
     return words
-
-
-def _own_wrappers(cert: Certificate) -> int:
-    """How many of the wrappers an rl-zoo3 run adds by itself. Naming them again would apply them twice."""
-    if cert.live:
-        own = getattr(cert.live.arguments["agent"], "env_setup", None)
-        return len(own.wrappers) if own else 0
-    try:
-        run = read_run(Path(cert.run.agent["path"]), trust=False) if cert.run.env.get("wrappers") else None
-    except SafeGymError as error:
-        raise NoCommand("the agent's folder, which may add wrappers, cannot be read") from error
-    return len(run.env.wrappers) if run else 0
 
 
 def _spec(cert: Certificate) -> list[str]:

@@ -57,11 +57,11 @@ def prepare(
     policy = None if agent is None or hasattr(env, "venv") else as_policy(agent, **agent_options)
     own = getattr(policy, "env_setup", None)
     if own is not None and (env is None or isinstance(env, str)):
-        env, env_kwargs, wrappers = (
-            env or own.env_id,
-            {**own.env_kwargs, **(env_kwargs or {})},
-            [*own.wrappers, *wrappers],
-        )
+        env, env_kwargs = env or own.env_id, {**own.env_kwargs, **(env_kwargs or {})}
+        # A certificate lists the run's own wrappers among its others, and they must not be applied twice.
+        named = [item[0] if isinstance(item, tuple | list) else item for item in wrappers]
+        if named[: len(own.wrappers)] != [name for name, _ in own.wrappers]:
+            wrappers = [*own.wrappers, *wrappers]
     if env is None:
         raise ArgumentError("The agent's files do not name its environment. Give one, such as CartPole-v1.")
     with seeded_globals(stream(seed, "setup")):  # a constructor may reseed the caller's generators

@@ -147,3 +147,11 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
     with pytest.raises(sg.SafeGymError, match="another env"):
         sg.certify(idle, Hazard(risk=1e-3), spec, **options)
     assert options["checkpoint"].read_bytes() == before
+
+
+def test_a_run_folders_wrappers_are_applied_once(tmp_path):
+    folder = Path(__file__).parents[1] / "policies" / "zoo_run"
+    cert = sg.certify(folder, None, sg.ReachAvoid("x[0] < 5", horizon=2), episodes=10, estimate=False)
+    cert.save(tmp_path / "cert.json")
+    assert cert.run.env["wrappers"]
+    assert sg.verify(tmp_path / "cert.json")
