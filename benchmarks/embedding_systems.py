@@ -121,6 +121,14 @@ def _heater(x, u, rng):
     return np.column_stack([warmth, np.abs(door - flip), setting])
 
 
+def _glider(x, u, rng):
+    """Height, climb rate and a gust that persists. Drag is quadratic, lift saturates, and the gusts have heavy tails."""
+    height, climb, gust = x.T
+    lift = 3 * np.tanh(u[:, 0] / 0.2) - 0.25 * (climb - gust) * np.abs(climb - gust)
+    gusty = 0.9 * gust + 0.75 * rng.standard_t(4, len(x))
+    return np.column_stack([height + 0.2 * climb, climb + 0.2 * (lift + 0.3 * gust), gusty])
+
+
 SYSTEMS = {
     "cart-pole": System(
         _cart_pole,
@@ -171,4 +179,20 @@ SYSTEMS = {
         lambda count, rng: np.column_stack([rng.uniform(17.6, 23, count), rng.integers(2, size=count), [21] * count]),
         100,
     ),
+    # Kept aside: no choice in the method was made with this system in view.
+    "glider": System(
+        _glider,
+        lambda x: np.clip(-0.03 * (x[:, :1] - 1200) - 0.08 * x[:, 1:2], -0.3, 0.3),
+        _around_zero(0.3),
+        lambda x: np.abs(x[:, 0] - 1200) <= 8,
+        _box([1193, -3, -2], [1207, 3, 2]),
+        120,
+    ),
 }
+
+
+def table(header, rows):
+    """Print a Markdown table."""
+    for row in [header, ["---"] * len(header), *rows]:
+        print("|", " | ".join(cell if isinstance(cell, str) else f"{cell:.3f}" for cell in row), "|", flush=True)
+    print()

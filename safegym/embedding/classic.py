@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -14,16 +13,13 @@ from safegym.embedding.maximal import Maximal, MaximalPolicy
 from safegym.embedding.memory import reserve
 from safegym.embedding.model import Method, Model
 from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
+from safegym.embedding.weights import Weights
 from safegym.errors import ArgumentError, SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.specs import Outcome, ReachAvoid
 from safegym.transitions import Transitions
-
-BLOCK = 256
-UNDERFLOW = -745.0
-"""Below this, exp gives 0 in double precision, and the thesis's weights are 0/0."""
 
 
 @dataclass(frozen=True)
@@ -51,36 +47,17 @@ class ClassicModel(Model):
     def __repr__(self) -> str:
         return f"Model(Classic, sigma={self.sigma:g}, regularization={self.regularization:g}, {self.log})"
 
-    def _scaled(self, states: np.ndarray, actions: np.ndarray | None) -> np.ndarray:
-        return np.hstack([states] if actions is None else [states, actions], dtype=float) / self.sigma
-
     @cached_property
-    def _points(self) -> np.ndarray:
-        return self._scaled(self.log.states, self.log.actions)
-
-    def _exponents(self, points: np.ndarray) -> np.ndarray:
-        centre = self._points[0]
-        points, logged = points - centre, self._points - centre
-        return points @ logged.T - 0.5 * (logged**2).sum(axis=1) - 0.5 * (points**2).sum(axis=1)[:, None]
-
-    @cached_property
-    def _inverse(self) -> np.ndarray:
-        gram = np.exp(self._exponents(self._points))
-        return np.linalg.inv(gram + self.regularization * len(gram) * np.eye(len(gram)))
-
-    def weights(self, states: np.ndarray, actions: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """Algorithm 1, a block of rows at a time. A row whose kernel values all underflow has no weights."""
-        points = self._scaled(states, actions)
-        for start in range(0, len(points), BLOCK):
-            block = slice(start, start + BLOCK)
-            beta = np.exp(self._exponents(points[block])) @ self._inverse
-            yield block, beta / np.maximum(np.abs(beta).sum(axis=1, keepdims=True), 1e-320)
+    def weights(self) -> Weights:
+        log = self.log
+        return Weights(
+            log.states if log.actions is None else np.hstack([log.states, log.actions]), self.sigma, self.regularization
+        )
 
     def expect(self, states: np.ndarray, actions: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """``(3, n)`` shares whose success is Σ β_i values_i (eq. 2.11)."""
+        """``(3, n)`` shares whose success is Σ β_i values_i (eq. 2.11). Where β is 0/0, all is unknown."""
         shares = np.zeros((3, len(states)))
-        for block, beta in self.weights(states, actions):
-            shares[SUCCESS, block], shares[UNKNOWN, block] = beta @ values, ~beta.any(axis=1)
+        shares[SUCCESS], shares[UNKNOWN] = self.weights.average(np.hstack([states, actions]), values)
         return shares
 
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:

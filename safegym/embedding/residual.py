@@ -94,7 +94,7 @@ class ResidualModel(Model):
         return f"Model({self.dynamics}; {len(self.log):,} transitions)"
 
     def _process(self, spec: ReachAvoid) -> Process:
-        return Process(self.dynamics, self.log, spec, np.random.default_rng(stream(self.seed, "arrivals")))
+        return Process(self.dynamics, self.log, spec, self.seed)
 
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
         return self._safety(self._process(spec), policy, QUICK_STEPS if quick else STEPS, quick)

@@ -7,10 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from safegym.embedding.learning.columns import Columns
+from safegym.embedding.learning.columns import Columns, nearest
 from safegym.embedding.learning.kernels import Kernel
+from safegym.embedding.learning.members import among
 from safegym.embedding.learning.motion import Motion, fit_motion
 from safegym.embedding.learning.support import Support
+
+MAX_REGIMES = 4
+REGIME_ROWS = 50
+"""For each input. With fewer, a regime is better off sharing what the others show."""
 
 
 class Dynamics(Protocol):
@@ -33,9 +38,11 @@ class Smooth:
     states: Columns
     actions: Columns
     support: Support
-    motion: Motion
-    scale: np.ndarray
-    """``(d,)`` units of the motion's changes."""
+    regimes: np.ndarray
+    """Codes of the states' categories that have a motion of their own. A last motion serves all others."""
+    motions: tuple[Motion, ...]
+    scales: np.ndarray
+    """``(motions, d)`` units of each motion's changes."""
     stops: np.ndarray
     """``(2, d)`` ends at which a column is clipped, as by a wall or a speed limit; else infinite."""
 
@@ -51,14 +58,21 @@ class Smooth:
         """``steps`` holds states, actions and next states, column-first."""
         (states, actions), (before, taken, after) = columns, steps
         inputs = np.vstack([states.encode(before), actions.encode(taken)])
-        changes = np.subtract(after, before, dtype=float)
-        scale = np.maximum(changes.std(axis=1), 1e-3 * np.abs(changes).max(axis=1))
-        changes = (changes / np.where(scale > 0, scale, 1)[:, None]).astype(np.float32, order="C")
+        codes, counts = np.unique(_codes(states, before), return_counts=True)
+        common = np.argsort(-counts)[: min((counts >= REGIME_ROWS * (len(inputs) + 1)).sum(), MAX_REGIMES)]
+        left = counts.sum() - counts[common].sum()
+        regimes = np.sort(codes[common if left >= REGIME_ROWS * (len(inputs) + 1) else common[:-1]])
+        places, motions, scales = _places(regimes, _codes(states, before)), [], []
+        for place in range(len(regimes) + 1):
+            rows = np.flatnonzero(places == place)
+            changes = np.subtract(after.take(rows, axis=1), before.take(rows, axis=1), dtype=float)
+            scales.append(np.maximum(changes.std(axis=1), 1e-3 * np.abs(changes).max(axis=1)))
+            changes = (changes / np.where(scales[-1] > 0, scales[-1], 1)[:, None]).astype(np.float32)
+            motions.append(fit_motion(inputs.take(rows, axis=1), changes, groups[rows], kernel, rng))
         stops = np.array([states.low, states.high])
         ties = np.array([((after == end[:, None]) & (before != after)).sum(axis=1) for end in stops])
         stops = np.where((ties >= 3) & ~states.whole, stops, [[-np.inf], [np.inf]])
-        motion = fit_motion(inputs, changes, groups, kernel, rng)
-        return cls(states, actions, Support.of(inputs, actions, rng), motion, scale, stops)
+        return cls(states, actions, Support.of(inputs, actions, rng), regimes, tuple(motions), np.array(scales), stops)
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
@@ -68,7 +82,17 @@ class Smooth:
             states = np.where(covered, states, self.states.low[:, None].astype(states.dtype))
             actions = np.where(covered, actions, self.actions.low[:, None])
         inputs = np.vstack([self.states.encode(states), self.actions.encode(actions)])
-        after = self.motion(inputs, uniforms, members) * self.scale[:, None, None].astype(states.dtype)
+        scales = self.scales[:, :, None, None].astype(states.dtype)
+        if len(self.regimes):
+            after = np.empty((len(states), *uniforms.shape), states.dtype)
+            places = _places(self.regimes, _codes(self.states, states))
+            for place, motion in enumerate(self.motions):
+                if len(rows := np.flatnonzero(places == place)):
+                    after[:, rows] = (
+                        motion(inputs.take(rows, axis=1), uniforms[rows], among(members, rows)) * scales[place]
+                    )
+        else:
+            after = self.motions[0](inputs, uniforms, members) * scales[0]
         after += states[:, :, None]
         after = after.reshape(len(states), -1)
         for column in np.flatnonzero(np.isfinite(self.stops).any(axis=0)):
@@ -77,4 +101,17 @@ class Smooth:
         return after, covered & self.support(inputs)
 
     def __str__(self) -> str:
-        return str(self.motion)
+        return "; ".join(map(str, self.motions))
+
+
+def _codes(columns: Columns, states: np.ndarray) -> np.ndarray:
+    """``(n,)``: one number for each combination of the categories, such as which legs touch the ground."""
+    codes = np.zeros(states.shape[1], np.int64)
+    for column, levels in zip(columns.categories[:12], columns.levels, strict=False):
+        codes = codes * len(levels) + nearest(levels, states[column])
+    return codes
+
+
+def _places(regimes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    places = regimes.searchsorted(codes)
+    return np.where(np.append(regimes, -1)[places] == codes, places, len(regimes))

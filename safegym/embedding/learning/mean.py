@@ -1,26 +1,22 @@
-"""The conditional mean: linear terms plus kernel ridge regression, with every setting chosen by the evidence.
+"""The conditional mean: linear terms plus kernel ridge regression, with the ridge chosen by the evidence.
 
-The evidence (marginal likelihood) is the log score of each transition predicted from those before it: a proper
-score that holds every row out in turn. See Rasmussen and Williams, Gaussian Processes for Machine Learning, ch. 5.
+The evidence is the marginal likelihood of the equivalent Gaussian process, whose posterior also gives the members.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from safegym.embedding.learning.kernels import Basis, Kernel, spread_out
-from safegym.embedding.learning.members import MEMBERS, runs
+from safegym.embedding.learning.kernels import Basis
+from safegym.embedding.learning.members import MEMBERS, among, runs
 
 BLOCK = 2048
-SEARCH_ROWS = 4000
-SIZES = (48, 128, 320)
-"""Numbers of centres. A log that is no longer than the chosen one is solved exactly."""
 FINEST = 1e-7
 """A residual variance this far below the target's is as good as none, and not worth more features."""
-DECISIVE = 10.0
-"""The gain in twice the log evidence that a more complex model must bring."""
+DECISIVE = 3.0
+"""The gain in twice the log evidence that the kernel part must bring."""
 SLABS = np.array([[1.0], [1e-2], [1e-4]])
 """Variances of a coefficient that is there, each as likely as the others."""
 RIDGES = np.logspace(3, -11, 43)
@@ -43,7 +39,7 @@ class Mean:
         curved = self.weights[:, :, linear:].any(axis=(1, 2))
         for start in range(0, inputs.shape[1], BLOCK):
             block, out = inputs[:, start : start + BLOCK], means[:, start : start + BLOCK]
-            parts = runs(members if isinstance(members, int) else members[start : start + BLOCK])
+            parts = runs(among(members, slice(start, start + BLOCK)))
             features = self.basis(block) if any(curved[member] for member, _ in parts) else None
             for member, part in parts:
                 weights = self.weights[member]
@@ -53,8 +49,11 @@ class Mean:
         return means
 
 
-class _Evidence:
-    """The normal equations of one basis, and the ridge that each output's evidence prefers."""
+class Evidence:
+    """The normal equations of one basis, and the ridge that each output's evidence prefers.
+
+    Inputs ``(D, n)`` and targets ``(d, n)`` have unit scale. The ``(n,)`` weights are inverse variances of mean 1.
+    """
 
     def __init__(self, basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
         self.basis, self.count, self.linear = basis, inputs.shape[1], 1 + len(inputs)
@@ -84,12 +83,18 @@ class _Evidence:
         spare = max(self.count - k, 1)
         loss = spare * np.log(left + FINEST * self.count) + np.log1p(values / ridges[:, None]).sum(axis=1)[:, None]
         outputs, least = np.arange(len(plain)), loss.min(axis=0)
-        best = np.where(least < loss[0] - DECISIVE / 2, loss.argmin(axis=0), 0)
+        best = np.where(least < loss[0] - DECISIVE, loss.argmin(axis=0), 0)
         # Members bend as far as the data allow, so that curvature too slight to detect still widens the interval.
         loosest = len(ridges) - 1 - (loss[::-1] <= least + 1).argmax(axis=0)
         self.ridge, self.loose_ridge, self.curved = ridges[best], ridges[loosest], bool(best.any())
         self.noise = left[best, outputs] / spare + 1e-12
-        self.loss = float(loss[best, outputs].sum())
+
+    def error(self, inputs: np.ndarray, targets: np.ndarray) -> float:
+        """On other rows: the sum over outputs of the log mean absolute error, which is a Laplace log score."""
+        rows = np.vstack([np.ones(inputs.shape[1]), inputs, self.whitener.T @ self.basis(inputs)])
+        priors = np.where(np.arange(len(rows)) < self.linear, 1e-9 * self.count, self.ridge[:, None])
+        weights = [np.linalg.solve(self.gram + np.diag(p), c) for p, c in zip(priors, self.cross.T, strict=True)]
+        return float(np.log(np.abs(targets - np.array(weights) @ rows).mean(axis=1) + FINEST**0.5).sum())
 
     def solve(self, rng: np.random.Generator) -> Mean:
         (size, outputs), k = self.cross.shape, self.linear
@@ -144,58 +149,3 @@ def _sparse_solve(
     weights = np.append(linear, inverse @ (cross[k:] - gram[k:, :k] @ linear))
     # Members keep part of the doubt about a dropped term, and so most of it where inputs move together in the log.
     return weights, determined.sum() + len(inverse) - ridge * np.trace(inverse), np.minimum(prior, 2 / broad) + noise
-
-
-def choose_basis(inputs: np.ndarray, targets: np.ndarray, kernel: Kernel | None, rng: np.random.Generator) -> Basis:
-    """Kernel, bandwidths and number of centres for ``(D, n)`` inputs and ``(d, n)`` targets of unit scale."""
-    total, size = inputs.shape[1], len(inputs)
-    rows = rng.permutation(total)[:SEARCH_ROWS]
-    inputs, targets, unit = inputs[:, rows], targets[:, rows], np.full(size, max(size, 1) ** -0.5)
-    if kernel == "linear" or not size or total < 2 * size + 8:
-        return Basis("gaussian", inputs[:, :0], unit)
-
-    def best_of(*bases: Basis) -> _Evidence:
-        return min((_Evidence(basis, inputs, targets, np.ones(len(rows))) for basis in bases), key=lambda e: e.loss)
-
-    def rescaled(basis: Basis, *factors: float) -> list[Basis]:
-        return [replace(basis, stretch=basis.stretch * factor) for factor in factors]
-
-    centres = spread_out(inputs, SIZES[0], rng)
-    if kernel is None:
-        others = [Basis("polynomial", centres, unit), Basis("laplacian", centres, unit / 2)]
-        best = best_of(*rescaled(Basis("gaussian", centres, unit), 0.7, 1.5), *others)
-    else:
-        best = best_of(*rescaled(Basis(kernel, centres, unit), 0.7, 0.3, 1.5))
-    if not best.curved:
-        return best.basis
-    for count in SIZES:
-        grown = replace(best.basis, centres=spread_out(inputs, count, rng))
-        challenger = best_of(*rescaled(grown, 1, 0.6, 1.6)) if count > SIZES[0] else best
-        # More centres slow every later step, so they must also cut the error by a few percent.
-        if count > SIZES[0] and challenger.loss > best.loss - DECISIVE - 0.03 * len(rows):
-            break
-        best = challenger
-        if count < SIZES[-1]:
-            stretch = best.basis.stretch
-            relevance = _relevance(best, inputs[:, :256], rng)
-            stretch = relevance * np.sqrt((stretch @ stretch) / (relevance @ relevance))
-            centres = spread_out(inputs * stretch[:, None], count, rng) / stretch[:, None]
-            challenger = best_of(*rescaled(Basis(best.basis.kernel, centres.astype(np.float32), stretch), 1, 0.5))
-            best = challenger if challenger.loss < best.loss - DECISIVE / 2 else best
-    return best.basis
-
-
-def _relevance(evidence: _Evidence, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """``(D,)``: how much the fitted slope along each input varies, against the noise. Straight inputs score low."""
-    mean = evidence.solve(rng)
-    steps = 0.2 * np.eye(len(inputs), dtype=np.float32)[:, :, None]
-    slopes = np.array([mean(inputs + step) - mean(inputs - step) for step in steps])
-    bends = (slopes.var(axis=2) / (evidence.noise + FINEST)).sum(axis=1) ** 0.25
-    return np.maximum(bends / (bends.max() + 1e-30), 0.05)
-
-
-def fit_mean(
-    basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-) -> Mean:
-    """``weights`` ``(n,)`` are inverse variances, up to a factor."""
-    return _Evidence(basis, inputs, targets, weights / weights.mean()).solve(rng)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 MEMBERS = 13
@@ -12,4 +14,9 @@ def runs(members: np.ndarray | int) -> list[tuple[int, slice]]:
     if isinstance(members, int):
         return [(members, slice(None))]
     cuts = [0, *(np.flatnonzero(members[1:] != members[:-1]) + 1).tolist(), len(members)]
-    return [(int(members[start]), slice(start, end)) for start, end in zip(cuts, cuts[1:], strict=False) if start < end]
+    return [(int(members[start]), slice(start, end)) for start, end in pairwise(cuts) if start < end]
+
+
+def among(members: np.ndarray | int, rows: np.ndarray | slice) -> np.ndarray | int:
+    """The members of some rows of a batch. One number stands for all rows."""
+    return members if isinstance(members, int) else members[rows]

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from safegym.embedding.learning.kernels import Basis, Kernel
-from safegym.embedding.learning.mean import Mean, choose_basis, fit_mean
+from safegym.embedding.learning.mean import Evidence, Mean
+from safegym.embedding.learning.members import among
 from safegym.embedding.learning.modes import find_modes, separator
+from safegym.embedding.learning.selection import choose_basis, held_out
 from safegym.embedding.learning.trees import Pool, grow
 
 SMALLEST_LEAF = 20
@@ -37,17 +39,22 @@ class Motion:
     def __call__(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int = 0) -> np.ndarray:
         """``(d, n, S)`` draws, for ``(n, S)`` numbers in [0, 1)."""
         main = self.means[0](inputs, members)
-        features = np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs
-        rows = self.pool.draw(features, uniforms, members)
+        rows = self.donors(inputs, uniforms, members)
         changes = self.residuals.take(rows, axis=1)
         changes += main[:, :, None]
         if len(self.means) > 1:
             modes = self.modes.take(rows)
             for mode, mean in enumerate(self.means[1:], 1):
                 if len(some := np.flatnonzero((modes == mode).any(axis=1))):
-                    shift = mean(inputs[:, some], members if isinstance(members, int) else members[some])
+                    shift = mean(inputs[:, some], among(members, some))
                     changes[:, some] += (shift - main[:, some])[:, :, None] * (modes[some] == mode)
         return changes
+
+    def donors(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int) -> np.ndarray:
+        """``(n, S)`` logged rows."""
+        return self.pool.draw(
+            np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs, uniforms, members
+        )
 
     def __str__(self) -> str:
         def kind(mean: Mean) -> str:
@@ -64,12 +71,16 @@ def fit_motion(
 ) -> Motion:
     """One smooth mean, or several modes if they score clearly better on held-out ``groups`` (episodes)."""
     modes = find_modes(inputs, changes, rng)
+    held = held_out(groups, rng)
     options = [np.zeros_like(modes), modes] if modes.any() else [modes]
     bases = [
-        [choose_basis(inputs[:, labels == k], changes[:, labels == k], kernel, rng) for k in range(labels.max() + 1)]
+        [
+            choose_basis(inputs[:, labels == k], changes[:, labels == k], held[labels == k], kernel, rng)
+            for k in range(labels.max() + 1)
+        ]
         for labels in options
     ]
-    winner = int(len(options) > 1 and _modes_win(inputs, changes, groups, options, bases, rng))
+    winner = int(len(options) > 1 and _modes_win(inputs, changes, held, options, bases, rng))
     first = _fit(inputs, changes, options[winner], bases[winner], np.ones(len(modes)), rng)
     if not first.pool.tree.depth:
         return first
@@ -79,15 +90,14 @@ def fit_motion(
 def _modes_win(
     inputs: np.ndarray,
     changes: np.ndarray,
-    groups: np.ndarray,
+    held: np.ndarray,
     options: list[np.ndarray],
     bases: list[list[Basis]],
     rng: np.random.Generator,
 ) -> bool:
     """Compare by the energy score E‖X − y‖^β − ½ E‖X − X'‖^β (Gneiting and Raftery 2007), which is proper."""
-    rows = rng.permutation(len(groups))[:CONTEST_ROWS]
-    held = rng.permutation(groups.max() + 1)[groups[rows]] % 3 == 0
-    train, test = rows[~held], rows[held]
+    rows = rng.permutation(len(held))[:CONTEST_ROWS]
+    train, test = rows[~held[rows]], rows[held[rows]]
     if len(np.unique(options[1][train])) < len(bases[1]) or len(test) < 10:
         return False
     uniforms, scores = (rng.random((len(test), 1)) + rng.permutation(16)) / 16, []
@@ -96,8 +106,11 @@ def _modes_win(
         errors = motion(inputs[:, test], uniforms) - changes[:, test, None]
         apart = np.linalg.norm(errors - np.roll(errors, 1, axis=2), axis=0)
         scores.append((np.linalg.norm(errors, axis=0) ** POWER - apart**POWER / 2).mean(axis=1))
+    # Jumps that come by chance, wherever the state is, are better left among the residuals of one mean.
+    drawn, true = motion.modes[motion.donors(inputs[:, test], uniforms, 0)], options[1][test, None]
+    foreseen = max((drawn == k)[true[:, 0] == k].mean() - (drawn == k).mean() for k in np.unique(true))
     gain = scores[0] - scores[1]
-    return bool(gain.mean() > 1.5 * gain.std() / np.sqrt(len(gain)))
+    return bool(foreseen > 0.25 and gain.mean() > 2 * gain.std() / np.sqrt(len(gain)))
 
 
 def _fit(
@@ -111,7 +124,9 @@ def _fit(
     means, residuals, marks = [], np.empty_like(changes), np.empty_like(changes)
     for mode, basis in enumerate(bases):
         rows = modes == mode
-        means.append(fit_mean(basis, inputs[:, rows], changes[:, rows], weights[rows], rng))
+        means.append(
+            Evidence(basis, inputs[:, rows], changes[:, rows], weights[rows] / weights[rows].mean()).solve(rng)
+        )
         errors = changes[:, rows] - means[-1](inputs[:, rows])
         # A fit follows its own noise a little, so its residuals are too small by this factor.
         residuals[:, rows] = errors / np.sqrt(np.maximum(1 - means[-1].freedom / rows.sum(), 0.25))[:, None]

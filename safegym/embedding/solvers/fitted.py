@@ -1,4 +1,4 @@
-"""Paths from anchors spread over the support, smoothed into a function of the start. A query then costs next to nothing.
+"""Paths from anchors spread over the support, smoothed into a function of the start that is cheap to call.
 
 The start matters most in the first steps, and what follows is much the same for all. So many paths run a short
 first leg, and only a sample of the survivors runs on. Each leg's network values the ends of the leg before.
@@ -6,6 +6,7 @@ first leg, and only a sample of the survivors runs on. Each leg's network values
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
 from safegym.embedding.solvers.anchors import anchors
+from safegym.embedding.solvers.audit import audit, shifted
 from safegym.embedding.solvers.ends import ends
 from safegym.embedding.solvers.network import Network
 from safegym.embedding.solvers.paths import Walker, split_among_members
@@ -25,24 +27,39 @@ MOST_PATHS = 200_000
 
 
 class FittedSafety(Safety):
-    """``budget`` is the number of simulated steps. The network of a step is fitted when that step is first asked for."""
+    """``budget`` is the number of simulated steps. A step's network is fitted when it is first asked for."""
 
     def __init__(self, walker: Walker, budget: int) -> None:
         super().__init__(walker.process.spec, walker.process.log.layout)
         self.walker, self.budget, self.columns = walker, budget, walker.process.dynamics.states
         self._networks: dict[int, Network] = {}
 
+    @cached_property
+    def correction(self) -> float:
+        """What the log's own episodes add to the log odds of success. It is 0 unless they refute the model."""
+        return audit(self.walker, lambda states: self._members(states, 0)[0])
+
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
-        return self._members(states, step)[0]
+        shares = self._members(states, step)[0]
+        if self.correction:
+            room = 1 - shares.sum(axis=0) + shares[SUCCESS]
+            shares[SUCCESS] = np.minimum(shifted(shares[SUCCESS], self.correction), room)
+        return shares
 
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
         shares = self._members(states, step)
         value = shares[0, SUCCESS]
         slack = (0.005 + 0.06 * np.sqrt(value * (1 - value))) * (8e6 / self.budget) ** 0.3
-        return ends(shares, self.spec.horizon - step, len(self.walker.process.log), slack)
+        low, high = ends(shares, self.spec.horizon - step, len(self.walker.process.log), slack)
+        if self.correction:  # it is right on average only, and some starts will need more of it than others
+            low, high = (
+                np.minimum(low, shifted(low, 2 * self.correction)),
+                np.maximum(high, shifted(high, 2 * self.correction)),
+            )
+        return np.array([low, high])
 
     def by_horizon(self, states: Any) -> np.ndarray | None:
-        return self.walker.by_horizon(states)
+        return None if self.correction else self.walker.by_horizon(states)
 
     def _members(self, states: np.ndarray, step: int) -> np.ndarray:
         if step not in self._networks:
@@ -60,7 +77,11 @@ class FittedSafety(Safety):
         with seeded_globals(sequence := stream(self.walker.seed, "covered")):
             rng = np.random.default_rng(sequence)
             tries = [self.walker.act(frame, rng).T for _ in range(2)]
-            tries = tries[:1] if np.array_equal(*tries) else tries + [self.walker.act(frame, rng).T for _ in range(14)]
+            tries = (
+                tries[:1]
+                if np.array_equal(tries[0], tries[1])
+                else tries + [self.walker.act(frame, rng).T for _ in range(14)]
+            )
         columns, uniforms = states.T.astype(process.dtype), np.zeros((len(states), 1))
         return np.any([process.dynamics.step(columns, actions, uniforms, 0)[1] for actions in tries], axis=0)
 

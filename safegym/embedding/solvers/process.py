@@ -10,11 +10,13 @@ import numpy as np
 from safegym.embedding.learning.dynamics import Dynamics
 from safegym.embedding.learning.trees import Pool, grow
 from safegym.frames import Frame
+from safegym.rollouts.seeds import stream
 from safegym.specs import Monitor, ReachAvoid
 from safegym.transitions import Transitions
 
 TREE_ROWS = 40_000
 MAX_FEATURES = 128
+BLURS = (0.0, 0.01, 0.1)
 
 
 class Process:
@@ -23,13 +25,12 @@ class Process:
     "Alike" is learned for the spec: a tree splits the arrivals where what the spec reads of them changes.
     """
 
-    def __init__(self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, rng: np.random.Generator) -> None:
-        self.dynamics, self.log, self.spec, self.monitor = dynamics, log, spec, Monitor(spec)
+    def __init__(self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, seed: int) -> None:
+        self.dynamics, self.log, self.spec, self.seed, self.monitor = dynamics, log, spec, seed, Monitor(spec)
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
         self.reads_steps = bool(spec.reads - {"terminated"})
-        self.pool: Pool | None = None
-        if log.terminated.any() or self.reads_steps:
-            self._learn_arrivals(rng)
+        if self.reads_steps and spec.horizon:  # fails now if the log lacks what the spec reads
+            self.monitor.judge(log.arrivals(np.arange(len(log))), Frame(log.states, log.layout))
 
     @cached_property
     def first_states(self) -> np.ndarray:
@@ -39,18 +40,31 @@ class Process:
             return log.states[np.unique(log.episode, return_index=True)[1]]
         return log.states[np.append(True, (log.next_states[:-1] != log.states[1:]).any(axis=1))]
 
-    def _learn_arrivals(self, rng: np.random.Generator) -> None:
-        log = self.log
+    @cached_property
+    def pool(self) -> Pool | None:
+        log, rng = self.log, np.random.default_rng(stream(self.seed, "arrivals"))
+        if not (log.terminated.any() or self.reads_steps):
+            return None
         before = log.states.T.astype(self.dtype)
-        after = np.where(log.diverged, before, log.next_states.T)
         actions = np.empty((0, len(log))) if log.actions is None else log.actions.T
-        features, targets = self._features(before, actions, after), self._targets()
+        features = self._features(before, actions, np.where(log.diverged, before, log.next_states.T))
+        targets = self._targets()
         # Rare events all stay in the sample: they alone show where an edge lies.
         unusual = (targets != np.median(targets, axis=1, keepdims=True)).any(axis=0)
-        sides = [rng.permutation(np.flatnonzero(side))[:TREE_ROWS] for side in (unusual, ~unusual)]
-        rows = np.concatenate(sides)
-        tree = grow(features[:, rows], targets[:, rows], 1, rng, trial=False)
-        self.pool = Pool.of(tree, tree(features), targets.sum(axis=0), rng)
+        rows = np.concatenate([rng.permutation(np.flatnonzero(side))[:TREE_ROWS] for side in (unusual, ~unusual)])
+        some = rng.permutation(len(log))[:TREE_ROWS]
+        redrawn, _ = self.dynamics.step(before[:, some], actions[:, some], rng.random((len(some), 1)), 0)
+        tried, logged = self._features(before[:, some], actions[:, some], redrawn), unusual[some].sum()
+        # An edge may be finer than the dynamics can follow, such as a speed of exactly 0. Logged steps, drawn again,
+        # then miss their events. So the features are blurred until those come as often as in the log.
+        for blur in BLURS:
+            blurred = features + blur * rng.standard_normal(features.shape, np.float32) if blur else features
+            tree = grow(blurred[:, rows], targets[:, rows], 20 if blur else 1, rng, trial=False)
+            pool = Pool.of(tree, tree(blurred), targets.sum(axis=0), rng)
+            drawn = unusual[pool.draw(tried, rng.random((len(some), 1)), 0)].sum()
+            if abs(drawn - logged) <= 0.2 * logged + 3 * (drawn + logged) ** 0.5:
+                break
+        return pool
 
     def _targets(self) -> np.ndarray:
         """``(T, n)``: what the spec can see of each logged step, beyond its next state."""

@@ -1,0 +1,71 @@
+"""Choosing the kernel, its bandwidths and its number of centres, by the error on held-out episodes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from safegym.embedding.learning.kernels import Basis, Kernel, spread_out
+from safegym.embedding.learning.mean import FINEST, Evidence
+
+SEARCH_ROWS = 4000
+SIZES = (48, 128, 320)
+"""Numbers of centres. With no more rows than centres, the solve is exact."""
+WORTHWHILE = 0.04
+"""More centres slow every later step, so they must cut the error by this share."""
+
+
+def held_out(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(n,)`` booleans: a third of the episodes, or, where there are few, of the stretches of the log."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if sizes.max() > len(groups) / 6:
+        groups = np.arange(len(groups)) * 24 // len(groups)
+    return rng.permutation(groups.max() + 1)[groups] % 3 == 0
+
+
+def choose_basis(
+    inputs: np.ndarray, targets: np.ndarray, held: np.ndarray, kernel: Kernel | None, rng: np.random.Generator
+) -> Basis:
+    """For ``(D, n)`` inputs and ``(d, n)`` targets of unit scale."""
+    rows, tests = (rng.permutation(np.flatnonzero(side))[:SEARCH_ROWS] for side in (~held, held))
+    training, trial = (inputs[:, rows], targets[:, rows]), (inputs[:, tests[:2000]], targets[:, tests[:2000]])
+    unit = np.full(len(inputs), max(len(inputs), 1) ** -0.5)
+    if kernel == "linear" or not len(inputs) or len(rows) < 2 * len(inputs) + 8 or len(tests) < 4:
+        return Basis("gaussian", inputs[:, :0], unit)
+
+    def best_of(*bases: Basis) -> tuple[float, Evidence]:
+        fits = (Evidence(basis, *training, np.ones(len(rows))) for basis in bases)
+        return min(((fit.error(*trial), fit) for fit in fits), key=lambda pair: pair[0])
+
+    def scaled(kind: Kernel, stretch: np.ndarray, count: int, *factors: float) -> list[Basis]:
+        centres = spread_out(inputs * stretch[:, None], count, rng) / stretch[:, None]
+        basis = Basis(kind, centres.astype(np.float32), stretch)
+        return [replace(basis, stretch=stretch * factor) for factor in factors]
+
+    if kernel is None:
+        first = scaled("gaussian", unit, SIZES[0], 0.7, 1.5, 1, 0.5)
+        error, best = best_of(*first[:2], replace(first[2], kernel="polynomial"), replace(first[3], kernel="laplacian"))
+    else:
+        error, best = best_of(*scaled(kernel, unit, SIZES[0], 0.7, 0.3, 1.5))
+    for count in SIZES if best.curved else ():
+        kind, stretch = best.basis.kernel, best.basis.stretch
+        if count > SIZES[0]:
+            lower, larger = best_of(*scaled(kind, stretch, count, *([1, 1.6] if count < SIZES[-1] else [1.2])))
+            if lower > error - WORTHWHILE:
+                break
+            error, best, stretch = lower, larger, larger.basis.stretch
+        if count < SIZES[-1]:
+            relevance = _relevance(best, training[0][:, :256], rng)
+            stretch = relevance * np.sqrt((stretch @ stretch) / (relevance @ relevance))
+            error, best = min((error, best), best_of(*scaled(kind, stretch, count, 1, 0.5)), key=lambda pair: pair[0])
+    return best.basis
+
+
+def _relevance(evidence: Evidence, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(D,)``: how much the fitted slope along each input varies, against the noise. Straight inputs score low."""
+    mean = evidence.solve(rng)
+    steps = 0.2 * np.eye(len(inputs), dtype=np.float32)[:, :, None]
+    slopes = np.array([mean(inputs + step) - mean(inputs - step) for step in steps])
+    bends = (slopes.var(axis=2) / (evidence.noise + FINEST)).sum(axis=1) ** 0.25
+    return np.maximum(bends / (bends.max() + 1e-30), 0.05)
