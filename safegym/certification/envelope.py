@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safegym.certification.estimate import Evidence
-from safegym.certification.nested import entry_cuts, last_passed, p_values, risk_left
+from safegym.certification.nested import entry_cuts, lowest_cut, risk_left
 from safegym.certification.plan import Plan
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError
@@ -128,22 +128,13 @@ def _largest(evidence: Evidence, threshold: float, confidence: float, risk: floa
     distinct, back = np.unique(evidence.starts, axis=0, return_inverse=True)
     scores = safety(distinct)[back.ravel()]
     testing = 3 * split if anytime else len(won) - split  # where a run stopped must not shape the tests
-    entries, weights = entry_cuts(scores[:split], won[:split], testing, threshold, confidence)
-
-    # Every cut is tested in turn. Between two of these, the counts and so the result stay the same.
-    cuts = np.unique(np.append(scores[split:], entries))[::-1]
-    trials, successes = (_at_least(part, cuts) for part in (scores[split:], scores[split:][won[split:]]))
-    stakes = np.bincount(np.searchsorted(-cuts, -entries), risk * weights, len(cuts))
-    last = last_passed(p_values(successes, trials, threshold, anytime=anytime), stakes)
-    if last is None:
+    entries = entry_cuts(scores[:split], won[:split], testing, threshold, confidence)
+    passed = lowest_cut(scores[split:], won[split:], entries, threshold, risk, anytime=anytime)
+    if passed is None:
         return None
-    cut = cuts[last : last + 2].mean()  # clear of every score, so that rounding moves no start across it
-    figures = float((scores >= cut).mean()), int(trials[last]), int(successes[last])
-    return Envelope(threshold, confidence, *figures, partial(_above, safety, cut))
-
-
-def _at_least(scores: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    return len(scores) - np.searchsorted(np.sort(scores), cuts)
+    tested = won[split:][scores[split:] >= passed]
+    figures = float((scores >= passed).mean()), len(tested), int(tested.sum())
+    return Envelope(threshold, confidence, *figures, partial(_above, safety, passed))
 
 
 def _above(safety: Safety, cut: float, states: Any) -> np.ndarray:

@@ -13,6 +13,8 @@ from safegym.stats.binomial import clopper_pearson_lower
 
 TRUST = 300
 """The calibrated scores count as this many episodes, when the chance of passing a test is foreseen."""
+ENTRY_SHARES = np.array([0.1, 0.9])
+"""The parts of the risk that the two entry cuts bring."""
 
 
 def risk_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
@@ -37,13 +39,11 @@ def risk_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
     return float(plan.risk - spent - bdtrc(needed - 1, trials, min(upper, plan.threshold)))
 
 
-def entry_cuts(
-    scores: np.ndarray, won: np.ndarray, testing: int, threshold: float, confidence: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The cuts at which the sequence of tests begins, and their parts of the risk, from the proposing episodes alone.
+def entry_cuts(scores: np.ndarray, won: np.ndarray, testing: int, threshold: float, confidence: float) -> np.ndarray:
+    """The two cuts at which the sequence of tests begins, from the ``(n,)`` proposing episodes alone.
 
     A small region has too few of the ``testing`` episodes to pass, and a large one too little success. The sequence
-    begins at the one that is likeliest to pass, and keeps a tenth of the risk for a smaller one in case it does not.
+    begins at the one that is likeliest to pass, and at a smaller one in case that does not.
     """
     order = np.argsort(-scores)
     scores, won, counts = scores[order], won[order], 1 + np.arange(len(scores))
@@ -53,7 +53,7 @@ def entry_cuts(
     spare = (success - threshold) * trials - 0.5 - ndtri(confidence) * np.sqrt(trials * threshold * (1 - threshold))
     margins = spare / np.sqrt(trials * success * (1 - success) * (1 + trials / (counts + TRUST)))
     best = int(np.where(np.append(np.diff(scores) < 0, True), margins, -np.inf).argmax())  # no cut splits a tie
-    return scores[[best * 2 // 5, best]], np.array([0.1, 0.9])
+    return scores[[best * 2 // 5, best]]
 
 
 def _calibrated(scores: np.ndarray, won: np.ndarray, edge: float) -> np.ndarray:
@@ -66,22 +66,24 @@ def _calibrated(scores: np.ndarray, won: np.ndarray, edge: float) -> np.ndarray:
     return expit(logits + features @ shift)
 
 
-def p_values(successes: np.ndarray, trials: np.ndarray, threshold: float, *, anytime: bool) -> np.ndarray:
-    """For each pair of counts, the least risk at which they show that success is over the threshold."""
-    if anytime:
-        counts = np.column_stack([successes, trials - successes])
-        return np.exp(-np.maximum(log_wealth([1, 0], counts, threshold), 0))
-    return bdtrc(successes - 1, trials, threshold)
+def lowest_cut(
+    scores: np.ndarray, won: np.ndarray, entries: np.ndarray, threshold: float, risk: float, *, anytime: bool
+) -> float | None:
+    """The lowest cut such that the ``(n,)`` testing episodes certify the region {score >= cut}, if there is one.
 
-
-def last_passed(p_values: np.ndarray, stakes: np.ndarray) -> int | None:
-    """The last test to pass in the fallback procedure (Wiens, 2003), a fixed sequence that can begin anew.
-
-    Test i gets the risk ``stakes[i]``, plus all that test i - 1 had if it passed. Each stake can be lost only on the
-    first false claim at or after it, so some false claim passes with probability at most the sum of the stakes.
+    Every cut is tested in turn, from the highest, by the fallback procedure (Wiens, 2003): a test gets the risk that
+    enters at its cut, plus all that the test before it had if that passed. What enters can be lost only on the first
+    false claim at or after it, so some false claim passes with probability at most ``risk``.
     """
-    last, risk = None, 0.0
-    for place, (p_value, stake) in enumerate(zip(p_values.tolist(), stakes.tolist(), strict=True)):
-        risk += stake
-        last, risk = (place, risk) if p_value < risk else (last, 0.0)
-    return last
+    cuts = np.unique(np.append(scores, entries))[::-1]  # between two of these, the counts stay the same
+    trials, successes = (len(part) - np.searchsorted(np.sort(part), cuts) for part in (scores, scores[won]))
+    if anytime:
+        p_values = np.exp(-log_wealth([1, 0], np.column_stack([successes, trials - successes]), threshold).clip(0))
+    else:
+        p_values = bdtrc(successes - 1, trials, threshold)
+    entering = np.bincount(np.searchsorted(-cuts, -entries), risk * ENTRY_SHARES, len(cuts))
+    last, level = None, 0.0
+    for place, (p_value, more) in enumerate(zip(p_values.tolist(), entering.tolist(), strict=True)):
+        last, level = (place, level + more) if p_value < level + more else (last, 0.0)
+    # Halfway to the next score, so that rounding moves no start across the cut.
+    return None if last is None else float(np.append(cuts, 0)[last : last + 2].mean())

@@ -46,6 +46,14 @@ class Risks:
     def __deepcopy__(self, memo: Any) -> Risks:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Values and specs hold local functions, which plain pickle refuses."""
+        return _unpickled, (cloudpickle.dumps(vars(self)),)
+
+
+def _unpickled(data: bytes) -> Risks:
+    return Risks(**cloudpickle.loads(data))
+
 
 _solved: weakref.WeakValueDictionary[tuple[Any, ...], Risks] = weakref.WeakValueDictionary()
 """Those that some shield still holds. A function that makes a shielded env is called once for each copy."""
@@ -60,6 +68,7 @@ def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, 
         question = id(spec)
     key = id(model), question, candidates.dtype, candidates.tobytes()
     if (risks := _solved.get(key)) is None:
+        values: Maximal | np.ndarray
         if isinstance(model, Model):
             states, values = model.log.layout, model.maximize(spec, actions=candidates)
         else:
@@ -80,7 +89,9 @@ def _check_fit(model: Any, states: Layout, actions: Layout) -> None:
         known = f"the states {model.log.layout} and the actions {logged}"
         fits = model.log.layout.size == states.size and logged is not None and logged.size == actions.size
     else:
-        raise ArgumentError(f"The model is a {type(model).__name__}. Give safegym.fit(log), or a tabular.MDP.")
+        raise ArgumentError(
+            f"The model is a {type(model).__name__}. Give safegym.fit(log), or a tabular.MDP with known probabilities."
+        )
     if not fits:
         raise ArgumentError(
             f"The model has {known}, and the environment has {states} and {actions}. Give a model of this environment."

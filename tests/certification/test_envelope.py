@@ -1,0 +1,154 @@
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import safegym as sg
+from safegym.certification.estimate import Evidence
+from safegym.certification.nested import lowest_cut, risk_left
+from safegym.certification.plan import Plan
+from safegym.specs import Outcome
+from tests.oracles.toys import Walk
+
+SPEC = sg.ReachAvoid("x[0] <= 0.8", horizon=1)
+GRID = np.linspace(-1, 1, 4001)[:, None]
+TRUTH = (GRID[:, 0] <= 0.8) * stats.norm.cdf(0.8 - GRID[:, 0] - 0.5, scale=0.1)
+"""One step of x + 0.5 + Normal(0, 0.1^2). Its mean is 0.65."""
+
+
+def push(states):
+    return np.full((len(states), 1), 0.5)
+
+
+def certify(**options):
+    return sg.certify(push, Walk, SPEC, n_jobs=1, **options)
+
+
+@pytest.fixture(scope="module")
+def refuted():
+    return certify(threshold=0.95, episodes=4000)
+
+
+def test_a_refuted_agent_has_a_true_envelope_near_the_largest_possible(refuted):
+    envelope = refuted.envelope
+    inside = envelope.contains(GRID)
+    largest = (np.cumsum(TRUTH) / np.arange(1, len(GRID) + 1) >= 0.95).mean()
+    assert refuted.verdict == "refuted" and not envelope.empty and envelope.lower == 0.95
+    assert TRUTH[inside].mean() >= 0.95
+    assert inside.mean() >= 0.95 * largest
+    assert envelope.share == pytest.approx(inside.mean(), abs=0.03)
+    assert "start distribution restricted to this region" in str(refuted)
+    assert envelope.contains([-0.5]).tolist() == [True]
+    assert envelope.contains([[5.0], [-50.0], [np.nan]]).tolist() == [False] * 3
+    assert envelope.contains(np.empty((0, 1))).shape == (0,)
+
+
+def test_the_testing_episodes_do_not_shape_the_proposal(refuted, monkeypatch):
+    fitted, fit = [], Evidence.fit
+    monkeypatch.setattr(Evidence, "fit", lambda self, log: fitted.append(log) or fit(self, log))
+    envelope, evidence = replace(refuted).envelope, refuted.live.evidence
+    assert fitted[0].episode.max() < 500
+    tested = evidence.outcomes[500:][envelope.contains(evidence.starts[500:])]
+    assert (envelope.episodes, envelope.successes) == (len(tested), (tested == Outcome.SUCCESS).sum())
+    assert stats.binomtest(envelope.successes, envelope.episodes, 0.95, "greater").pvalue < 0.05
+
+
+def test_a_certified_agent_gets_every_start_that_has_not_already_failed():
+    envelope = certify(threshold=0.5, episodes=500, estimate=False).envelope
+    assert (envelope.contains(GRID) == (GRID[:, 0] <= 0.8)).all()
+    assert envelope.share == pytest.approx(0.9, abs=0.04) and envelope.lower == 0.5
+
+
+@pytest.mark.parametrize("options", [{}, {"episodes": 3}, {"episodes": 90}])
+def test_too_few_episodes_give_an_empty_envelope_and_the_remedy(options):
+    envelope = certify(threshold=0.95, **options).envelope
+    assert envelope.empty and envelope.share == envelope.lower == 0 and not envelope.contains(GRID).any()
+    assert "number of episodes" in str(envelope)
+
+
+def test_a_run_that_stopped_by_itself_has_an_envelope():
+    cert = certify(threshold=0.65, max_episodes=1000, seed=1)
+    assert cert.method == "anytime-valid" and not cert.certified
+    inside = cert.envelope.contains(GRID)
+    assert TRUTH[inside].mean() >= 0.65 and inside.mean() > 0.8
+
+
+def test_a_finite_env_keeps_whole_cells():
+    P = np.zeros((5, 1, 5))
+    P[[0, 1, 2], 0, 3], P[[0, 1, 2], 0, 4] = [0.01, 0.1, 0.6], [0.99, 0.9, 0.4]
+    mdp = sg.tabular.MDP(P, unsafe=[3], goal=[4], initial=[0.3, 0.3, 0.4, 0, 0])
+    options = {"env_kwargs": {"mdp": mdp}, "threshold": 0.9, "episodes": 2000}
+    envelope = sg.certify(np.zeros(5, int), "safegym/MDP-v0", **options).envelope
+    assert envelope.contains([[0], [1], [2], [3]]).tolist() == [True, True, False, False]
+
+
+def test_it_needs_a_threshold_and_an_embedding():
+    with pytest.raises(sg.SafeGymError, match="threshold="):
+        _ = certify(episodes=20, estimate=False).envelope
+    with pytest.raises(sg.SafeGymError, match="estimate on"):
+        _ = certify(threshold=0.95, estimate=False).envelope
+
+
+def test_a_stored_certificate_keeps_the_figures(refuted, tmp_path):
+    envelope, path = refuted.envelope, tmp_path / "cert.json"
+    refuted.save(path)
+    loaded = sg.Certificate.load(path).envelope
+    assert loaded == envelope and str(loaded) == str(envelope)
+    with pytest.raises(sg.SafeGymError, match="Run certify again"):
+        loaded.contains(GRID)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"envelope": {"share": 1}}))
+    with pytest.raises(sg.SafeGymError, match="damaged"):
+        sg.Certificate.load(path)
+
+
+@pytest.mark.parametrize(
+    ("truth", "fixed", "runs"),
+    [
+        (lambda x: np.full(len(x), 0.7999), True, 1200),
+        (lambda x: np.where(x < 0.7, 0.7999, 0.2), True, 600),
+        (lambda x: np.where(x < 0.7, 0.7999, 0.75), False, 200),
+        (lambda x: 1 - 0.8 * x, True, 200),
+    ],
+    ids=["flat", "flat, then a cliff", "stopped early", "sloping"],
+)
+def test_it_is_wrong_no_more_often_than_its_risk(refuted, monkeypatch, truth, fixed, runs):
+    """The proposal claims that safety falls with x. A certified verdict counts as a claim about all starts."""
+    grid, rng, wrong = (GRID + 1) / 2, np.random.default_rng(0), 0
+    monkeypatch.setattr(Evidence, "fit", lambda self, log: lambda states: 1 - 0.5 * states[:, 0])
+    plan, log = Plan(0.8, 0.9, 400, fixed), SimpleNamespace(episode=np.zeros(1), take=lambda rows: None)
+    base = replace(refuted, threshold=0.8, confidence=0.9, run=replace(refuted.run, planned=400, fixed=fixed))
+    evidence = replace(refuted.live.evidence, spec=sg.ReachAvoid("x[0] <= 2", horizon=1), log=log)
+    for _ in range(runs):
+        starts = rng.random((400, 1))
+        outcomes = np.where(rng.random(400) < truth(starts[:, 0]), Outcome.SUCCESS, Outcome.FAILURE)
+        count, stop = plan.stop_within(SimpleNamespace(episodes=0, successes=0, undecided=0), outcomes)
+        successes = int((outcomes[:count] == Outcome.SUCCESS).sum())
+        live = base.live._replace(evidence=replace(evidence, starts=starts[:count], outcomes=outcomes[:count]))
+        verdict = plan.verdict(*plan.bounds(successes, 0, count, stop))
+        envelope = replace(base, verdict=verdict, episodes=count, successes=successes, stopped=stop, live=live).envelope
+        wrong += not envelope.empty and truth(grid[envelope.contains(grid), 0]).mean() < 0.8
+    assert wrong <= stats.binom.ppf(0.99, runs, 0.1)
+
+
+@pytest.mark.parametrize(("trials", "threshold"), [(20, 0.9), (100, 0.5), (400, 0.8), (700, 0.99)])
+def test_the_verdict_and_the_regions_together_keep_the_risk(trials, threshold):
+    """At each true p, the regions get more than the verdict leaves only with a chance that fits in the rest."""
+    plan, counts = Plan(threshold, 0.95, trials, True), np.arange(trials + 1)
+    left = np.array([risk_left(plan, count, trials, "planned") for count in counts])
+    certifies = stats.binom.sf(counts - 1, trials, threshold) <= 0.05
+    for p in threshold * (1 - np.geomspace(1e-9, 0.5, 40)):
+        chances = stats.binom.pmf(counts, trials, p)
+        worst = min(level + chances[~certifies & (left > level)].sum() for level in [0, *left])
+        assert chances[certifies].sum() + worst <= 0.05 + 1e-9
+    assert left[0] > 0.04  # a clear refutation leaves nearly all
+
+
+def test_the_sequence_stops_at_a_failed_test_and_begins_again_at_an_entry():
+    scores = np.repeat([0.9, 0.7, 0.5, 0.3], [100, 20, 1000, 1000])
+    won = np.isin(scores, [0.9, 0.5])  # success is 1, 0.83, 0.98 and 0.52 in the four nested regions
+    assert lowest_cut(scores, won, np.array([0.9, 0.9]), 0.9, 0.05, anytime=False) == pytest.approx(0.8)
+    assert lowest_cut(scores, won, np.array([0.9, 0.5]), 0.9, 0.05, anytime=False) == pytest.approx(0.4)
+    assert lowest_cut(scores, won, np.array([0.7, 0.3]), 0.9, 0.05, anytime=False) is None
