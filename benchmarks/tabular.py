@@ -18,7 +18,11 @@ from benchmarks import tabular_peers as peers
 from safegym import tabular
 from tests.oracles.tabular import holey_grid, random_model
 
-FAMILIES = {"grid": lambda size: holey_grid(round(math.sqrt(size))), "random": random_model}
+FAMILIES = {
+    "grid": lambda size: holey_grid(round(math.sqrt(size))),
+    "random": random_model,
+    "rare": lambda size: random_model(size, unsafe=0.01, goal=0.01),
+}
 SIZES = 1_000, 10_000, 100_000, 1_000_000
 TARGETS = {"safety": {"Storm": 2}, "safest": {"Storm": 2}, "constrained": {"Storm": 5, "simplex": 20, "interior": 20}}
 PEERS = {"Storm": peers.storm, "simplex": peers.highs("highs-ds"), "interior": peers.highs("highs-ipm")}
@@ -37,9 +41,9 @@ def timed(solve: Callable[[], float]) -> tuple[float, float]:
     """The least CPU time of the runs that fit in a second, and the value."""
     times: list[float] = []
     while sum(times) < 1 and len(times) < 30:
-        begun = time.process_time()
+        begun = time.thread_time()
         value = solve()
-        times.append(time.process_time() - begun)
+        times.append(time.thread_time() - begun)
     return min(times), value
 
 

@@ -13,33 +13,40 @@ from tests.oracles.tabular import plain_lp
 
 
 def storm(task: str, mdp: MDP, max_risk: float) -> Callable[[], float]:
-    """With Storm's default settings. For a policy's safety it is given the chain that the policy induces."""
+    """With Storm's default settings. For a policy's safety it is given the chain that the policy induces.
+
+    Like ``safest_policy``, it returns a policy. In the constrained problem it is asked for the value alone.
+    """
     import stormpy
+    from stormpy import datastructures, models
 
     size, actions, P = mdp.n_states, mdp.n_actions, mdp.P
     if task == "safety":
         P = (sparse.kron(sparse.eye_array(size), np.full((1, actions), 1 / actions), format="csr") @ P).sorted_indices()
     entries = P.tocoo()
-    builder = stormpy.SparseMatrixBuilder(force_dimensions=False, has_custom_row_grouping=task != "safety")
+    builder = datastructures.SparseMatrixBuilder[float](
+        force_dimensions=False, has_custom_row_grouping=task != "safety"
+    )
     groups = [] if task == "safety" else list(range(0, size * actions, actions))
     builder.add_next_values(entries.row.tolist(), entries.col.tolist(), entries.data.tolist(), groups)
-    labels = stormpy.storage.StateLabeling(size)
+    labels = models.StateLabeling(size)
     for name, mask in (("init", mdp.start() > 0), ("unsafe", mdp.unsafe)):
         labels.add_label(name)
-        labels.set_states(name, stormpy.BitVector(size, np.flatnonzero(mask).tolist()))
+        labels.set_states(name, datastructures.BitVector(size, np.flatnonzero(mask).tolist()))
     rewards: dict[str, Any] = {}
     if task == "constrained":
         cost = (mdp.cost * ~mdp.ends[:, None]).ravel().tolist()
-        rewards["cost"] = stormpy.SparseRewardModel(optional_state_action_reward_vector=cost)
-    parts = stormpy.SparseModelComponents(builder.build(), labels, rewards)
-    model = (stormpy.SparseDtmc if task == "safety" else stormpy.SparseMdp)(parts)
+        rewards["cost"] = models.SparseRewardModel[float](optional_state_action_reward_vector=cost)
+    parts = models.SparseModelComponents[float](builder.build(), labels, rewards)
+    model = (models.SparseDtmc if task == "safety" else models.SparseMdp)[float](parts)
     question = {
         "safety": 'P=? [F "unsafe"]',
         "safest": 'Pmin=? [F "unsafe"]',
         "constrained": f'multi(R{{"cost"}}min=? [C], P<={max_risk:.12f} [F "unsafe"])',
     }[task]
     formula, start = stormpy.parse_properties(question)[0], model.initial_states[0]
-    return lambda: stormpy.model_checking(model, formula, only_initial_states=task == "constrained").at(start)
+    options = {"only_initial_states": task == "constrained", "extract_scheduler": task == "safest"}
+    return lambda: stormpy.model_checking(model, formula, **options).get_value(start)
 
 
 def highs(method: str) -> Callable[[str, MDP, float], Callable[[], float]]:

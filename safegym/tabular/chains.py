@@ -36,7 +36,7 @@ def taboo(mdp: MDP) -> np.ndarray:
 
 def step_risk(mdp: MDP, system: Choices) -> np.ndarray:
     """The slides' κ: for each row of ``moves``, or of one of its chains, the chance that the step is unsafe."""
-    return system.matrix @ mdp.unsafe.astype(float) + system.exit
+    return system.mean(mdp.unsafe) + system.exit
 
 
 def collected(chain: Choices, inside: np.ndarray, gain: np.ndarray) -> Checked:
@@ -61,8 +61,8 @@ def risk(mdp: MDP, chain: Choices) -> Checked:
 def odds(mdp: MDP, table: np.ndarray) -> Odds:
     chain, inside = moves(mdp).mix(table.ravel()), taboo(mdp)
     unsafe = risk(mdp, chain)
-    goal = collected(chain, inside, chain.matrix @ mdp.goal.astype(float))
+    goal = collected(chain, inside, chain.mean(mdp.goal))
     stuck = inside & (unsafe.values == 0) & (goal.values == 0)
-    never = collected(chain, inside & ~stuck, chain.matrix @ stuck.astype(float))
+    never = collected(chain, inside & ~stuck, chain.mean(stuck))
     error = max(unsafe.error, goal.error, never.error)
     return Odds(np.minimum(goal.values + mdp.goal, 1), unsafe.values, np.minimum(never.values + stuck, 1), error)

@@ -131,25 +131,27 @@ def _infeasible(
 def frontier(mdp: MDP, initial: Any = None, *, unsafe_cost: float = 0.0, points: int = 40) -> Frontier:
     """The least cost for each limit on the risk, as the corners of a convex curve.
 
-    If it has more than ``points`` corners, the longest segments are split first, and the curve between the corners
-    that were found is an upper bound.
+    The search stops at about ``points`` corners. The longest segments are split first, and the curve between the
+    corners that were found is an upper bound.
     """
     start, phases = arguments.known(mdp, "The frontier").start(initial), Phases(mdp)
     points = max(arguments.count("points", points, 400), 2)
     costs = [phases.both(mdp.cost) + unsafe_cost * phases.risk, phases.risk]
     program = Program(phases, start, costs, np.ones(len(phases.rows), bool))
-    program.add_corner(np.array([1.0, 0.0]), check=True)
-    safest = program.add_corner(np.array([0.0, 1.0]), check=True)
-    # A touch of cost picks the cheapest of the safest policies.
-    program.add_corner(np.array([RESOLUTION / 2 / max(np.abs(safest.totals[0]), 1), 1.0]), check=False)
+    for prices in np.eye(2):
+        program.add_corner(prices, check=True)
     straight: set[tuple[int, int]] = set()
     while True:
         totals = program.totals
         hull = lower_hull(totals)
         open_ = [pair for pair in pairwise(hull) if pair not in straight]
-        if not open_ or len(hull) >= points:
+        # The first segment is always settled, since the safest policy found so far may be dearer than it need be.
+        if open_ and open_[0][0] == hull[0]:
+            pair = open_[0]
+        elif open_ and len(hull) < points:
+            pair = max(open_, key=lambda pair: np.abs(np.prod(totals[pair[0]] - totals[pair[1]])))
+        else:
             break
-        pair = max(open_, key=lambda pair: np.abs(np.prod(totals[pair[0]] - totals[pair[1]])))
         straight.add(pair)
         if totals[pair[1], 1] - totals[pair[0], 1] > RESOLUTION:
             prices = np.array([1, price_between(totals[pair[0]], totals[pair[1]])])

@@ -28,7 +28,7 @@ class GreenKernel:
     __array_ufunc__ = None  # so that NumPy leaves ``mu @ G`` to us
 
     def __init__(self, chain: Choices, inside: np.ndarray) -> None:
-        leaving = (chain.exit > 0) | (chain.matrix @ (~inside).astype(float) > 0)
+        leaving = (chain.exit > 0) | (chain.mean(~inside) > 0)
         self.states = attractor(chain, leaving, inside).states
         """``(S,)`` booleans: the states of the set from which the chain can leave it."""
         self._stuck = inside & ~self.states

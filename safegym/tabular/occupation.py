@@ -41,8 +41,8 @@ class Program:
 
     def __init__(self, phases: Phases, initial: np.ndarray, costs: Sequence[np.ndarray], allowed: np.ndarray) -> None:
         self.phases, choices, start = phases, phases.choices, phases.entering(initial)
-        self._ending = sure_to_exit(choices, allowed)
-        if start[np.bincount(choices.owner[self._ending], minlength=choices.size) == 0].any():
+        self._ending, self._way_out = sure_to_exit(choices, allowed)
+        if start[self._way_out < 0].any():
             raise InfeasibleError(
                 "No policy is sure to end from the start: each may go on for ever without reaching a goal or a state "
                 "that no action leaves. Check the goals, or use safest_policy or reach_avoid."
@@ -114,8 +114,12 @@ class Program:
         # The slides' ratio is 0/0 where no flow arrives. There, follow the main corner, or else head for an end.
         rows = choices.first[:-1]
         if not self._states.all():
-            for aim, allowed in ((choices.exit, None), (choices.exit, self._ending), (self.phases.goal, self._ending)):
-                rows = np.where((found := head_for(choices, aim, allowed)) < 0, rows, found)
+            for found in (
+                head_for(choices, choices.exit),
+                self._way_out,
+                head_for(choices, self.phases.goal, self._ending),
+            ):
+                rows = np.where(found < 0, rows, found)
         rows = rows.copy()
         rows[self._states] = self._rows[main.policy]
         policy = np.zeros(len(flow))

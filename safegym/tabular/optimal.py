@@ -14,6 +14,7 @@ from safegym.tabular.numerics.shortest_path import ShortestPath
 
 TIES = (1e-11, 1e-14)
 """Actions whose risks are this close count as equally safe. A policy that lingers on the gap is caught and dropped."""
+SMALL = 600
 
 
 class Game:
@@ -23,15 +24,15 @@ class Game:
         self.mdp, self.inside, moves = mdp, chains.taboo(mdp), chains.moves(mdp)
         self.choices, self.rows = moves.within(self.inside, mdp.available.ravel())
         self.unsafe = chains.step_risk(mdp, moves)[self.rows]
-        self.goal = (moves.matrix @ mdp.goal.astype(float))[self.rows]
+        self.goal = (moves.mean(mdp.goal))[self.rows]
 
     def safest(self) -> Proved:
         """An action and the least risk for each state. Among the safest policies, the likeliest to reach a goal."""
         choices = self.choices
         forced = attractor(choices, self.unsafe > 0, every=True)
         calm = ~forced.rows & ~forced.states[choices.owner]
-        onward = self.goal + choices.matrix @ (~forced.states).astype(float)
-        policy, risk, error = self._minimize(forced.states, True, self.unsafe, onward)
+        onward = self.goal + choices.mean(~forced.states)
+        policy, risk, error = self._minimize(forced.states, True, self.unsafe, onward, cycles=False)
         policy[choices.owner[calm]] = np.flatnonzero(calm)
         reach = self._likeliest(calm, policy)
         policy = reach.policy
@@ -58,24 +59,32 @@ class Game:
         choices = self.choices
         if not allowed.any():
             return Proved(otherwise, np.zeros(choices.size), 0.0)
-        hopeful = attractor(choices, self.goal > 0, allowed).states
-        certain = sure_to_exit(choices, allowed & (self.unsafe == 0))
-        sure = np.bincount(choices.owner[certain], minlength=choices.size) > 0
-        # Any way there will do, but one that the graph alone picks may take for ever.
-        direct = self._minimize(sure, certain, np.ones(len(certain)), self.goal, check=False).policy
-        miss = self.unsafe + choices.matrix @ (~hopeful).astype(float)
-        onward = self.goal + choices.matrix @ sure.astype(float)
+        certain, direct = sure_to_exit(choices, allowed & (self.unsafe == 0))
+        sure = direct >= 0
+        if choices.local or choices.size <= SMALL:  # a long way that the graph alone picks may take for ever
+            direct = self._minimize(sure, certain, np.ones(len(certain)), self.goal, check=False).policy
+        hopeful = sure if sure.all() else attractor(choices, self.goal > 0, allowed).states
+        miss = self.unsafe + choices.mean(~hopeful)
+        onward = self.goal + choices.mean(sure)
         policy, missed, error = self._minimize(hopeful & ~sure, allowed, miss, onward)
         values = np.where(hopeful, np.clip(1 - missed, chains.TINY, 1), 0)
         return Proved(np.where(sure, direct, np.where(hopeful, policy, otherwise)), values, error)
 
     def _minimize(
-        self, states: np.ndarray, allowed: np.ndarray | bool, cost: np.ndarray, aim: np.ndarray, check: bool = True
+        self,
+        states: np.ndarray,
+        allowed: np.ndarray | bool,
+        cost: np.ndarray,
+        aim: np.ndarray,
+        check: bool = True,
+        cycles: bool = True,
     ) -> Proved:
+        if not states.any():
+            return Proved(np.zeros(len(states), np.int64), np.zeros(len(states)), 0.0)
         part, rows = (self.choices, np.arange(len(cost)))
         if not (states.all() and np.all(allowed)):
             part, rows = self.choices.within(states, allowed)
-        best = ShortestPath(part, aim[rows]).minimize(cost[rows], check=check)
+        best = ShortestPath(part, aim[rows], cycles=cycles).minimize(cost[rows], check=check)
         policy, values = np.zeros(len(states), np.int64), np.zeros(len(states))
         policy[states], values[states] = rows[best.policy], best.values
         return Proved(policy, values, best.error)

@@ -37,7 +37,7 @@ class Phases:
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp, moves = mdp, chains.moves(mdp)
-        unsafe, goal = chains.step_risk(mdp, moves), moves.matrix @ mdp.goal.astype(float)
+        unsafe, goal = chains.step_risk(mdp, moves), moves.mean(mdp.goal)
         self.live = ~mdp.ends & ~mdp.unsafe
         """``(S,)`` or ``(2 S,)`` booleans: the states of the copies that are kept."""
         self.copies = 2 if (mdp.unsafe & ~mdp.ends).any() or mdp.unsafe_transitions is not None else 1

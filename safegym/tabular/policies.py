@@ -24,15 +24,18 @@ def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
 
     ``None`` serves where no state has a choice. ``step`` is for a policy that varies in time.
     """
-    uniform = mdp.available / mdp.available.sum(axis=1, keepdims=True)
+    shape = mdp.available.shape
     if policy is None and np.count_nonzero(mdp.available[~mdp.ends]) > np.count_nonzero(~mdp.ends):
         raise PolicyError('The model has several actions. Give a policy: a table, an agent, or "uniform".')
     if policy is None or (isinstance(policy, str) and policy == "uniform"):
-        return uniform
-    if isinstance(policy, np.ndarray) and policy.shape == uniform.shape and not policy[mdp.ends].any(axis=1).all():
-        policy = np.where(mdp.ends[:, None], uniform, policy)  # no action is taken there, so the row may be empty
+        return uniform(mdp)
+    if isinstance(policy, np.ndarray) and policy.shape == shape and policy.dtype.kind in "biuf":
+        totals = policy @ np.ones(shape[1])
+        if np.abs(totals - 1).max() < 1e-15 and policy.min() >= 0 and mdp.available.all():
+            return policy.astype(float)
+        policy = np.where((mdp.ends & (totals == 0))[:, None], 1 / shape[1], policy)  # no action is taken there
     agent = as_agent(policy)
-    states, actions = (Layout.of(spaces.Discrete(size)) for size in uniform.shape)
+    states, actions = (Layout.of(spaces.Discrete(size)) for size in shape)
     agent.check(states, actions)
     if isinstance(agent, Switching):
         table = agent.tables[0]
@@ -44,13 +47,17 @@ def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
     else:
         table = _tabulate(agent, Frame(np.arange(mdp.n_states)[:, None], states, step or 0), actions)
     if not mdp.available.all():
-        table = np.where(mdp.ends[:, None], uniform, table)
+        table = np.where(mdp.ends[:, None], uniform(mdp), table)
         for state, action in np.argwhere((table > 0) & ~mdp.available)[:1]:
             raise PolicyError(
                 f"The policy takes the action {mdp.action_names[action]} in state {mdp.states.name(state)}, which "
                 'lacks it. Give it probability 0 there; "uniform" does.'
             )
     return table
+
+
+def uniform(mdp: Model) -> np.ndarray:
+    return mdp.available / mdp.available.sum(axis=1, keepdims=True)
 
 
 def as_agent(policy: Any) -> Policy:

@@ -21,6 +21,7 @@ from safegym.tabular import arguments
 from safegym.tabular.learning.counting import Counter
 from safegym.tabular.learning.model import UNSEEN, LearnedMDP
 from safegym.tabular.learning.world import Numbered, Numbering, World
+from safegym.tabular.policies import uniform
 from safegym.transitions import Transitions
 
 ROUNDS = 24
@@ -87,7 +88,7 @@ def _plan(model: LearnedMDP, length: int, curious: bool) -> np.ndarray:
     outcomes, shape = model.outcomes, model.available.shape
     tries = model.counts.ravel()
     if not tries.any():
-        return model.available / model.available.sum(axis=1, keepdims=True)
+        return uniform(model)
     known = model.frequencies * (tries[outcomes.row] > 0)
     onward = known * ~(outcomes.goal | outcomes.terminated | (outcomes.next_state == UNSEEN))
     if curious:
@@ -105,8 +106,7 @@ def _plan(model: LearnedMDP, length: int, curious: bool) -> np.ndarray:
         options = np.where(model.available, options.reshape(shape), -1)
         values = options.max(axis=1)
     best = options >= values[:, None] * (1 - 1e-12)
-    uniform = model.available / model.available.sum(axis=1, keepdims=True)
-    return (1 - noise) * best / best.sum(axis=1, keepdims=True) + noise * uniform
+    return (1 - noise) * best / best.sum(axis=1, keepdims=True) + noise * uniform(model)
 
 
 def _is_a_log(text: str) -> bool:

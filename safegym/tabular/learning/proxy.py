@@ -15,7 +15,7 @@ from safegym.policies.policy import one_hot
 from safegym.policies.tables import TablePolicy
 from safegym.tabular import arguments, chains
 from safegym.tabular.errors import InfeasibleError
-from safegym.tabular.numerics.graph import head_for, sure_to_exit
+from safegym.tabular.numerics.graph import sure_to_exit
 from safegym.tabular.policies import as_table
 
 
@@ -124,7 +124,7 @@ def repelling_policy(mdp: MDP, proxy: ProxySet, policy: Any = "uniform") -> np.n
     table, moves = as_table(arguments.known(mdp, "A repelling policy"), policy).copy(), chains.moves(mdp)
     inside, kappa = proxy.place(mdp).states, chains.step_risk(mdp, moves)
     part, rows = moves.within(inside, mdp.available.ravel())
-    chosen = head_for(part, part.exit, sure_to_exit(part, kappa[rows] == 0))
+    chosen = sure_to_exit(part, kappa[rows] == 0)[1]
     if (chosen < 0).any():
         least = np.where(mdp.available, kappa.reshape(table.shape), np.inf).min(axis=1)
         trapped = np.flatnonzero(inside)[chosen < 0]
@@ -138,7 +138,7 @@ def repelling_policy(mdp: MDP, proxy: ProxySet, policy: Any = "uniform") -> np.n
             f"No repelling policy exists: in state {mdp.states.name(state)}, {why}. Choose proxy states from which "
             "some action always leads away."
         )
-    direct = np.flatnonzero((kappa[rows] == 0) & ((moves.matrix @ inside.astype(float))[rows] == 0))
+    direct = np.flatnonzero((kappa[rows] == 0) & ((moves.mean(inside))[rows] == 0))
     chosen[part.owner[direct]] = direct
     table[inside] = one_hot(rows[chosen] % mdp.n_actions, mdp.n_actions)
     return table

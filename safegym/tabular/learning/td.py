@@ -23,6 +23,7 @@ from safegym.tabular.errors import InfeasibleError
 from safegym.tabular.learning.proxy import Placed, ProxySet, fails_to_repel, repelling_policy
 from safegym.tabular.learning.returns import Returns, SafetyBounds
 from safegym.tabular.learning.world import Numbered, World
+from safegym.tabular.policies import uniform
 
 
 def td0_bounds(
@@ -107,9 +108,8 @@ class _Repelled(FunctionPolicy):
 
 
 def _agent(world: World, policy: Any, placed: Placed) -> Policy:
-    available = world.frame.available
     if policy is None or (isinstance(policy, str) and policy == "uniform"):
-        policy = available / available.sum(axis=1, keepdims=True)
+        policy = uniform(world.frame)
     agent = as_policy(policy.policy if hasattr(policy, "recovery") else policy)
     if agent.time_varying or agent.remembers:
         raise PolicyError("TD(0) needs a policy that depends on the state alone. For this one, use safegym.certify.")

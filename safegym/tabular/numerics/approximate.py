@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,16 @@ import numpy as np
 from scipy import sparse
 
 from safegym.tabular.numerics.choices import Choices
+from safegym.tabular.numerics.jit import Kernel
 
 DIRECT = 400
 """Up to this many states a sparse LU is quick whatever its fill, and needs no compiler."""
 WIDEST = 6_000
 """A chain whose moves span more states than this, in any order that we try, would fill its factors."""
+_ON_A_LATTICE = (0.998, 200), (0.0, 200)
+_ELSEWHERE = (None, 50), (0.998, 200), (0.0, 200)
+
+Method = tuple[Callable[..., np.ndarray], np.ndarray]
 
 
 class Stalled(Exception):
@@ -28,8 +33,7 @@ class Approximate:
         self.chain = chain
         self.order = np.arange(chain.size)
         """An order of the states in which values settle quickly."""
-        self._left = [partial(_krylov, chain, relaxation, 200) for relaxation in _relaxations(chain)]
-        self._left.append(partial(_last_resort, chain))
+        self._left = [*_iterations(chain), partial(_last_resort, chain)]
         self._step: Callable[..., np.ndarray] | None = None
 
     def solve(
@@ -43,9 +47,8 @@ class Approximate:
     ) -> np.ndarray:
         """An x whose largest residual is at most ``absolute``, or ``relative`` times the largest entry of x."""
         x = np.zeros(len(b)) if start is None else start
-        residual = b if start is None else self.residual(b, x, transposed)
-        size = np.abs(residual).max(initial=0)
-        while size > (goal := max(absolute, relative * np.abs(x).max(initial=0))):
+        residual, size, scale = (b, np.abs(b).max(initial=0), 0) if start is None else self.residual(b, x, transposed)
+        while size > (goal := max(absolute, relative * scale)):
             if self._step is None:
                 if not self._left:
                     raise Stalled
@@ -53,17 +56,32 @@ class Approximate:
             with np.errstate(all="ignore"):
                 reduction = min(0.3 * max(goal / size, relative), 0.1)
                 trial = x + size * self._step(residual / size, reduction, transposed)
-                left = self.residual(b, trial, transposed)
-            shrunk = np.abs(left).max()
+                left, shrunk, grown = self.residual(b, trial, transposed)
             if not shrunk <= max(goal, 0.5 * size):
                 self._step = None
             if shrunk < size:
-                x, residual, size = trial, left, shrunk
+                x, residual, size, scale = trial, left, shrunk, grown
         return x
 
-    def residual(self, b: np.ndarray, x: np.ndarray, transposed: bool) -> np.ndarray:
+    def residual(self, b: np.ndarray, x: np.ndarray, transposed: bool) -> tuple[np.ndarray, float, float]:
+        """The residual, its largest magnitude, and that of x."""
         chain = self.chain
-        return b + chain.matrix.T @ x - chain.outflow * x if transposed else chain.advantage(b, [x])[0]
+        if not transposed:
+            return _residual(*chain.arrays, b, x)
+        residual = b + chain.matrix.T @ x - chain.outflow * x
+        return residual, np.abs(residual).max(initial=0), np.abs(x).max(initial=0)
+
+
+@Kernel
+def _residual(indptr: Any, indices: Any, data: Any, exit: Any, b: Any, x: Any) -> Any:
+    residual, size, scale = np.empty(len(b), np.float64), 0.0, 0.0
+    for i in range(len(b)):
+        change = -exit[i] * x[i]
+        for k in range(indptr[i], indptr[i + 1]):
+            change += data[k] * (x[indices[k]] - x[i])
+        residual[i] = b[i] + change
+        size, scale = max(size, abs(residual[i]) if change == change else np.inf), max(scale, abs(x[i]))
+    return residual, size, scale
 
 
 def factorize(chain: Choices, diagonal: np.ndarray) -> Any:
@@ -90,20 +108,21 @@ def _span(chain: Choices, place: np.ndarray) -> float:
     return float(spans[len(spans) // 2]) if len(spans) else 0.0
 
 
-def _relaxations(chain: Choices) -> Iterator[float]:
+def _iterations(chain: Choices) -> list[Callable[[], Method]]:
     """Keeping row sums is several times faster on a lattice, and several times slower on a random graph."""
-    if chain.size > DIRECT:
-        yield from (0.998, 0.0) if _span(chain, np.arange(chain.size)) < chain.size / 12 else (0.0, 0.998)
+    if chain.size <= DIRECT:
+        return []
+    return [partial(_krylov, chain, *how) for how in (_ON_A_LATTICE if chain.local else _ELSEWHERE)]
 
 
-def _krylov(chain: Choices, relaxation: float, limit: int) -> tuple[Callable[..., np.ndarray], np.ndarray]:
+def _krylov(chain: Choices, relaxation: float | None, limit: int) -> Method:
     from safegym.tabular.numerics.krylov import Krylov
 
     krylov = Krylov(chain, relaxation, limit)
     return krylov.solve, krylov.order
 
 
-def _last_resort(chain: Choices) -> tuple[Callable[..., np.ndarray], np.ndarray]:
+def _last_resort(chain: Choices) -> Method:
     if chain.size > WIDEST and would_fill(chain):
         return _krylov(chain, 0.5, 5_000)
     try:

@@ -39,9 +39,10 @@ class Choices:
         indptr, indices = (part.astype(np.int32, copy=False) for part in (matrix.indptr, matrix.indices))
         return cls(owner, indptr, indices, matrix.data, exit, size)
 
-    @property
+    @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        return self.indptr, self.indices, self.data, self.exit
+        """For compiled loops, in which an unsigned index saves the test for a negative one."""
+        return self.indptr.view(np.uint32), self.indices.view(np.uint32), self.data, self.exit
 
     @cached_property
     def first(self) -> np.ndarray:
@@ -55,12 +56,24 @@ class Choices:
     @cached_property
     def sources(self) -> tuple[np.ndarray, np.ndarray]:
         """For each state, the rows that can move to it, as pointers and indices."""
-        return _transpose(self.indptr, self.indices, self.size)
+        return _transpose(*self.arrays[:2], self.size)
 
     @cached_property
     def outflow(self) -> np.ndarray:
         """``(rows,)``: the probability of not staying put. For a system that ``select`` made."""
-        return self.matrix @ np.ones(self.size) + self.exit
+        return self.mean(np.ones(self.size)) + self.exit
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """``(rows,)``: Σ p_j x_j, for ``(size,)`` numbers or booleans."""
+        return _product(*self.arrays[:3], values.astype(float, copy=False))
+
+    @cached_property
+    def local(self) -> bool:
+        """Whether most moves go to a state whose index is near, as on a lattice."""
+        sample = slice(None, None, len(self.owner) // 64 + 1)
+        targets = self.indices.take(self.indptr[:-1][sample], mode="clip") if len(self.indices) else 0
+        near = np.abs(targets - self.owner[sample]) < self.size / 12
+        return 2 * np.count_nonzero(near) > len(near)
 
     def select(self, rows: np.ndarray, label: np.ndarray) -> Choices:
         """The system of these rows, with states renamed by ``label``, which must ascend along their owners.
@@ -79,13 +92,15 @@ class Choices:
 
     def follow(self, policy: np.ndarray) -> Choices:
         """The chain of a policy, given as one row for each state."""
-        return self.select(policy, np.arange(self.size))
+        states = np.arange(self.size, dtype=np.int32)
+        chain = Choices(states, *_select(*self.arrays, policy, states, states), self.size)
+        vars(chain).update(local=self.local, outflow=self.outflow[policy])  # spares policy iteration finding them anew
+        return chain
 
     def mix(self, weights: np.ndarray) -> Choices:
         """The chain of a policy, given as ``(rows,)`` probabilities."""
-        rows = np.arange(len(weights), dtype=np.int32)
-        policy = sparse.csr_array((weights, rows, self.first.astype(np.int32)), shape=(self.size, len(rows)))
-        return Choices.of(policy @ self.matrix, policy @ self.exit)
+        states = np.arange(self.size, dtype=np.int32)
+        return Choices(states, *_mix(*self.arrays, self.first, weights.astype(float, copy=False)), self.size)
 
     def advantage(self, cost: np.ndarray, terms: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """c + Px - x for each row, where x is the exact sum of ``terms``, and a bound on its rounding error.
@@ -129,7 +144,7 @@ def add_drift(
 def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: Any, label: Any) -> Any:
     room = 0
     for row in rows:
-        room += indptr[row + 1] - indptr[row]
+        room += int(indptr[row + 1]) - int(indptr[row])
     pointers, columns = np.empty(len(rows) + 1, np.int32), np.empty(room, np.int32)
     values, leaving = np.empty(room, np.float64), np.empty(len(rows), np.float64)
     pointers[0] = count = 0
@@ -138,18 +153,16 @@ def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: A
         lost = exit[row]
         for k in range(indptr[row], indptr[row + 1]):
             target = label[indices[k]]
-            if target < 0:
-                lost += data[k]
-            elif target != owner[new]:
-                columns[count], values[count] = target, data[k]
-                count += 1
+            columns[count], values[count] = target, data[k]  # kept only if counted, which saves a branch
+            lost += data[k] * (target < 0)
+            count += int((target >= 0) & (target != owner[new]))
         pointers[new + 1], leaving[new] = count, lost
     return pointers, columns[:count], values[:count], leaving
 
 
 @Kernel
 def _transpose(indptr: Any, indices: Any, size: int) -> Any:
-    pointers, rows = np.zeros(size + 2, np.int32), np.empty(len(indices), np.int32)
+    pointers, rows = np.zeros(size + 2, np.uint32), np.empty(len(indices), np.uint32)
     for column in indices:
         pointers[column + 2] += 1
     for column in range(size):
@@ -159,3 +172,37 @@ def _transpose(indptr: Any, indices: Any, size: int) -> Any:
             rows[pointers[indices[k] + 1]] = row
             pointers[indices[k] + 1] += 1
     return pointers[:-1], rows
+
+
+@Kernel
+def _mix(indptr: Any, indices: Any, data: Any, exit: Any, first: Any, weights: Any) -> Any:
+    size, room = len(first) - 1, 0
+    for row in range(len(weights)):
+        room += (int(indptr[row + 1]) - int(indptr[row])) * int(weights[row] > 0)
+    pointers, columns, place = np.zeros(size + 1, np.int32), np.empty(room, np.int32), np.zeros(size, np.int32)
+    values, leaving, count = np.empty(room, np.float64), np.zeros(size, np.float64), 0
+    for state in range(size):
+        begin = count
+        for row in range(first[state], first[state + 1]):
+            if weights[row] > 0:
+                leaving[state] += weights[row] * exit[row]
+                for k in range(indptr[row], indptr[row + 1]):
+                    if place[indices[k]] > begin:
+                        values[place[indices[k]] - 1] += weights[row] * data[k]
+                    else:
+                        columns[count], values[count] = indices[k], weights[row] * data[k]
+                        count += 1
+                        place[indices[k]] = count
+        pointers[state + 1] = count
+    return pointers, columns[:count], values[:count], leaving
+
+
+@Kernel
+def _product(indptr: Any, indices: Any, data: Any, x: Any) -> Any:
+    result = np.empty(len(indptr) - 1, np.float64)
+    for row in range(len(result)):
+        total = 0.0
+        for k in range(indptr[row], indptr[row + 1]):
+            total += data[k] * x[indices[k]]
+        result[row] = total
+    return result

@@ -42,7 +42,13 @@ class Elimination:
                 "elimination, so no value could be checked. Use a finite horizon, a smaller model, or a policy that "
                 "does not linger."
             )
-        indptr, indices, data, exit = chain.select(self._order, np.argsort(self._order)).arrays
+        ordered = chain.select(self._order, np.argsort(self._order))
+        indptr, indices, data, exit = (
+            ordered.indptr.astype(int),
+            ordered.indices.astype(int),
+            ordered.data,
+            ordered.exit,
+        )
         self._precise = precise
         if precise:
             self._factors = _factor.plain(indptr.tolist(), indices.tolist(), decimals(data), decimals(exit))
@@ -81,7 +87,7 @@ def _factor(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
     for i in range(size):
         pending, lost = [size], exit[i]
         for k in range(indptr[i], indptr[i + 1]):
-            j = indices[k] + 0 * size
+            j = indices[k]
             if mark[j] != i:
                 mark[j], work[j] = i, zero
                 heapq.heappush(pending, j)

@@ -18,7 +18,7 @@ class Attractor(NamedTuple):
     states: np.ndarray
     """``(size,)`` booleans."""
     rows: np.ndarray
-    """``(rows,)`` booleans: the allowed rows that are seeds, or can move to one of the states."""
+    """``(rows,)`` booleans. With ``every``: the allowed rows that are seeds, or can move to one of the states."""
     rank: np.ndarray
     """``(size,)``: the order in which the states were found, nearest first."""
 
@@ -35,26 +35,23 @@ def attractor(choices: Choices, seeds: np.ndarray, allowed: np.ndarray | None = 
 
 def head_for(choices: Choices, mass: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
     """``(size,)``: each state's row likeliest to get nearer to the rows with ``mass``, or -1 if none can."""
-    found = attractor(choices, mass > 0, allowed)
-    return _progress(choices.indptr, choices.indices, choices.data, choices.owner, mass, found.rows, found.rank)
+    allowed = np.ones(len(mass), bool) if allowed is None else allowed
+    return _progress(*choices.arrays[:3], choices.owner, mass, allowed, attractor(choices, mass > 0, allowed).rank)
 
 
 def reachable(choices: Choices, starts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """``(size,)`` booleans: where the allowed rows can lead from a mask of states."""
-    return _spread(choices.indptr, choices.indices, choices.first, starts, allowed)
+    return _spread(*choices.arrays[:2], choices.first, starts, allowed)
 
 
-def sure_to_exit(choices: Choices, allowed: np.ndarray) -> np.ndarray:
-    """The allowed rows after which some policy still exits with probability 1."""
+def sure_to_exit(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The allowed rows after which some policy still exits with probability 1; and such a policy, or -1."""
     while True:
-        stuck = ~attractor(choices, choices.exit > 0, allowed).states
-        if not stuck.any():
-            return allowed
-        kept = allowed & ~stuck[choices.owner]
-        kept &= ~attractor(choices, np.zeros_like(kept), kept, every=True).rows
-        if (kept == allowed).all():
-            return allowed
-        allowed = kept
+        policy = head_for(choices, choices.exit, allowed)
+        kept = allowed & (policy >= 0)[choices.owner]
+        if (policy >= 0).all() or not (choices.mean(policy < 0)[kept] > 0).any():
+            return kept, policy
+        allowed = kept & ~attractor(choices, np.zeros_like(kept), kept, every=True).rows
 
 
 def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -98,7 +95,7 @@ def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, 
             rank[state], queue[found] = found, state
             found += 1
     done = 0
-    while done < found:
+    while done < found < size:
         for k in range(pointers[queue[done]], pointers[queue[done] + 1]):
             row = sources[k]
             if allowed[row] and not hit[row]:

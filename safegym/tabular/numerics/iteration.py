@@ -12,8 +12,12 @@ from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
 from safegym.tabular.numerics.jit import Kernel
 
-PRECISION = 1e-13
+PRECISION = 1e-12
+ROUGH = 1e-4
+"""A policy is evaluated to this share of the last gain."""
 MAX_ROUNDS = 2_000
+SWEEPS, FEW = 6, 300
+"""Gains travel slowly on a lattice. So sweep up to so many times, until under one state in ``FEW`` switches."""
 
 
 class Unbounded(Exception):
@@ -28,19 +32,19 @@ def polish(
     ``policy`` must be sure to exit, and ``x`` is a guess. While the gains are large, each policy is evaluated only
     as well as they require. ``signed`` says that a cycle may have a negative cost.
     """
-    policy, rough = policy.copy(), 0.0
-    for round_ in range(MAX_ROUNDS):
-        solver = Approximate(choices.follow(policy))
-        if round_ == 0 and not signed:
-            rough = 1e-6 * np.abs(solver.residual(cost[policy], x, False)).max()
+    policy, solver = policy.copy(), Approximate(choices.follow(policy))
+    rough = coarsest = 0.0 if signed else ROUGH * solver.residual(cost[policy], x, False)[1]
+    for _ in range(MAX_ROUNDS):
         x = solver.solve(cost[policy], x, relative=PRECISION / 10, absolute=rough)
         floor = PRECISION * np.abs(x).max()
-        gain = _sweeps(choices, cost, solver.order, x, policy, max(floor, 10 * rough))
-        if not gain and 10 * rough <= floor:
+        if gain := _sweeps(choices, cost, solver.order, x, policy, max(floor, 10 * rough)):
+            solver = Approximate(choices.follow(policy))
+            if signed and not attractor(solver.chain, solver.chain.exit > 0).states.all():
+                raise Unbounded
+        elif 10 * rough <= floor:
             return policy, x
-        if signed and not _exits(choices.follow(policy)):
-            raise Unbounded
-        rough = min(1e-4 * gain, rough) if gain else 1e-4 * rough
+        coarsest = min(coarsest, ROUGH * gain) if gain else coarsest
+        rough = coarsest if gain else 0.0
     raise Stalled
 
 
@@ -55,16 +59,12 @@ def improvements(
         yield x, not _sweeps(choices, cost, solver.order, x, policy, threshold)
 
 
-def _exits(chain: Choices) -> bool:
-    return bool(attractor(chain, chain.exit > 0).states.all())
-
-
 def _sweeps(
     choices: Choices, cost: np.ndarray, order: np.ndarray, x: np.ndarray, policy: np.ndarray, threshold: float
 ) -> float:
     """Improve ``policy`` and lower ``x`` in place. Returns the largest gain; with none, x is left as it was."""
     trial, largest = x.copy(), 0.0
-    for _ in range(SWEEPS):
+    for _ in range(SWEEPS if choices.local else 2):
         gain, switched = _sweep(*choices.arrays, choices.first, cost, order, trial, policy, threshold)
         largest = max(largest, gain)
         if switched * FEW < choices.size:
@@ -72,10 +72,6 @@ def _sweeps(
     if largest:
         x[:] = trial
     return largest
-
-
-SWEEPS = 6
-FEW = 300
 
 
 @Kernel

@@ -22,7 +22,7 @@ class Kernel:
             self._work += max(getattr(argument, "size", 0) for argument in arguments)
             if self._work < PATIENCE:
                 return self.plain(*arguments)
-        return self.compiled(*arguments)
+        return (self._compiled or self.compiled)(*arguments)
 
     @property
     def compiled(self) -> Callable[..., Any]:

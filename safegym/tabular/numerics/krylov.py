@@ -19,29 +19,41 @@ class Krylov:
 
     The preconditioner is (E - L) E⁻¹ (E - U). With ``relaxation`` 0, E = D: symmetric Gauss-Seidel. With 1, E
     keeps the row sums of I - Q (Gustafsson, 1978), which carries a value down a long path in one pass.
+    With ``None``, it is one plain Gauss-Seidel pass, which needs no setup and suits a chain that mixes quickly.
     """
 
-    def __init__(self, chain: Choices, relaxation: float, limit: int) -> None:
-        self._limit = limit
-        self.order, place = _flow_order(*chain.arrays)
-        self._lower, self._upper, self._pivots, self._excess = _split(*chain.arrays, self.order, place, relaxation)
+    def __init__(self, chain: Choices, relaxation: float | None, limit: int) -> None:
+        self._plain, self._limit = relaxation is None, limit
+        if relaxation is None:
+            indptr, indices, data, _ = chain.arrays
+            self.order = np.arange(chain.size)
+            self._lower = self._upper = data, indices, indptr
+            self._diagonal = 1 / chain.outflow
+        else:
+            self.order, place = _flow_order(*chain.arrays)
+            self._lower, self._upper, self._pivots, self._diagonal = _split(
+                *chain.arrays, self.order, place, relaxation
+            )
 
     def solve(self, b: np.ndarray, reduction: float, transposed: bool) -> np.ndarray:
         """Shrink the largest residual of (I - Q) x = b by ``reduction``, in at most ``limit`` iterations."""
-        x, limit = np.empty(len(b)), self._limit
-        if transposed:
-            lower, upper = self._flipped
-            x[self.order] = _bicgstab(lower, upper, self._excess, b[self.order], reduction, limit) / self._pivots
-        else:
-            scaled = b[self.order] / self._pivots
-            x[self.order] = _bicgstab(self._lower, self._upper, self._excess, scaled, reduction, limit)
+        lower, upper = self._flipped if transposed else (self._lower, self._upper)
+        if self._plain:
+            return _bicgstab(lower, upper, self._diagonal, True, b, reduction, self._limit)
+        x, ordered = np.empty(len(b)), b[self.order] if transposed else b[self.order] / self._pivots
+        found = _bicgstab(lower, upper, self._diagonal, False, ordered, reduction, self._limit)
+        x[self.order] = found / self._pivots if transposed else found
         return x
 
     @cached_property
-    def _flipped(self) -> list[tuple[np.ndarray, ...]]:
-        shape = (len(self.order),) * 2
-        parts = (sparse.csr_array(part, shape=shape).T.tocsr() for part in (self._upper, self._lower))
-        return [(part.data, part.indices.astype(np.uint32), part.indptr.astype(np.uint32)) for part in parts]
+    def _flipped(self) -> tuple[Any, Any]:
+        def flip(part: Any) -> Any:
+            data, indices, indptr = part
+            matrix = sparse.csc_array((data, indices.view(np.int32), indptr.view(np.int32)), shape=shape).tocsr()
+            return matrix.data, matrix.indices.astype(np.uint32), matrix.indptr.astype(np.uint32)
+
+        shape = len(self.order), len(self.order)
+        return (flip(self._upper),) * 2 if self._plain else (flip(self._upper), flip(self._lower))
 
 
 @_compile
@@ -59,8 +71,8 @@ def _flow_order(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
             heaviest, successor = exit[state], -1
             for k in range(indptr[state], indptr[state + 1]):
                 if data[k] > heaviest:
-                    heaviest, successor = data[k], indices[k]
-            state = successor if heaviest > 0.5 else -1
+                    heaviest, successor = data[k], np.int64(indices[k])
+            state = np.int64(successor) if heaviest > 0.5 else -1
         for back in range(depth - 1, -1, -1):
             order[count], place[path[back]] = path[back], count
             count += 1
@@ -112,8 +124,25 @@ def _substitute(part: Any, b: Any, x: Any, backward: Any) -> None:
 
 
 @_compile
-def _apply(lower: Any, upper: Any, excess: Any, v: Any, work: Any, out: Any) -> None:
+def _relax(matrix: Any, scale: Any, b: Any, x: Any) -> None:
+    data, indices, indptr = matrix
+    for i in range(len(x)):
+        total = b[i]
+        for k in range(indptr[i], indptr[i + 1]):
+            total += data[k] * x[indices[k]]
+        x[i] = total * scale[i]
+
+
+@_compile
+def _apply(lower: Any, upper: Any, excess: Any, plain: bool, v: Any, work: Any, out: Any) -> None:
     """The preconditioned matrix times v, at the cost of one product (Eisenstat, 1981)."""
+    if plain:  # then ``work`` stays 0
+        for i in range(len(v)):
+            out[i] = v[i]
+        _relax(upper, excess, work, out)
+        for i in range(len(v)):
+            out[i] = v[i] - out[i]
+        return
     _substitute(upper, v, work, np.bool_(True))
     for i in range(len(v)):
         out[i] = v[i] + excess[i] * work[i]
@@ -132,20 +161,24 @@ def _dot(a: Any, b: Any) -> float:
 
 @_compile
 def _largest(a: Any) -> float:
-    largest = 0.0
-    for i in range(len(a)):
-        largest = max(largest, abs(a[i]))
-    return largest
+    """The largest magnitude. Positive floats order as their bits do, and a maximum of integers vectorises."""
+    bits, largest = a.view(np.int64), 0
+    for i in range(len(bits)):
+        largest = max(largest, bits[i] & 0x7FFFFFFFFFFFFFFF)
+    return np.int64(largest).view(np.float64)
 
 
 @_compile
-def _bicgstab(lower: Any, upper: Any, excess: Any, b: Any, reduction: float, limit: int) -> Any:
+def _bicgstab(lower: Any, upper: Any, excess: Any, plain: bool, b: Any, reduction: float, limit: int) -> Any:
     size = len(b)
-    x, r, p, v = np.zeros(size), np.empty(size), np.zeros(size), np.zeros(size)
-    t, work, shadow = np.empty(size), np.empty(size), np.empty(size)
-    _substitute(lower, b, r, np.bool_(False))
+    x, r, p, v = np.zeros(size), np.zeros(size), np.zeros(size), np.zeros(size)
+    t, work, shadow = np.empty(size), np.zeros(size), np.empty(size)
+    if plain:
+        _relax(upper, excess, b, r)
+    else:
+        _substitute(lower, b, r, np.bool_(False))
     for i in range(size):  # a sparse residual would soon be orthogonal to all later ones
-        shadow[i] = (i * 0.6180339887498949) % 1.0 + 0.1
+        shadow[i] = (i * 40503 & 65535) / 65536 + 0.1
     goal = max(reduction * _largest(b), 1e-15 * _largest(r))
     rho = alpha = omega = 1.0
     for _ in range(limit):
@@ -153,7 +186,7 @@ def _bicgstab(lower: Any, upper: Any, excess: Any, b: Any, reduction: float, lim
         beta = rho / previous * alpha / omega
         for i in range(size):
             p[i] = r[i] + beta * (p[i] - omega * v[i])
-        _apply(lower, upper, excess, p, work, v)
+        _apply(lower, upper, excess, plain, p, work, v)
         alpha = rho / _dot(shadow, v)
         if not 0 < abs(alpha) < 1e300:
             break
@@ -162,12 +195,13 @@ def _bicgstab(lower: Any, upper: Any, excess: Any, b: Any, reduction: float, lim
             r[i] -= alpha * v[i]
         if not _largest(r) > goal:
             break
-        _apply(lower, upper, excess, r, work, t)
+        _apply(lower, upper, excess, plain, r, work, t)
         omega = _dot(t, r) / _dot(t, t)
         for i in range(size):
             x[i] += omega * r[i]
             r[i] -= omega * t[i]
         if not _largest(r) > goal:
             break
-    _substitute(upper, x, x, np.bool_(True))
+    if not plain:
+        _substitute(upper, x, x, np.bool_(True))
     return x

@@ -41,7 +41,7 @@ class Solver:
         if not b.any():
             return Checked(np.zeros(len(b)), 0.0)
         with suppress(Stalled):
-            time = self._time
+            time = self.time
             x = self._fast.solve(b, start)
             residual, slack = self.chain.advantage(b, [x])
             if (error := relative((np.abs(residual) + slack).max() * time, x)) <= TOLERANCE / 10:
@@ -59,17 +59,17 @@ class Solver:
         """μG. The error is that of the sum over states, relative to max(1, Σ|μ|G)."""
         chain = self.chain
         with suppress(Stalled):
-            time = self._time
+            time = self.time
             x = self._fast.solve(initial, relative=1e-14, transposed=True)
             terms = np.bincount(chain.indices, minlength=chain.size) + np.diff(chain.indptr) + 4
             slack = ROUNDOFF * terms * (np.abs(initial) + chain.matrix.T @ np.abs(x) + chain.outflow * np.abs(x))
-            error = (np.abs(self._fast.residual(initial, x, True)) + slack) @ time / max(1, np.abs(x).sum())
+            error = (np.abs(self._fast.residual(initial, x, True)[0]) + slack) @ time / max(1, np.abs(x).sum())
             if error <= TOLERANCE:
                 return Checked(x, float(error))
         return self._eliminate(initial, transposed=True)
 
     @cached_property
-    def _time(self) -> np.ndarray:
+    def time(self) -> np.ndarray:
         """An upper bound on the expected number of steps until the exit."""
         return self._above(np.ones(self.chain.size))
 

@@ -8,7 +8,10 @@ values get more digits and the pay shrinks.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,23 +38,23 @@ class Proved(NamedTuple):
 
 def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray) -> Proved:
     """Refine a nearly optimal policy until it is proved. Values are kept as exact sums of several floats."""
-    terms, shift = [x], 2 * NEGLIGIBLE * (cost.min() >= 0)
+    terms, shift, budget = [x], 2 * NEGLIGIBLE * (cost.min() >= 0), TOLERANCE * max(1, np.abs(x).max())
     for level in range(MAX_FLOATS):
         ignored = (terms[0] < NEGLIGIBLE)[choices.owner] & (shift > 0)
-        margin, noise = _margin(choices, cost, terms, ignored, policy)
+        advantage, slack = choices.advantage(cost, terms)
+        margin, solver = np.where(ignored, np.inf, advantage - 5 * slack), Solver(choices.follow(policy))
+        margin[policy[ignored[policy]]] = 0
         # What is within rounding of 0 counts as 0, or the noise of steep regions would drown the flat ones. Rows are
         # corrected before they count as faults, and at first all are, so that none stays at the edge.
-        faults, corrections = (
-            np.where(np.abs(margin) <= width * noise, 0, margin) for width in (3.5, 1.5 * (level > 0))
-        )
-        lowered = _lower(choices, faults, ignored, policy, TOLERANCE * max(1, np.abs(x).max()))
-        if lowered is not None:
-            advantage, slack = choices.advantage(cost, [*terms, lowered])
+        faults = np.where(np.abs(margin) <= 3.5 * slack, 0, margin)
+        for lowered in _lowerings(choices, faults, ignored, policy, solver, budget):
+            drift, error = choices.advantage(advantage, [lowered])
             lower = sum(reversed(terms), lowered) - shift
-            if np.where(ignored, lower[choices.owner] < 0, advantage >= slack).all():
-                values, error = Solver(choices.follow(policy)).solve(cost[policy], terms[0])
-                if (error := error + relative(np.abs(values - lower), values) + 4 * ROUNDOFF) <= 2 * TOLERANCE:
-                    return Proved(policy, values, error)
+            if np.where(ignored, lower[choices.owner] < 0, drift >= slack + error).all():
+                values, own = solver.solve(cost[policy], terms[0])
+                if (gap := own + relative(np.abs(values - lower), values) + 4 * ROUNDOFF) <= 2 * TOLERANCE:
+                    return Proved(policy, values, gap)
+        corrections = np.where(np.abs(margin) <= 1.5 * slack * (level > 0), 0, margin)
         policy, correction = polish(choices, corrections, policy, np.zeros(choices.size))
         if not correction.any():
             break
@@ -59,38 +62,23 @@ def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray)
     raise Stalled
 
 
-def _margin(
-    choices: Choices, cost: np.ndarray, terms: list[np.ndarray], ignored: np.ndarray, policy: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The costs that remain after the values so far, less five times their rounding error; and that error."""
-    advantage, slack = choices.advantage(cost, terms)
-    margin = advantage - 5 * slack
-    margin[ignored] = np.inf
-    margin[policy[ignored[policy]]] = 0
-    return margin, slack
+def _lowerings(
+    choices: Choices, margin: np.ndarray, ignored: np.ndarray, policy: np.ndarray, solver: Solver, budget: float
+) -> Iterator[np.ndarray]:
+    """Small z that may have margin + Pz - z >= 0: the pay over the policy's own time, and then over the longest.
 
-
-def _lower(
-    choices: Choices, margin: np.ndarray, ignored: np.ndarray, policy: np.ndarray, budget: float
-) -> np.ndarray | None:
-    """A small z with margin + Pz - z >= 0, or ``None`` if the search for it finds a policy that lingers."""
-    pay = -margin.min()
-    if pay <= 0:
-        return np.zeros(choices.size)
-    pay = max(pay, margin[policy].max() / 1e3)
-    first = None
-    try:
-        for round_, (z, done) in enumerate(improvements(choices, margin - pay * ~ignored, policy, pay / 2)):
-            depth = np.abs(z).max()
-            first = first or depth
-            if depth > min(budget, 30 * first) or round_ > 30:
-                break
+    The search for the longest gives up once it finds a policy that lingers.
+    """
+    pay = max(-margin.min(), margin[policy].max() / 1e3, 0)
+    limit = min(budget, 30 * pay * solver.time.max())
+    yield -2 * pay * solver.time
+    with suppress(Stalled):
+        for z, done in islice(improvements(choices, margin - pay * ~ignored, policy, pay / 2), 30 * (pay > 0)):
+            if np.abs(z).max() > limit:
+                return
             if done:
-                return z
-    except Stalled:
-        if first is None:  # the policy itself is out of floating point's reach
-            raise
-    return None
+                yield z
+                return
 
 
 def prove_in_decimals(choices: Choices, cost: np.ndarray, policy: np.ndarray) -> Proved:

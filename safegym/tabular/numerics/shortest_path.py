@@ -16,11 +16,12 @@ from safegym.tabular.numerics.proof import Proved, prove, prove_in_decimals
 class ShortestPath:
     """Solves one system for one cost after another, each time from the last policy.
 
-    Every state must be able to exit. ``preferred`` weighs the rows that the first policy heads for.
+    Every state must be able to exit. ``preferred`` weighs the rows that the first policy heads for. Without
+    ``cycles``, every policy is known to exit.
     """
 
-    def __init__(self, choices: Choices, preferred: np.ndarray) -> None:
-        self.choices, self._preferred = choices, preferred
+    def __init__(self, choices: Choices, preferred: np.ndarray, *, cycles: bool = True) -> None:
+        self.choices, self._preferred, self._cycles = choices, preferred, cycles
         self._free: np.ndarray | None = None
         self._policy: np.ndarray
         self._values: np.ndarray
@@ -29,11 +30,11 @@ class ShortestPath:
         """The best row and the least cost of each state. Without ``check``, the error may be infinite."""
         if not self.choices.size:
             return Proved(np.zeros(0, np.int64), np.zeros(0), 0.0)
-        self._merge(cost == 0)
-        if (np.delete(cost, self._rows) < 0).any():
+        self._merge((cost == 0) & self._cycles)
+        if len(self._rows) < len(cost) and (np.delete(cost, self._rows) < 0).any():
             raise Unbounded
         merged, own = self._merged, cost[self._rows]
-        signed = bool((own[merged.exit == 0] < 0).any())
+        signed = bool(((own < 0) & (merged.exit == 0)).any())
         found = None
         with suppress(Stalled):
             self._policy, self._values = polish(merged, own, self._policy, self._values, signed=signed)
@@ -60,7 +61,8 @@ class ShortestPath:
             self._merged = choices.select(self._rows, self._label)
         moves = (np.diff(self._merged.indptr) > 0) | (self._merged.exit > 0)
         if not moves.all():
-            self._merged, self._rows = self._merged.follow(np.flatnonzero(moves)), self._rows[moves]
+            self._merged = self._merged.select(np.flatnonzero(moves), np.arange(self._merged.size))
+            self._rows = self._rows[moves]
         self._policy = head_for(self._merged, self._preferred[self._rows])
         if (self._policy < 0).any():
             self._policy = np.where(self._policy < 0, head_for(self._merged, self._merged.exit), self._policy)
