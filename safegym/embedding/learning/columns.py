@@ -30,12 +30,15 @@ class Columns:
     """Indices of the categories."""
     levels: tuple[np.ndarray, ...]
     """The sorted values of each category."""
+    circles: np.ndarray
+    """``(c, 2)`` pairs of columns that hold the cosine and the sine of an angle."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> Columns:
         """Describe ``(d, n)`` values."""
         low, high = values.min(axis=1).astype(float), values.max(axis=1).astype(float)
-        sample = np.sort(values[:, :: 1 + values.shape[1] // 4096], axis=1)
+        sample_rows = values[:, :: 1 + values.shape[1] // 4096]
+        sample = np.sort(sample_rows, axis=1)
         distinct = 1 + (sample[:, 1:] != sample[:, :-1]).sum(axis=1)
         whole = (sample == np.round(sample)).all(axis=1)
         whole[whole] = (values[whole] % 1 == 0).all(axis=1)
@@ -45,7 +48,8 @@ class Columns:
         numeric = np.setdiff1d(np.flatnonzero(low < high), list(levels))
         spread = np.maximum(sample[numeric].std(axis=1, dtype=float), (high - low)[numeric] / 100)
         centre = sample[numeric].mean(axis=1, dtype=float)
-        return cls(low, high, whole, numeric, centre, spread, np.array(list(levels), int), tuple(levels.values()))
+        categories, circles = np.array(list(levels), int), numeric[_circles(sample_rows[numeric])]
+        return cls(low, high, whole, numeric, centre, spread, categories, tuple(levels.values()), circles)
 
     @property
     def width(self) -> int:
@@ -81,6 +85,8 @@ class Columns:
 
     def snap(self, values: np.ndarray) -> None:
         """Move ``(d, n)`` values, in place, to the closest that the columns can take."""
+        for pair in self.circles:  # small errors would otherwise carry a state off its circle, step by step
+            values[pair] /= np.maximum(np.hypot(*values[pair]), 1e-9)
         if self.whole.any():
             values[self.whole] = np.round(values[self.whole])
         for column, levels in zip(self.categories, self.levels, strict=True):
@@ -91,3 +97,15 @@ def nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The index of the closest of the sorted levels."""
     middles = (levels[1:] + levels[:-1]) / 2
     return (values > middles[0]).astype(np.intp) if len(middles) == 1 else np.searchsorted(middles, values)
+
+
+def _circles(values: np.ndarray) -> np.ndarray:
+    """``(c, 2)`` rows whose squares sum to 1."""
+    bounded = np.flatnonzero((np.abs(values) <= 1 + 1e-6).all(axis=1))[:256]
+    squares, pairs = values[bounded] ** 2, []
+    for i, j in np.argwhere(
+        np.triu(np.abs(squares[:, None, :8] + squares[:, :8] - 1).max(axis=2, initial=0) < 1e-5, 1)
+    ):
+        if np.abs(squares[i] + squares[j] - 1).max() < 1e-5:
+            pairs.append(bounded[[i, j]])
+    return np.array(pairs, int).reshape(-1, 2)

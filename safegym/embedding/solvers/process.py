@@ -8,22 +8,18 @@ from functools import cached_property
 import numpy as np
 
 from safegym.embedding.learning.dynamics import Dynamics
-from safegym.embedding.learning.trees import Pool, grow
+from safegym.embedding.learning.events import Events
 from safegym.frames import Frame
 from safegym.rollouts.seeds import stream
 from safegym.specs import Monitor, ReachAvoid
 from safegym.transitions import Transitions
 
-TREE_ROWS = 40_000
+REDRAWN_ROWS = 50_000
 MAX_FEATURES = 128
-BLURS = (0.0, 0.01, 0.1)
 
 
 class Process:
-    """Draws next states from the dynamics. Termination, reward and info come from a logged step that arrived alike.
-
-    "Alike" is learned for the spec: a tree splits the arrivals where what the spec reads of them changes.
-    """
+    """Next states come from the dynamics; termination, reward and info from a logged step that arrived alike."""
 
     def __init__(self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, seed: int) -> None:
         self.dynamics, self.log, self.spec, self.seed, self.monitor = dynamics, log, spec, seed, Monitor(spec)
@@ -41,30 +37,17 @@ class Process:
         return log.states[np.append(True, (log.next_states[:-1] != log.states[1:]).any(axis=1))]
 
     @cached_property
-    def pool(self) -> Pool | None:
-        log, rng = self.log, np.random.default_rng(stream(self.seed, "arrivals"))
+    def events(self) -> Events | None:
+        log, rng = self.log, np.random.default_rng(stream(self.seed, "events"))
         if not (log.terminated.any() or self.reads_steps):
             return None
         before = log.states.T.astype(self.dtype)
         actions = np.empty((0, len(log))) if log.actions is None else log.actions.T
-        features = self._features(before, actions, np.where(log.diverged, before, log.next_states.T))
-        targets = self._targets()
-        # Rare events all stay in the sample: they alone show where an edge lies.
-        unusual = (targets != np.median(targets, axis=1, keepdims=True)).any(axis=0)
-        rows = np.concatenate([rng.permutation(np.flatnonzero(side))[:TREE_ROWS] for side in (unusual, ~unusual)])
-        some = rng.permutation(len(log))[:TREE_ROWS]
-        redrawn, _ = self.dynamics.step(before[:, some], actions[:, some], rng.random((len(some), 1)), 0)
-        tried, logged = self._features(before[:, some], actions[:, some], redrawn), unusual[some].sum()
-        # An edge may be finer than the dynamics can follow, such as a speed of exactly 0. Logged steps, drawn again,
-        # then miss their events. So the features are blurred until those come as often as in the log.
-        for blur in BLURS:
-            blurred = features + blur * rng.standard_normal(features.shape, np.float32) if blur else features
-            tree = grow(blurred[:, rows], targets[:, rows], 20 if blur else 1, rng, trial=False)
-            pool = Pool.of(tree, tree(blurred), targets.sum(axis=0), rng)
-            drawn = unusual[pool.draw(tried, rng.random((len(some), 1)), 0)].sum()
-            if abs(drawn - logged) <= 0.2 * logged + 3 * (drawn + logged) ** 0.5:
-                break
-        return pool
+        logged = self._features(before, actions, np.where(log.diverged, before, log.next_states.T))
+        some = rng.permutation(len(log))[:REDRAWN_ROWS]
+        before, actions = before[:, some], actions[:, some]
+        redrawn = self._features(before, actions, self.dynamics.step(before, actions, rng.random((len(some), 1)), 0)[0])
+        return Events.fit(logged, self.dynamics.states.width, self._targets(), redrawn, rng)
 
     def _targets(self) -> np.ndarray:
         """``(T, n)``: what the spec can see of each logged step, beyond its next state."""
@@ -100,9 +83,9 @@ class Process:
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
         after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
         frame = Frame(after.T, before.layout, before.step + 1)
-        if self.pool is not None:
-            each = members if isinstance(members, int) else np.repeat(members, uniforms.shape[2])
-            rows = self.pool.draw(self._features(states, actions.T, after), uniforms[1].reshape(-1, 1), each)[:, 0]
+        if self.events is not None:
+            each = np.repeat(np.broadcast_to(members, len(before)), uniforms.shape[2])
+            rows = self.events.draw(self._features(states, actions.T, after), uniforms[1].ravel(), each)
             if self.reads_steps:
                 frame = replace(self.log.arrivals(rows, frame.step), states=frame.states, truncated=None)
             frame.terminated = self.log.terminated.take(rows)
