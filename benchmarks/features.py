@@ -13,8 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-import safegym as sg
-
 PRELUDE = """
 import gymnasium as gym, numpy as np, safegym as sg
 from control import act
@@ -58,7 +56,7 @@ FEATURES = [
     (
         "`Shield`: fit, solve, run",
         (1000, "steps"),
-        "env = sg.Shield(gym.make(ENV, dim=3), sg.fit(sg.Transitions.load('log20000.npz')), SPEC); sg.collect(env, steps={n})",
+        FIT.format(n=LOG[0]) + "; sg.collect(sg.Shield(gym.make(ENV, dim=3), model, SPEC), steps={n})",
         None,
     ),
     (
@@ -99,7 +97,8 @@ def prepare(folder, factors):
     (folder / "control.py").write_text("def act(x):\n    return -(x @ [0.5, 1.2, 1.5]).clip(-1, 1)\n")
     for factor in factors:
         steps, states = LOG[0] * factor, STATES[0] * factor
-        sg.collect("safegym/Integrator-v0", steps=steps, env_kwargs={"dim": 3}).save(folder / f"log{steps}.npz")
+        # In another process, because a child's peak memory starts from its parent's.
+        measure(["-m", "safegym", *f"collect {ENV} --steps {steps} --out log{steps}.npz".split()], folder)
         (folder / f"grid{states}.txt").write_text(grid_text(round(states**0.5)))
 
 
