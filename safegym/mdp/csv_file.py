@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
     unsafe, goal = (states.mask(_as_names(given), what) for given, what in ((unsafe, "unsafe"), (goal, "goal")))
     listed = np.bincount(source, minlength=shape[0]) > 0
     for wrong_states, problem in (
+        (_misspelt(names, target), "differs from another state only in its letter case. Spell them alike."),
         (unsafe & goal, "is both unsafe and a goal. Take it out of one set."),
         (
             ~listed & ~unsafe & ~goal,
@@ -102,6 +104,14 @@ def probabilities(table: Table, columns: dict[str, int], group: np.ndarray) -> t
     totals = np.bincount(group, values)
     notes = _rounded_rows(table, columns, group, totals)
     return values / totals[group], notes
+
+
+def _misspelt(names: Sequence[str], target: np.ndarray) -> np.ndarray:
+    """States that nothing leads to, beside one of nearly the same name, which would silently lose their actions."""
+    reached = np.bincount(target, minlength=len(names)) > 0
+    folded = [name.casefold() for name in names]
+    twins = Counter(folded)
+    return ~reached & np.array([twins[name] > 1 for name in folded])
 
 
 def plain(label: str) -> str:

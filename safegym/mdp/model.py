@@ -66,6 +66,8 @@ class MDP:
             raise DataError(f"State {self.states.listing(bare)} has no available action. Give it one that stays put.")
         self.cost = self.per_action(1.0 if cost is None else cost, "cost")
         self.initial = None if initial is None else self.states.distribution(initial)
+        self.source: Any = None
+        """The ``Outcomes`` of the toy-text environment that it was read from, which hold its rewards."""
         self.unsafe_reward, self.grid, self.notes = unsafe_reward, grid, tuple(notes)
 
         self.P = self._completed(matrix)
@@ -113,7 +115,9 @@ class MDP:
         names = "P", "unsafe", "goal", "cost", "initial", "unsafe_transitions", "unsafe_reward", "available"
         kept = {name: getattr(self, name) for name in (*names, "action_names", "grid", "notes")}
         kept["state_names"] = self.states.names
-        return MDP(**kept | changes)
+        changed = MDP(**kept | changes)
+        changed.source = None if "P" in changes else self.source
+        return changed
 
     @cached_property
     def safe_transitions(self) -> sparse.csr_array:

@@ -123,7 +123,9 @@ def read_env(
     loops = sparse.kron(sparse.diags_array(ends * 1.0), np.ones((shape[1], 1)), format="csr")
     hazard = None if unsafe_reward is None else matrix(live & (table.reward <= unsafe_reward))
     known |= {"initial": table.initial, "unsafe_transitions": hazard, "unsafe_reward": unsafe_reward}
-    return MDP(matrix(live) + loops, **known | given)
+    mdp = MDP(matrix(live) + loops, **known | given)
+    mdp.source = table
+    return mdp
 
 
 def _ends(table: Outcomes, shape: tuple[int, int]) -> np.ndarray:

@@ -64,6 +64,7 @@ def solve_constrained(
         scale = limit or 1.0
         costs, limits, at_start = [*costs, phases.both(table) / scale], [*limits, limit / scale], [*at_start, 0.0]
     room = np.array(limits) - at_start[1:]
+    room[0] += max_risk == 1  # no limit at all
 
     program, riskless = None, room[0] == 0
     if riskless:  # decided on the graph, since a risk of 1e-20 is not 0

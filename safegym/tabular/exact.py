@@ -92,13 +92,14 @@ def exact_success(
 def action_values(mdp: MDP, spec: ReachAvoid) -> np.ndarray:
     """``(horizon, S, A)``: the probability of success for an open episode that takes an action and then the best.
 
-    An undecided episode, and an action that the state lacks, count as failures. ``reward`` and ``info`` in the spec
-    are those of ``safegym/MDP-v0``; the reward of a model read from another environment is not known.
+    An undecided episode, and an action that the state lacks, count as failures. ``reward`` in the spec is that of
+    the environment that the model was read from; otherwise it is, like ``info``, that of ``safegym/MDP-v0``.
     """
     check_size(arguments.known(mdp, "action_values"), spec.horizon, MAX_SCHEDULE // 8)
     if spec.sums:
         raise SpecError("A running sum is no part of the state, so no table holds its values. Drop total(...).")
-    table, values = FiniteSystem(mdp).outcomes, np.zeros((spec.horizon, *mdp.cost.shape))
+    table = mdp.source if mdp.source is not None and "reward" in spec.reads else FiniteSystem(mdp).outcomes
+    values = np.zeros((spec.horizon, *mdp.cost.shape))
     judged = _Judged(table, Layout.of(gymnasium.spaces.Discrete(mdp.n_states), FiniteSystem.state_names), spec)
     weigh = sparse.csr_array((table.probability, (table.row, np.arange(len(table.row)))))
     best = np.zeros(mdp.n_states)

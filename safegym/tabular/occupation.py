@@ -23,6 +23,8 @@ from safegym.tabular.phases import Phases, visits
 MAX_CORNERS = 1_000
 GAIN = 1e-11
 """A corner is new if it lowers the priced cost by this share."""
+TIE = 1e-10
+"""A total within this share of its limit is at the limit, so that rounding never rules out the cheapest policy."""
 
 
 class Corner(NamedTuple):
@@ -57,6 +59,11 @@ class Program:
     def totals(self) -> np.ndarray:
         return np.array([corner.totals for corner in self.corners])
 
+    def _snapped(self, limits: np.ndarray) -> np.ndarray:
+        totals = self.totals
+        totals[:, 1:] = np.where(np.abs(totals[:, 1:] - limits) <= TIE * np.abs(limits), limits, totals[:, 1:])
+        return totals
+
     def add_corner(self, prices: np.ndarray, *, check: bool) -> Corner:
         """The best policy for these weights on the costs."""
         if len(self.corners) >= MAX_CORNERS:
@@ -83,20 +90,21 @@ class Program:
         cheapest = self.add_corner(np.eye(len(limits) + 1)[0], check=False).totals[0]
         fading = [1e-7, 1e-4, 1e-2] if cheapest else []
         while True:
-            mix = nearest_mix(self.totals, limits)
-            excess = mix.shares @ self.totals[:, 1:] - limits
+            totals = self._snapped(limits)
+            mix = nearest_mix(totals, limits)
+            excess = mix.shares @ totals[:, 1:] - limits
             if excess.max() <= (0 if len(limits) == 1 else 1e-13):
                 return excess
             weight = fading.pop() / abs(cheapest) if fading else 0.0
             found = self.add_corner(np.append(weight, mix.prices), check=not weight)
             if not weight and mix.prices @ (found.totals[1:] - limits) >= mix.prices @ excess - 1e-13:
-                return np.minimum(excess, found.totals[1:] - limits) if len(limits) == 1 else excess
+                return excess
 
     def optimize(self, limits: np.ndarray) -> tuple[Mix, Corner]:
         """The best mix, and the proved optimum at its prices."""
         check = False
         while True:
-            mix, known = cheapest_mix(self.totals, limits), len(self.corners)
+            mix, known = cheapest_mix(self._snapped(limits), limits), len(self.corners)
             prices = np.append(1, mix.prices)
             current = (self.totals @ prices).min()
             found = self.add_corner(prices, check=check)

@@ -12,7 +12,7 @@ from safegym.tabular.numerics.graph import attractor, head_for, sure_to_exit
 from safegym.tabular.numerics.proof import Proved
 from safegym.tabular.numerics.shortest_path import ShortestPath
 
-TIES = (1e-11, 1e-14)
+TIES = (1e-10, 1e-12, 1e-15)
 """Actions whose risks are this close count as equally safe. A policy that lingers on the gap is caught and dropped."""
 SMALL = 600
 
@@ -39,7 +39,7 @@ class Game:
         if (reach.values[~forced.states] < 1).any() and forced.states.any():
             advantage = choices.advantage(self.unsafe, [risk])[0]
             for tie in TIES:
-                tied = calm | (forced.states[choices.owner] & (advantage <= tie * risk[choices.owner]))
+                tied = calm | (forced.states[choices.owner] & (advantage <= tie * risk.max()))
                 tied[policy] = True
                 trial = self._likeliest(tied, policy).policy
                 values, own_error = chains.collected(choices.follow(trial), forced.states, self.unsafe[trial])
@@ -63,7 +63,10 @@ class Game:
         sure = direct >= 0
         if choices.local or choices.size <= SMALL:  # a long way that the graph alone picks may take for ever
             direct = self._minimize(sure, certain, np.ones(len(certain)), self.goal, check=False).policy
-        hopeful = sure if sure.all() else attractor(choices, self.goal > 0, allowed).states
+        doubtful = allowed & ~sure[choices.owner]
+        hopeful = attractor(choices, self.goal > 0, allowed).states if doubtful.any() else sure
+        if (hopeful == sure).all():
+            return Proved(np.where(sure, direct, otherwise), sure.astype(float), 0.0)
         miss = self.unsafe + choices.mean(~hopeful)
         onward = self.goal + choices.mean(sure)
         policy, missed, error = self._minimize(hopeful & ~sure, allowed, miss, onward)

@@ -56,6 +56,7 @@ def test_rounded_rows_are_renormalised_and_named(tmp_path, third):
         ("0.25", "-0.25", {}, "line 2.* negative"),
         ("", "", {"goal": ["work", "crash"]}, "line 2.* both unsafe and a goal"),
         ("walk,park", "walk,prak", {}, "line 4.*'prak' has no row"),
+        ("home,walk", "Home,walk", {}, "letter case"),
         ("1,3\npark", "1,\npark", {}, "line 4.* empty"),
         ("", "", {"unsafe": "cras"}, "'cras', which is not a state"),
         ("probability", "chance", {}, "no column 'probability'"),

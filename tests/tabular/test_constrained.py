@@ -102,3 +102,15 @@ def test_the_frontier_is_the_least_cost_for_every_limit():
         assert np.interp(limit, curve.risk, curve.cost) == pytest.approx(plain_lp(mdp, limit).fun, rel=1e-6)
     assert tabular.frontier(mdp, points=3).cost[0] == pytest.approx(curve.cost[0])
     assert curve.plot(Figure().subplots()).lines[0].get_xdata().tolist() == curve.risk.tolist()
+
+
+@pytest.mark.parametrize("limit", [0.3, 1.0])
+def test_rounding_does_not_break_a_tie_at_the_limit(limit):
+    """Every action has the same risk, reached through loops that round differently."""
+    stay = np.random.default_rng(0).random(40)
+    P = np.zeros((4, 40, 4))
+    P[0, :, 3], P[0, :, 1], P[0, :, 2], P[3, :, 0] = stay, (1 - stay) * limit, (1 - stay) * (1 - limit), 1
+    for cheapest in range(0, 40, 4):
+        cost = np.zeros((4, 40))
+        cost[0] = np.arange(40) != cheapest
+        assert tabular.solve_constrained(MDP(P, [1], [2], cost, 0), limit).cost == 0

@@ -67,3 +67,8 @@ def test_action_values():
     assert values[0, 0].max() == pytest.approx(0.7441902878, abs=1e-10)
     assert values[94, 0].max() == pytest.approx(1 / 243)
     assert values[99, 14] == pytest.approx([0, 1 / 3, 1 / 3, 1 / 3])
+
+
+def test_action_values_read_the_rewards_of_the_models_own_environment():
+    values = tabular.action_values(MDP.from_env("CliffWalking-v1"), sg.ReachAvoid("reward > -100", horizon=3))
+    assert values[0, 36].tolist() == [1, 0, 1, 1]

@@ -66,8 +66,9 @@ def learn(
     length = int(max(200, 6 * np.sqrt(model.n_states)))
     rounds = max(min(ROUNDS, steps // 500), 2, steps // MAX_ROUND)
     for number, word in enumerate(stream(seed, "learn").generate_state(rounds).tolist()):
-        if size := left // (rounds - number) // (1 if number >= rounds // 3 else 3):
-            policy = Numbered(world, _plan(model, length, curious=number < rounds // 3 or number % 3 == 0))
+        curious = number < rounds // 3 or number % 3 == 1
+        if size := left if number == rounds - 1 else left // (rounds - number) // (3 if curious else 1):
+            policy = Numbered(world, _plan(model, length, curious))
             options: dict[str, Any] = {
                 "episode_length": length,
                 "env_kwargs": env_kwargs,
@@ -82,27 +83,27 @@ def learn(
 def _plan(model: LearnedMDP, length: int, curious: bool) -> np.ndarray:
     """A policy that seeks the pairs tried least, or else one that practises the way that looks safest.
 
-    Practice narrows the intervals that a safe policy's bound rests on. Optimism about rare pairs keeps it from
-    settling too early, and an untried pair is taken to be the best there is.
+    Practice narrows the intervals that a safe policy's bound rests on. What the support allows keeps a little
+    weight until it is tried, and a pair of which nothing is known is taken to be the best there is.
     """
-    outcomes, shape = model.outcomes, model.available.shape
-    tries = model.counts.ravel()
+    outcomes, shape, tries = model.outcomes, model.available.shape, model.counts.ravel()
     if not tries.any():
         return uniform(model)
-    known = model.frequencies * (tries[outcomes.row] > 0)
-    onward = known * ~(outcomes.goal | outcomes.terminated | (outcomes.next_state == UNSEEN))
+    weights = (outcomes.times + 0.25) * (outcomes.next_state != UNSEEN)
+    totals = np.bincount(outcomes.row, weights, len(tries))
+    chances = weights / np.maximum(totals, 0.25)[outcomes.row]
+    onward = chances * ~(outcomes.goal | outcomes.terminated)
     if curious:
-        reward, discount, noise = 1 / np.sqrt(tries + 1.0), 1 - 4 / length, 0.2
-        onward_best = 1 / (1 - discount)
+        reward, discount, highest = 1 / np.sqrt(tries + 1.0), 1 - 2 / length, length / 2
+        # A round follows one plan, which would circle on the first new pair. So wander where little is known.
+        noise = np.maximum(0.1, 20 / (20 + model.counts.sum(axis=1, keepdims=True)))
     else:
-        onward = onward * ~outcomes.unsafe
-        reward = np.bincount(outcomes.row, known * (outcomes.goal & ~outcomes.unsafe), len(tries))
-        discount, noise, onward_best = 1 - 0.04 / length, 0.02, 1.0
+        reward = np.bincount(outcomes.row, chances * (outcomes.goal & ~outcomes.unsafe), len(tries))
+        onward, discount, noise, highest = onward * ~outcomes.unsafe, 1 - 0.04 / length, np.array(0.02), 1.0
     matrix = sparse.csr_array((onward, (outcomes.row, np.maximum(outcomes.next_state, 0))), shape=model.frame.P.shape)
-    doubt = (tries == 0) if curious else 1 / (1 + tries)
     values = np.zeros(shape[0])
     for _ in range(length):
-        options = (1 - doubt) * (reward + discount * (matrix @ values)) + doubt * onward_best
+        options = np.where(totals > 0, reward + discount * (matrix @ values), highest)
         options = np.where(model.available, options.reshape(shape), -1)
         values = options.max(axis=1)
     best = options >= values[:, None] * (1 - 1e-12)

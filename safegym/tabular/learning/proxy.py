@@ -33,7 +33,7 @@ class ProxySet:
     """The slides' U', with ``lower`` = w and ``upper`` = q: bounds on the policy's risk from each of its states.
 
     Each bound is a number, one for each of ``states`` in their order, or ``(S,)``. ``repelling`` says how to get
-    out unharmed: an action, one for each of ``states``, or a table for all states.
+    out unharmed: an action, one for each of ``states``, or a table or an agent for all states.
     """
 
     states: Any
@@ -52,7 +52,10 @@ class ProxySet:
         def spread(given: Any, what: str, rank: int = 1) -> np.ndarray:
             if isinstance(given, Mapping):
                 given = [given.get(state, given.get(mdp.states.name(state), np.nan)) for state in listed.tolist()]
-            values = np.asarray(given, float)
+            try:
+                values = np.asarray(given, float)
+            except (TypeError, ValueError):
+                raise ArgumentError(f"{what} is {given!r:.60}. Give numbers.") from None
             full = np.zeros((mdp.n_states, *values.shape[1:]))
             if values.ndim > rank or (values.ndim and len(values) not in (len(listed), mdp.n_states)):
                 raise ArgumentError(
@@ -69,7 +72,9 @@ class ProxySet:
             )
         if self.repelling is None:
             return Placed(mask, lower, upper, None)
-        chosen, repelling = TablePolicy(spread(self.repelling, "repelling", 2)[mask]).table, np.zeros(mdp.cost.shape)
+        is_agent = callable(self.repelling) or hasattr(self.repelling, "predict") or isinstance(self.repelling, str)
+        given = as_table(mdp, self.repelling)[listed] if is_agent else self.repelling
+        chosen, repelling = TablePolicy(spread(given, "repelling", 2)[mask]).table, np.zeros(mdp.cost.shape)
         if chosen.shape[1:] not in ((), (mdp.n_actions,)) or (chosen.ndim == 1 and chosen.max() >= mdp.n_actions):
             raise ArgumentError(f"The repelling policy does not fit {mdp.n_actions} actions. Check its actions.")
         repelling[mask] = chosen if chosen.ndim == 2 else one_hot(chosen, mdp.n_actions)

@@ -25,6 +25,9 @@ from safegym.tabular.learning.returns import Returns, SafetyBounds
 from safegym.tabular.learning.world import Numbered, World
 from safegym.tabular.policies import uniform
 
+REPELLED_UNTIL = 50
+"""From this step on, an episode stops at its next proxy state, or it might be turned back for ever."""
+
 
 def td0_bounds(
     env: Any,
@@ -54,8 +57,7 @@ def td0_bounds(
         world = World.of_env(opened, unsafe, goal)
     nothing = np.zeros(world.states.size)
     placed, notes = _repelled(world, proxy) if proxy else (Placed(nothing > 0, nothing, nothing, None), [])
-    stops = placed.states & (placed.repelling is None)
-    spec = ReachAvoid(_Unsettled(world, stops), horizon=whole_number("max_steps", max_steps), on_termination="success")
+    spec = ReachAvoid(_Unsettled(world, placed), horizon=whole_number("max_steps", max_steps), on_termination="success")
     agent = _agent(world, policy, placed)
     setup = prepare(agent, env, spec, seed=seed, purpose="td0", starts=starts, env_kwargs=env_kwargs)
     job, returns = setup.job, Returns(world.frame, placed, confidence, episodes)
@@ -72,15 +74,16 @@ def td0_bounds(
 class _Unsettled(Set):
     """Where an episode has more to teach."""
 
-    def __init__(self, world: World, stops: np.ndarray) -> None:
-        self.world, self.stops = world, stops
+    def __init__(self, world: World, proxy: Placed) -> None:
+        self.world, self.proxy = world, proxy
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         if not frame.stepped:  # a spec is first tried on states of zeros, which the space may lack
             low, high = self.world.states.values(np.array([0, self.world.states.size - 1]))
             frame = replace(frame, states=frame.states.clip(low, high))
         states, unsafe, goal = self.world.events(frame)
-        return ~(unsafe | goal | self.stops[states])
+        stops = self.proxy.repelling is None or frame.step >= REPELLED_UNTIL
+        return ~(unsafe | goal | (stops & self.proxy.states[states]))
 
     def encode(self) -> dict[str, Any]:
         return {"function": str(self)}

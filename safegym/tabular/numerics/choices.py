@@ -65,7 +65,7 @@ class Choices:
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """``(rows,)``: Σ p_j x_j, for ``(size,)`` numbers or booleans."""
-        return _product(*self.arrays[:3], values.astype(float, copy=False))
+        return _product(*self.arrays[:3], values if values.dtype == bool else values.astype(float, copy=False))
 
     @cached_property
     def local(self) -> bool:

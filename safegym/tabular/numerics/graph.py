@@ -20,7 +20,7 @@ class Attractor(NamedTuple):
     rows: np.ndarray
     """``(rows,)`` booleans. With ``every``: the allowed rows that are seeds, or can move to one of the states."""
     rank: np.ndarray
-    """``(size,)``: the order in which the states were found, nearest first."""
+    """``(size,)``: the order in which the states were found. Each can move to an earlier one, or take a seed row."""
 
 
 def attractor(choices: Choices, seeds: np.ndarray, allowed: np.ndarray | None = None, every: bool = False) -> Attractor:
@@ -29,6 +29,12 @@ def attractor(choices: Choices, seeds: np.ndarray, allowed: np.ndarray | None = 
     With ``every``, a state with no allowed row is one of them.
     """
     allowed = np.ones(len(seeds), bool) if allowed is None else allowed
+    if not choices.local:  # then a few passes usually settle it, with no need to transpose
+        rank, settled = _scan(*choices.arrays[:2], choices.first, seeds, allowed, every)
+        if settled:
+            states = rank < choices.size
+            hit = allowed & (seeds | (choices.mean(states) > 0)) if every and not states.all() else allowed
+            return Attractor(states, hit, rank)
     rank, rows = _attract(*choices.sources, choices.owner, seeds, allowed, every)
     return Attractor(rank < choices.size, rows, rank)
 
@@ -107,6 +113,32 @@ def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, 
                     found += 1
         done += 1
     return rank, hit
+
+
+@Kernel
+def _scan(indptr: Any, indices: Any, first: Any, seeds: Any, allowed: Any, every: bool) -> Any:
+    size, found = len(first) - 1, 0
+    rank, won = np.zeros(size, np.int32) + np.int32(size), np.zeros(size, np.bool_)
+    for _ in range(8):
+        before = found
+        for state in range(size):
+            if won[state]:
+                continue
+            wins = every
+            for row in range(first[state], first[state + 1]):
+                if allowed[row]:
+                    hit = seeds[row]
+                    for k in range(indptr[row], indptr[row + 1]):
+                        hit |= won[indices[k]]
+                    if hit != every:
+                        wins = hit
+                        break
+            if wins:
+                rank[state], won[state] = found, True
+                found += 1
+        if found in (before, size):
+            return rank, True
+    return rank, False
 
 
 @Kernel
