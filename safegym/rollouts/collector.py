@@ -37,7 +37,7 @@ def collect(
     The other ``options`` are those of ``certify``:
     ``starts``, ``set_state``, ``env_kwargs``, ``wrappers``, ``deterministic``, ``vecnormalize`` and ``trust``.
     """
-    whole_number("steps", steps)
+    steps = whole_number("steps", steps)
     limit = steps if episode_length is None else min(whole_number("episode_length", episode_length), steps)
     if not 0 <= explore <= 1:
         raise ArgumentError(f"explore is {explore!r}. Give a share from 0 to 1.")
@@ -69,6 +69,7 @@ def collect(
 
 
 def whole_number(name: str, value: Any) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())  # such as 1e5
+    if not whole or isinstance(value, bool) or value < 1:
         raise ArgumentError(f"{name} is {value!r}. Give a whole number, 1 or more.")
     return int(value)

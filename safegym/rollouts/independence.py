@@ -6,6 +6,7 @@ flips one coin for a whole batch ties its episodes together. Both are found here
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,16 +16,20 @@ import numpy as np
 
 from safegym.frames import Frame
 from safegym.policies import FunctionPolicy, Memory, Policy
+from safegym.policies.code import digest
 from safegym.rollouts import generators
 from safegym.rollouts.batches import CopiesBatch
 from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.job import Job
 from safegym.rollouts.loop import POLICY_FAULTS, Moment, run_episodes
 from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.vectors import NativeBatch
 
 _MAX_STEPS = 200
 """Of each trial episode. Short episodes are tried again until they add up to as many."""
-_MAX_TRIALS = 40
+_MAX_TRIALS, _MAX_LONG_TRIALS = 40, 1000
+_LONG_LOOK = 0.5
+"""Seconds."""
 
 
 def secure(job: Job, *, vetted: bool) -> list[str]:
@@ -72,8 +77,9 @@ def _trial(job: Job, policy: Policy, number: int, rows: int = 1) -> Iterator[Mom
     """The same episode in each row, under freshly seeded globals."""
     sequence = stream(job.seed, "trial", number)
     rng = np.random.default_rng(sequence)
-    with seeded_globals(sequence):
-        job.batch.reserve(rows)
+    if number == 0:
+        with seeded_globals(sequence):
+            job.batch.reserve(rows)
     with seeded_globals(sequence):
         seeds = np.repeat(rng.integers(2**31), rows)
         start = None if job.starts is None else np.repeat(job.starts.draw(1, rng), rows, axis=0)
@@ -102,29 +108,36 @@ def _script(job: Job, number: int) -> tuple[Job, list[Moment]]:
 
 def _follows_its_seed(job: Job) -> bool:
     """Whether one seed, twice, gives the same episode, and resets every generator that outlives a reset."""
+    members = job.batch.members()[:1]
 
     def held(in_spaces: bool) -> dict[Any, bytes]:
-        found = generators.private_generators(job.batch.members()[:1], in_spaces=in_spaces)
+        found = generators.private_generators(members, in_spaces=in_spaces)
         return {generator: generators.snapshot(generator) for generator in found}
 
-    steps, under_other_seed = 0, dict[Any, bytes]()
-    for number in range(_MAX_TRIALS):
+    steps, ends = 0, []
+    forgets = isinstance(job.batch, CopiesBatch | NativeBatch)  # other vector envs may keep theirs out of sight
+    for number in range(2):
         fixed, script = _script(job, number)
-        before = held(in_spaces=True) if number < 2 else {}
+        before, contents = held(in_spaces=True), digest(members)
         if not _repeats(fixed, script, number):
             return False
-        if number < 2:
-            if any(before.get(generator, state) != state for generator, state in held(in_spaces=True).items()):
-                return False
-            # A generator that two seeds leave alike is private, even if only a rare state draws from it.
-            # Those of spaces are exempt: users seed them to sample actions.
-            now = held(in_spaces=False)
-            if now.items() & under_other_seed.items():
-                return False
-            under_other_seed = now
-        steps += len(script)
-        if number and steps >= _MAX_STEPS:
+        if any(before.get(generator, state) != state for generator, state in held(in_spaces=True).items()):
+            return False
+        forgets &= contents is not None and contents == digest(members)
+        steps, ends = steps + len(script), [*ends, held(in_spaces=False).items()]
+    # A generator that two seeds leave alike is private, even if only a rare state draws from it.
+    # Those of spaces are exempt: users seed them to sample actions.
+    if ends[0] & ends[1]:
+        return False
+    # What an env carries between episodes is mostly a harmless count. It may be a table of noise, so look longer.
+    deadline = time.monotonic() + _LONG_LOOK
+    for number in range(2, _MAX_LONG_TRIALS):
+        if (steps >= _MAX_STEPS or number >= _MAX_TRIALS) and (forgets or time.monotonic() > deadline):
             break
+        fixed, script = _script(job, number)
+        if not _repeats(fixed, script, number):
+            return False
+        steps += len(script)
     return True
 
 

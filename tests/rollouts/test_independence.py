@@ -107,3 +107,14 @@ def test_a_generator_that_each_reset_makes_anew_is_harmless():
             return super().reset(**options)
 
     assert run(idle, Rebuilding(), episodes=10).run.repeatable
+
+
+def test_a_count_that_decides_a_rare_episode_is_found():
+    class EveryHundredth(Hazard):
+        episodes = 0
+
+        def draw(self):
+            self.episodes += 1
+            return self.episodes % 100
+
+    assert run(idle, lambda: EveryHundredth(risk=0.5)).failures == 10
