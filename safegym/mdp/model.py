@@ -143,7 +143,7 @@ class MDP:
         if initial is not None:
             return self.states.distribution(initial)
         if self.initial is None:
-            raise ArgumentError("The model has no start. Give initial=, as a state or a probability for each.")
+            raise ArgumentError("The model has no start. Give a state as initial=, or as --start in a command.")
         return self.initial
 
     def per_action(self, values: ArrayLike, what: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.mdp import MDP
+from safegym.mdp import MDP, Grid
 from safegym.tabular.arguments import Model
 from safegym.tabular.chains import Odds
 
@@ -30,25 +30,8 @@ def from_start(mdp: Model, initial: np.ndarray, odds: Odds) -> str:
 
 
 def policy_text(mdp: Model, table: np.ndarray, odds: Odds | None) -> str:
-    grid = mdp.grid
-    if grid is not None and max(grid.shape) <= MAX_WIDTH:
-        parts = []
-        if mdp.n_actions == len(grid.moves):
-            arrows = [_ARROWS[move] for move in grid.moves]
-            cells = [arrows[row.argmax()] if row.max() > 0.3 else "+" for row in table]
-            marks = [
-                "~" * int(bad) + cell + "*" * int(row.max() < 1 - 1e-9)
-                for bad, cell, row in zip(mdp.unsafe, cells, table, strict=True)
-            ]
-            mixed = (table.max(axis=1) < 1 - 1e-9) & ~grid.holds("#GHC")
-            parts += [grid.draw(marks) + "\n* mixes several actions" * bool(mixed.any())]
-        if odds is not None and grid.shape[1] <= MAX_WIDTH // 3:
-            parts += [
-                f"Risk from each cell{'' if isinstance(mdp, MDP) else ', at most'}:\n"
-                + grid.draw([f"{risk:.3f}" for risk in odds.unsafe])
-            ]
-        if parts:
-            return "\n".join(parts)
+    if mdp.grid is not None and max(mdp.grid.shape) <= MAX_WIDTH and (maps := _maps(mdp, mdp.grid, table, odds)):
+        return "\n".join(maps)
     rows = [["state", "action", *(_headings(mdp) if odds else ())]]
     for state in range(min(mdp.n_states, MAX_ROWS)):
         numbers = [f"{values[state]:.6g}" for values in odds[:3]] if odds else []
@@ -70,6 +53,22 @@ def new_axes() -> Any:
     from matplotlib import pyplot
 
     return pyplot.subplots(layout="constrained")[1]
+
+
+def _maps(mdp: Model, grid: Grid, table: np.ndarray, odds: Odds | None) -> list[str]:
+    maps = []
+    if mdp.n_actions == len(grid.moves):
+        top = table.max(axis=1)
+        arrows = np.array([_ARROWS[move] for move in grid.moves])[table.argmax(axis=1)]
+        mixed = (top < 1 - 1e-9) & ~grid.holds("#GHC")
+        cells = np.where(mdp.unsafe, "~", "") + np.where(top > 0.3, arrows, "+") + np.where(mixed, "*", "")
+        maps += [grid.draw(cells.tolist()) + "\n* mixes several actions" * bool(mixed.any())]
+    if odds is not None and grid.shape[1] <= MAX_WIDTH // 3:
+        exact = isinstance(mdp, MDP)
+        risks = odds.unsafe if exact else np.ceil(odds.unsafe * 1e3) / 1e3
+        maps += ["Risk from each cell:" if exact else "Risk from each cell, at most:"]
+        maps += [grid.draw([f"{risk:.3f}" for risk in risks])]
+    return maps
 
 
 def _headings(mdp: Model) -> tuple[str, str, str]:

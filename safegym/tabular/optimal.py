@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
+from safegym.errors import LimitError
 from safegym.mdp import MDP
 from safegym.policies.policy import one_hot
 from safegym.tabular import chains
@@ -62,7 +65,8 @@ class Game:
         certain, direct = sure_to_exit(choices, allowed & (self.unsafe == 0))
         sure = direct >= 0
         if choices.local or choices.size <= SMALL:  # a long way that the graph alone picks may take for ever
-            direct = self._minimize(sure, certain, np.ones(len(certain)), self.goal, check=False).policy
+            with suppress(LimitError):
+                direct = self._minimize(sure, certain, np.ones(len(certain)), self.goal, check=False).policy
         doubtful = allowed & ~sure[choices.owner]
         hopeful = attractor(choices, self.goal > 0, allowed).states if doubtful.any() else sure
         if (hopeful == sure).all():

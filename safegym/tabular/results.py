@@ -151,8 +151,8 @@ class Constrained(Result):
         return not np.array_equal(self.policy, self.recovery)
 
     def as_policy(self) -> Policy:
-        if self.recovers and isinstance(self.mdp, MDP):
-            return Switching(self.mdp, self.policy, self.recovery)
+        if self.recovers:
+            return Switching(self.mdp if isinstance(self.mdp, MDP) else self.mdp.frame, self.policy, self.recovery)
         return super().as_policy()
 
     def to_dict(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Approximate:
         self.chain = chain
         self.order = np.arange(chain.size)
         """An order of the states in which values settle quickly."""
-        self._left = [*_iterations(chain), partial(_last_resort, chain)]
+        self._left: list[Callable[[], Method]] = [*_iterations(chain), partial(_last_resort, chain)]
         self._step: Callable[..., np.ndarray] | None = None
 
     def solve(

@@ -73,7 +73,7 @@ class Choices:
         sample = slice(None, None, len(self.owner) // 64 + 1)
         targets = self.indices.take(self.indptr[:-1][sample], mode="clip") if len(self.indices) else 0
         near = np.abs(targets - self.owner[sample]) < self.size / 12
-        return 2 * np.count_nonzero(near) > len(near)
+        return bool(2 * np.count_nonzero(near) > len(near))
 
     def select(self, rows: np.ndarray, label: np.ndarray) -> Choices:
         """The system of these rows, with states renamed by ``label``, which must ascend along their owners.
@@ -93,14 +93,15 @@ class Choices:
     def follow(self, policy: np.ndarray) -> Choices:
         """The chain of a policy, given as one row for each state."""
         states = np.arange(self.size, dtype=np.int32)
-        chain = Choices(states, *_select(*self.arrays, policy, states, states), self.size)
+        indptr, indices, data, exit = _select(*self.arrays, policy, states, states)
+        chain = Choices(states, indptr, indices, data, exit, self.size)
         vars(chain).update(local=self.local, outflow=self.outflow[policy])  # spares policy iteration finding them anew
         return chain
 
     def mix(self, weights: np.ndarray) -> Choices:
         """The chain of a policy, given as ``(rows,)`` probabilities."""
-        states = np.arange(self.size, dtype=np.int32)
-        return Choices(states, *_mix(*self.arrays, self.first, weights.astype(float, copy=False)), self.size)
+        indptr, indices, data, exit = _mix(*self.arrays, self.first, weights.astype(float, copy=False))
+        return Choices(np.arange(self.size, dtype=np.int32), indptr, indices, data, exit, self.size)
 
     def advantage(self, cost: np.ndarray, terms: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """c + Px - x for each row, where x is the exact sum of ``terms``, and a bound on its rounding error.

@@ -71,8 +71,8 @@ def _flow_order(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
             heaviest, successor = exit[state], -1
             for k in range(indptr[state], indptr[state + 1]):
                 if data[k] > heaviest:
-                    heaviest, successor = data[k], np.int64(indices[k])
-            state = np.int64(successor) if heaviest > 0.5 else -1
+                    heaviest, successor = data[k], indices[k]
+            state = successor if heaviest > 0.5 else -1
         for back in range(depth - 1, -1, -1):
             order[count], place[path[back]] = path[back], count
             count += 1

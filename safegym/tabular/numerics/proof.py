@@ -86,6 +86,7 @@ def prove_in_decimals(choices: Choices, cost: np.ndarray, policy: np.ndarray) ->
     graph = choices.indptr.tolist(), choices.indices.tolist()
     rows = *graph, decimals(choices.data), decimals(choices.exit), choices.owner.tolist()
     costs: Any
+    ones: Any
     costs, ones, count = decimals(cost), decimals(np.ones(choices.size)), 60
     while count <= MAX_DIGITS:
         with digits(count):
