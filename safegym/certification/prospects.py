@@ -20,6 +20,8 @@ REACH = 0.25
 """An episode speaks for the starts within this many standard deviations of its own, in each column."""
 EXPLORING = 8
 """One start in this many is the farthest from all that were tried, in case the embedding misleads."""
+REPEAT = 0.9
+"""A start that was tried counts a little less, so that the failures found differ."""
 FLOOR = 1e-7
 UNKNOWN_WEIGHT = 0.25
 """How much of the probability that leaves the log's support counts as risk, so that it gets explored."""
@@ -66,7 +68,7 @@ class Prospects:
         self._norms = (self._points**2).sum(axis=0)
         self._gaps = self._norms.copy()
         self._tried, self._failed = np.zeros((2, len(states)))
-        self._chosen = 0
+        self._used, self._chosen = np.zeros(len(states), bool), 0
         self.risk: np.ndarray | None = None
 
     def choose(self, count: int) -> np.ndarray:
@@ -79,7 +81,9 @@ class Prospects:
                 rows[place] = self._gaps.argmax()
             else:
                 prior = FLOOR if self.risk is None else self.risk + FLOOR
-                rows[place] = ((TRUST * prior + self._failed) / (TRUST + self._tried)).argmax()
+                chances = (TRUST * prior + self._failed) / (TRUST + self._tried)
+                rows[place] = np.where(self._used, REPEAT * chances, chances).argmax()
+            self._used[rows[place]] = True
             distances = self._distances(rows[place])
             self._gaps = np.minimum(self._gaps, distances)
             self._tried += _nearness(distances)
