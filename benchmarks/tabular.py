@@ -25,6 +25,7 @@ FAMILIES = {
 }
 SIZES = 1_000, 10_000, 100_000, 1_000_000
 TARGETS = {"safety": {"Storm": 2}, "safest": {"Storm": 2}, "constrained": {"Storm": 5, "simplex": 20, "interior": 20}}
+PARTS = [*TARGETS, "memory", "td", "learning"]
 PEERS = {"Storm": peers.storm, "simplex": peers.highs("highs-ds"), "interior": peers.highs("highs-ipm")}
 
 
@@ -110,10 +111,21 @@ def td(episodes: int) -> None:
         print(f"| {name} | {steps:,} | {steps / seconds / 1e6:.1f} |", flush=True)
 
 
+def learning(seeds: int) -> None:
+    """The slippery 8 x 8 grid of ``examples/gridworld.py``, whose least risk is 1.2%."""
+    mdp = tabular.MDP.from_map("S.......\n........\nH..H....\n.....H..\n........\n........\n.H.H....\n....H..G")
+    print("\n### learning\n\n| Steps | Support | Least certified risk over the seeds |\n|---|---|---|")
+    for steps, support in ((100_000, True), (500_000, True), (500_000, False)):
+        options = {"support": support, "env_kwargs": {"mdp": mdp}}
+        models = (tabular.learn("safegym/MDP-v0", steps, seed=seed, **options) for seed in range(seeds))
+        risks = [tabular.safest_policy(model).risk[0] for model in models]
+        print(f"| {steps:,} | {'given' if support else 'unknown'} | {min(risks):.3f} to {max(risks):.3f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=[*TARGETS, "memory", "td"], default=[*TARGETS, "memory", "td"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
     parser.add_argument("--states", nargs="+", type=int)
     parser.add_argument("--cap", type=float, default=10, help="the least CPU seconds that a peer gets")
@@ -130,6 +142,8 @@ def main() -> None:
             compare(part, given.models, sizes, cap, given.longest)
         elif part == "memory":
             memory(sizes[-1])
+        elif part == "learning":
+            learning(1 if given.quick else 5)
         else:
             td(10_000 if given.quick else 100_000)
 

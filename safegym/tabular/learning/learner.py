@@ -99,7 +99,9 @@ def _plan(model: LearnedMDP, length: int, curious: bool) -> np.ndarray:
         noise = np.maximum(0.1, 20 / (20 + model.counts.sum(axis=1, keepdims=True)))
     else:
         reward = np.bincount(outcomes.row, chances * (outcomes.goal & ~outcomes.unsafe), len(tries))
-        onward, discount, noise, highest = onward * ~outcomes.unsafe, 1 - 0.04 / length, np.array(0.02), 1.0
+        onward, discount, highest = onward * ~outcomes.unsafe, 1 - 0.04 / length, 1.0
+        # The bound also rests on the pairs beside the way. A longer way can afford fewer strays.
+        noise = np.minimum(0.25, 2 / np.sqrt(shape[0]))
     matrix = sparse.csr_array((onward, (outcomes.row, np.maximum(outcomes.next_state, 0))), shape=model.frame.P.shape)
     values = np.zeros(shape[0])
     for _ in range(length):
