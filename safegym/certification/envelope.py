@@ -1,7 +1,7 @@
 """The largest start region found within which success is certified.
 
 The first episodes fit a safety function V, which proposes the nested regions {x : V(x) >= cut}. The later episodes
-test them from the smallest to the largest (Learn then Test; Angelopoulos et al., 2021). A poor V makes the envelope
+test them from the smallest to the largest (Learn then Test). A poor V makes the envelope
 smaller, and never wrong more often.
 """
 

@@ -22,7 +22,7 @@ def risk_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
 
     Let a(p) be the chance of that verdict at a true success p. Below the threshold t it is an error, and a(t) falls
     short of the risk by a slack. A tenth of the slack buys an upper bound U on p, and what a(min(U, t)) then leaves
-    is free (after Berger and Boos, 1994): nearly all the risk where p is clearly below t, and the slack where not.
+    is free (the Berger-Boos device): nearly all the risk where p is clearly below t, and the slack where not.
     """
     assert plan.threshold is not None
     if stop != "planned":
@@ -71,7 +71,7 @@ def lowest_cut(
 ) -> float | None:
     """The lowest cut such that the ``(n,)`` testing episodes certify the region {score >= cut}, if there is one.
 
-    Every cut is tested in turn, from the highest, by the fallback procedure (Wiens, 2003): a test gets the risk that
+    Every cut is tested in turn, from the highest, by Wiens's fallback procedure: a test gets the risk that
     enters at its cut, plus all that the test before it had if that passed. What enters can be lost only on the first
     false claim at or after it, so some false claim passes with probability at most ``risk``.
     """

@@ -5,6 +5,7 @@ from scipy import stats
 
 import safegym as sg
 from safegym.certification import search
+from safegym.rollouts import prepare
 from tests.oracles.toys import Walk
 
 
@@ -58,7 +59,7 @@ def test_it_finds_failures_that_need_both_a_bad_start_and_bad_luck():
     assert len(found) == 10 and found.episodes <= 10 / risk / 10
 
 
-def test_it_counts_every_episode_and_stays_within_the_given_starts():
+def test_it_counts_every_episode_and_stays_within_the_given_starts(monkeypatch):
     began = []
 
     class Counted(Drift):
@@ -66,13 +67,16 @@ def test_it_counts_every_episode_and_stays_within_the_given_starts():
             began.extend([self.x] * int(self.x[0] < 0))
             return super().step(action)
 
+    def prepared(*arguments, **options):
+        setup = prepare(*arguments, **options)
+        began.clear()  # the trials with which any run checks an env
+        return setup
+
+    monkeypatch.setattr(search, "prepare", prepared)
     starts = sg.Box([-0.9, 0.5, 0], [-0.1, 1, 1])
-    options = {"starts": starts, "seed": 3}
-    sg.find_failures(idle, Counted, ROCK, max_episodes=1, **options)
-    checks = len(began) - 1  # those with which any run tries an env
-    found = sg.find_failures(idle, Counted, ROCK, max_episodes=14, **options)
-    assert not found and found.episodes == 14 == len(began) - 1 - 2 * checks
-    assert (np.array(began[-14:]) >= starts.low).all() and (np.array(began[-14:]) <= starts.high).all()
+    found = sg.find_failures(idle, Counted, ROCK, max_episodes=14, starts=starts)
+    assert not found and found.episodes == 14 == len(began)
+    assert (np.array(began) >= starts.low).all() and (np.array(began) <= starts.high).all()
 
 
 def test_the_seed_fixes_it_and_it_shares_no_noise_with_a_certificate():
