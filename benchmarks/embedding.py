@@ -117,11 +117,11 @@ PARTS = {part.__name__: part for part in (integrator, long_horizons, one_control
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one seed, not eight")
+    parser.add_argument("--quick", action="store_true", help="one seed, not six")
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
     options = parser.parse_args()
     for name in options.parts or PARTS:
-        PARTS[name](range(1 if options.quick else 8))
+        PARTS[name](range(1 if options.quick else 6))
 
 
 if __name__ == "__main__":

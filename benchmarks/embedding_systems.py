@@ -101,7 +101,7 @@ def _reactor(x, u, rng):
 
 def _boat(x, u, rng):
     """Position and heading in a current that is strongest in midstream."""
-    east, north, heading = x.T
+    east, _, heading = x.T
     noise = rng.normal(size=(3, len(x))) * [[0.02], [0.03], [0.12]]
     current = 0.05 * np.exp(-4 * east**2)
     moves = [0.08 * np.cos(heading), 0.08 * np.sin(heading) + current, 0.25 * u[:, 0]]
@@ -122,7 +122,7 @@ def _heater(x, u, rng):
 
 
 def _glider(x, u, rng):
-    """Height, climb rate and a gust that persists. Drag is quadratic, lift saturates, and the gusts have heavy tails."""
+    """Height, climb rate and a gust that persists. Drag is quadratic, lift saturates, and gusts have heavy tails."""
     height, climb, gust = x.T
     lift = 3 * np.tanh(u[:, 0] / 0.2) - 0.25 * (climb - gust) * np.abs(climb - gust)
     gusty = 0.9 * gust + 0.75 * rng.standard_t(4, len(x))

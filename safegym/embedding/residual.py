@@ -22,7 +22,7 @@ from safegym.embedding.solvers.fitted import FittedSafety
 from safegym.embedding.solvers.iteration import best_by_iteration
 from safegym.embedding.solvers.lattice import Lattice, best_on_lattice, on_lattice
 from safegym.embedding.solvers.paths import Walker
-from safegym.embedding.solvers.process import Process
+from safegym.embedding.solvers.process import SHORT, Process
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.policies import Policy
 from safegym.rollouts.seeds import stream
@@ -31,8 +31,8 @@ from safegym.transitions import Transitions
 
 WIDE = 64
 """With more inputs than this, the mean is linear."""
-SHORT = 24
-"""Up to this horizon, paths are run from the very states that are asked for."""
+NETWORK_WIDTH = 16
+"""With more inputs than this, a network follows the safety function poorly."""
 FEWEST_ROWS = 20
 MAX_PAIRS = 2**24
 STEPS, QUICK_STEPS = 12_000_000, 2_500_000
@@ -104,13 +104,14 @@ class ResidualModel(Model):
         markov = "total" not in spec.reads
         if isinstance(dynamics, Counts) and markov:
             return on_counts(walker, dynamics, policy)
-        if isinstance(dynamics, Wide) and not (quick and dynamics.states.width <= 8 * WIDE):
-            return DirectSafety(walker, 64, 0.025)
-        if 0 < spec.horizon <= SHORT and markov and Lattice.suits(dynamics.states):
-            if safety := on_lattice(walker, bool(policy and policy.time_varying)):
-                return safety
-        if spec.horizon <= SHORT and not quick:
-            return DirectSafety(walker, 256, 0.01)
+        short, width = spec.horizon <= SHORT, dynamics.states.width
+        gridded = short and spec.horizon and markov and Lattice.suits(dynamics.states)
+        if gridded and (safety := on_lattice(walker, bool(policy and policy.time_varying))):
+            return safety
+        if width > 8 * WIDE:
+            return DirectSafety(walker, 16, 0.1) if quick else DirectSafety(walker, 64, 0.025)
+        if not quick and (short or width > NETWORK_WIDTH):
+            return DirectSafety(walker, 256, 0.01 if short else 0.02)
         return FittedSafety(walker, steps)
 
     def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:

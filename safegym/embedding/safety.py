@@ -61,7 +61,7 @@ class Safety(ABC):
     def where_open(
         self, states: Any, step: int, solve: Callable[[np.ndarray], np.ndarray], on_success: list[float]
     ) -> np.ndarray:
-        """``(k, n)``: what ``solve`` gives for the open states, ``on_success`` for those that have succeeded, else 0."""
+        """``(k, n)``: what ``solve`` gives for open states, ``on_success`` for those that have succeeded, else 0."""
         if not isinstance(step, Integral) or not 0 <= step <= self.spec.horizon:
             raise ArgumentError(f"The step is {step!r}. Give a whole number from 0 to {self.spec.horizon}.")
         if step and "total" in self.spec.reads:

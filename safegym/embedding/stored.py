@@ -43,7 +43,7 @@ _PARTS = (
 )
 _BUILDERS: dict[str, Any] = {
     **{part.__name__: part for part in _PARTS},
-    "Log": lambda info, **parts: Transitions(**{"actions": None, **parts}, info=dict(info), copy=False),
+    "Log": lambda info, **parts: Transitions.from_columns(parts, info=dict(info)),
 }
 """Reading a file can call these and nothing else."""
 

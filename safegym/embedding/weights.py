@@ -22,7 +22,7 @@ class Weights:
         self.points = (points - self.centre) / sigma
         self.halves = 0.5 * np.einsum("ij,ij->i", self.points, self.points)
         # The condition number is at most 1 + 1/λ, so single precision is enough unless λ is small.
-        self.dtype = np.dtype(np.float32 if regularization >= 0.1 else float)
+        self.dtype: type[np.floating] = np.float32 if regularization >= 0.1 else np.float64
         self.tiny = float(np.finfo(self.dtype).eps)
         self.depth = -np.log(self.tiny * min(regularization, 1))
         gram = self._kernel(self._exponents(self.points, slice(None))) / (regularization * len(points))

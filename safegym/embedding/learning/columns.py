@@ -77,7 +77,7 @@ class Columns:
     def covers(self, values: np.ndarray) -> np.ndarray:
         """``(n,)`` booleans: whether each column is within reach, and each category has a value that was logged."""
         low, high = self.reach()
-        covered = ((low[:, None] <= values) & (values <= high[:, None])).all(axis=0)
+        covered = np.logical_and.reduce((low[:, None] <= values) & (values <= high[:, None]), axis=0)
         for column, levels in zip(self.categories, self.levels, strict=True):
             closest = levels[nearest(levels, values[column])]
             covered &= np.abs(values[column] - closest) <= 1e-6 * (levels[-1] - levels[0])

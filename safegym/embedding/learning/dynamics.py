@@ -82,23 +82,29 @@ class Smooth:
             states = np.where(covered, states, self.states.low[:, None].astype(states.dtype))
             actions = np.where(covered, actions, self.actions.low[:, None])
         inputs = np.vstack([self.states.encode(states), self.actions.encode(actions)])
-        scales = self.scales[:, :, None, None].astype(states.dtype)
-        if len(self.regimes):
-            after = np.empty((len(states), *uniforms.shape), states.dtype)
-            places = _places(self.regimes, _codes(self.states, states))
-            for place, motion in enumerate(self.motions):
-                if len(rows := np.flatnonzero(places == place)):
-                    after[:, rows] = (
-                        motion(inputs.take(rows, axis=1), uniforms[rows], among(members, rows)) * scales[place]
-                    )
-        else:
-            after = self.motions[0](inputs, uniforms, members) * scales[0]
+        after, known = self._changes(states, inputs, uniforms, members)
         after += states[:, :, None]
         after = after.reshape(len(states), -1)
         for column in np.flatnonzero(np.isfinite(self.stops).any(axis=0)):
             np.clip(after[column], *self.stops[:, column], out=after[column])
         self.states.snap(after)
-        return after, covered & self.support(inputs)
+        return after, covered & known & self.support(inputs)
+
+    def _changes(
+        self, states: np.ndarray, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What each row's motion gives, in the user's units."""
+        scales = self.scales[:, :, None, None].astype(states.dtype)
+        if not len(self.regimes):
+            changes, known = self.motions[0](inputs, uniforms, members)
+            return changes * scales[0], known
+        changes, known = np.empty((len(states), *uniforms.shape), states.dtype), np.empty(len(uniforms), bool)
+        places = _places(self.regimes, _codes(self.states, states))
+        for place, motion in enumerate(self.motions):
+            if len(rows := np.flatnonzero(places == place)):
+                drawn, known[rows] = motion(inputs.take(rows, axis=1), uniforms[rows], among(members, rows))
+                changes[:, rows] = drawn * scales[place]
+        return changes, known
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.motions))

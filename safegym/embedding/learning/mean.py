@@ -36,7 +36,7 @@ class Mean:
         """``(d, n)`` means of ``(D, n)`` inputs."""
         means = np.empty((self.weights.shape[1], inputs.shape[1]), np.float32)
         linear = 1 + len(inputs)
-        curved = self.weights[:, :, linear:].any(axis=(1, 2))
+        curved = np.count_nonzero(self.weights[:, :, linear:], axis=(1, 2))
         for start in range(0, inputs.shape[1], BLOCK):
             block, out = inputs[:, start : start + BLOCK], means[:, start : start + BLOCK]
             parts = runs(among(members, slice(start, start + BLOCK)))
@@ -114,10 +114,7 @@ class Evidence:
             unit = 1 / np.sqrt(np.diag(self.gram) + prior)
             draws = np.linalg.solve((self.gram + np.diag(prior)) * np.outer(unit, unit), (pull * unit).T).T * unit
             draws[:, 0] -= draws @ self.gram[0] / self.count  # resampling the residuals already moves the average
-            # Where the fit uses up its features, the residuals are more likely its own error than noise. That error
-            # does not average out over a path, so the members differ by a fair part of it.
-            used_up = (max(freedom[i] - k, 0) / max(size - k, 1)) ** 4
-            weights[1:, i] = weights[0, i] + draws * max(1, 0.5 * used_up * np.sqrt(self.count / freedom[i]))
+            weights[1:, i] = weights[0, i] + draws
         expanded = np.concatenate([weights[:, :, :k], weights[:, :, k:] @ self.whitener.T], axis=2)
         return Mean(self.basis, expanded.astype(np.float32), freedom)
 

@@ -14,7 +14,8 @@ def find_modes(inputs: np.ndarray, targets: np.ndarray, rng: np.random.Generator
     """``(n,)`` labels from 0. Each mode is the linear law that fits most of the rows that earlier ones left."""
     design = np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
     rest = sample = rng.permutation(inputs.shape[1])[:8000]
-    enough, laws = 2 * len(design), []
+    enough = 2 * len(design)
+    laws: list[tuple[np.ndarray, np.ndarray, float]] = []
     while len(rest) >= enough and len(laws) < MAX_MODES:
         last = len(laws) == MAX_MODES - 1 or len(rest) < 3 * enough
         slope, spread = _law(design[:, rest], targets[:, rest], trimmed=not last)

@@ -15,6 +15,7 @@ from safegym.embedding.learning.mean import Evidence, Mean
 from safegym.embedding.learning.members import among
 from safegym.embedding.learning.modes import find_modes, separator
 from safegym.embedding.learning.selection import choose_basis, held_out
+from safegym.embedding.learning.support import Support
 from safegym.embedding.learning.trees import Pool, grow
 
 SMALLEST_LEAF = 20
@@ -29,6 +30,8 @@ class Motion:
     """Works on inputs ``(D, n)`` and changes of state ``(d, n)``, both of unit scale."""
 
     means: tuple[Mean, ...]
+    supports: tuple[Support, ...]
+    """Of each mode but the first. The log may cover a region well, and yet show a jump only at its edge."""
     gates: np.ndarray
     """``(modes or 0, D)`` normals of the planes between modes, along which the tree may split."""
     pool: Pool
@@ -36,9 +39,11 @@ class Motion:
     residuals: np.ndarray
     """``(d, rows)``."""
 
-    def __call__(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int = 0) -> np.ndarray:
-        """``(d, n, S)`` draws, for ``(n, S)`` numbers in [0, 1)."""
-        main = self.means[0](inputs, members)
+    def __call__(
+        self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """``(d, n, S)`` draws for ``(n, S)`` numbers in [0, 1), and ``(n,)`` whether their modes were seen there."""
+        main, covered = self.means[0](inputs, members), np.ones(inputs.shape[1], bool)
         rows = self.donors(inputs, uniforms, members)
         changes = self.residuals.take(rows, axis=1)
         changes += main[:, :, None]
@@ -48,7 +53,9 @@ class Motion:
                 if len(some := np.flatnonzero((modes == mode).any(axis=1))):
                     shift = mean(inputs[:, some], among(members, some))
                     changes[:, some] += (shift - main[:, some])[:, :, None] * (modes[some] == mode)
-        return changes
+                    rare = (modes[some] == mode).mean(axis=1) < 0.1  # such draws must not void all the others
+                    covered[some] &= rare | self.supports[mode - 1](inputs[:, some])
+        return changes, covered
 
     def donors(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int) -> np.ndarray:
         """``(n, S)`` logged rows."""
@@ -103,7 +110,7 @@ def _modes_win(
     uniforms, scores = (rng.random((len(test), 1)) + rng.permutation(16)) / 16, []
     for labels, basis in zip(options, bases, strict=True):
         motion = _fit(inputs[:, train], changes[:, train], labels[train], basis, np.ones(len(train)), rng)
-        errors = motion(inputs[:, test], uniforms) - changes[:, test, None]
+        errors = motion(inputs[:, test], uniforms)[0] - changes[:, test, None]
         apart = np.linalg.norm(errors - np.roll(errors, 1, axis=2), axis=0)
         scores.append((np.linalg.norm(errors, axis=0) ** POWER - apart**POWER / 2).mean(axis=1))
     # Jumps that come by chance, wherever the state is, are better left among the residuals of one mean.
@@ -142,7 +149,8 @@ def _fit(
     leaves = tree(features)
     _recentre(residuals, leaves * len(bases) + modes)
     key = (modes << 32) + _z_order(marks)
-    return Motion(tuple(means), gates, Pool.of(tree, leaves, key, rng), modes.astype(np.int8), residuals)
+    supports = tuple(Support.around(inputs[:, modes == mode]) for mode in labels[1:])
+    return Motion(tuple(means), supports, gates, Pool.of(tree, leaves, key, rng), modes.astype(np.int8), residuals)
 
 
 def _z_order(marks: np.ndarray) -> np.ndarray:

@@ -37,13 +37,25 @@ class Support:
         """``inputs`` is ``(D, n)``, with the encoded actions last."""
         return cls(_ellipsoids(inputs, rng), _planes(inputs, actions, rng))
 
+    @classmethod
+    def around(cls, inputs: np.ndarray) -> Support:
+        """One ellipsoid, which is the wider the fewer rows have shown its shape."""
+        spare = max(inputs.shape[1] - 2 * len(inputs), 1)
+        return cls(
+            _enclosing(inputs)[None] / np.float32(1.4 + len(inputs) / spare), np.zeros((0, 1 + len(inputs)), np.float32)
+        )
+
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """``(n,)`` booleans."""
-        lifted = np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
+        lifted = _lifted(inputs)
         covered = _radii(self.maps[:1], lifted)[0] <= 1  # the first holds most rows, which spares them the others
         if len(rest := np.flatnonzero(~covered)):
             covered[rest] = _radii(self.maps, lifted[:, rest]).min(axis=0) <= 1
         return covered & (self.planes @ lifted <= 0).all(axis=0)
+
+
+def _lifted(inputs: np.ndarray) -> np.ndarray:
+    return np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
 
 
 def _radii(maps: np.ndarray, lifted: np.ndarray) -> np.ndarray:
@@ -55,17 +67,17 @@ def _radii(maps: np.ndarray, lifted: np.ndarray) -> np.ndarray:
     return radii
 
 
-def _ball(points: np.ndarray) -> np.ndarray:
-    """``(D, 1 + D)`` map from [1, z] to coordinates in which the points have mean 0 and covariance I."""
+def _enclosing(points: np.ndarray) -> np.ndarray:
+    """``(D, 1 + D)`` map from [1, z] that takes an ellipsoid around the points to the unit ball."""
     centre = points.mean(axis=1, keepdims=True, dtype=float)
     covariance = (points - centre) @ (points - centre).T / points.shape[1] + THINNEST**2 * np.eye(len(points))
     whiten = np.linalg.inv(np.linalg.cholesky(covariance))
-    return np.hstack([-whiten @ centre, whiten]).astype(np.float32)
+    ball = np.hstack([-whiten @ centre, whiten]).astype(np.float32)
+    return ball / np.float32(REACH * np.sqrt(max(_radii(ball[None], _lifted(points)).max(), 1)))
 
 
 def _ellipsoids(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     size, count = inputs.shape
-    lifted = np.vstack([np.ones(count, np.float32), inputs])
     sample = inputs[:, rng.permutation(count)[:4000]]
     centres = spread_out(sample, int(np.clip(count // (40 * size + 40), 1, MAX_CLUSTERS)), rng)
 
@@ -77,12 +89,9 @@ def _ellipsoids(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         sizes = np.bincount(labels)
         groups = np.flatnonzero(sizes >= min(3 * size + 3, sizes.max()))  # a smaller one has no shape to speak of
         centres = np.stack([sample[:, labels == group].mean(axis=1) for group in groups], axis=1)
-    labels, maps = closest(inputs), []
-    for group in np.unique(labels):
-        ball = _ball(inputs[:, labels == group])
-        maps.append(ball / (REACH * np.sqrt(max(_radii(ball[None], lifted[:, labels == group]).max(), 1))))
-    held = (_radii(np.array(maps), lifted[:, :: 1 + count // 4000]) <= 1).sum(axis=1)
-    return np.array(maps, np.float32)[np.argsort(-held)]
+    labels = closest(inputs)
+    maps = np.array([_enclosing(inputs[:, labels == group]) for group in np.unique(labels)])
+    return maps[np.argsort(-(_radii(maps, _lifted(sample)) <= 1).sum(axis=1))]
 
 
 def _planes(inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> np.ndarray:

@@ -100,12 +100,13 @@ def _unit(rows: np.ndarray) -> np.ndarray:
 
 
 def _screen(inputs: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """``(d, T)`` terms, padded with -1. Each round adds the inputs most correlated with what is left (matching pursuit)."""
+    """``(d, T)`` terms, padded with -1. Each round adds the inputs most correlated with what is left."""
     size, count = inputs.shape
     bar, room = np.sqrt(2 * np.log(size)) + 0.5, min(MAX_TERMS, count // 8)
     terms, left, active = np.full((len(targets), 0), -1), targets.copy(), np.arange(len(targets))
     # The strongest terms show in a few rows, so the first round is cheap.
-    for rows in [rng.permutation(count)[: max(count // 5, 200)], *[slice(None)] * 12]:
+    rounds: list[Any] = [rng.permutation(count)[: max(count // 5, 200)], *[slice(None)] * 12]
+    for rows in rounds:
         if not len(active) or (terms >= 0).sum(axis=1).max(initial=0) + NEW_TERMS > room:
             break
         seen, added = _unit(inputs[:, rows]), np.full((len(targets), NEW_TERMS), -1)
@@ -133,7 +134,7 @@ def _packed(terms: np.ndarray) -> np.ndarray:
 
 
 def _solve(design: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Weights ``(k, T)``, inverse Gram matrices and residuals, for ``(k or 1, T, n)`` designs and ``(k, n)`` targets."""
+    """Weights, inverse Gram matrices and residuals, for ``(k or 1, T, n)`` designs and ``(k, n)`` targets."""
     gram = (design @ design.swapaxes(1, 2)).astype(float)
     inverse = np.linalg.inv(gram + (1e-6 * gram.max(initial=0) + 1e-12) * np.eye(design.shape[1]))
     if len(design) == 1:

@@ -39,4 +39,4 @@ def anchors(
 def _around(states: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Logged states, each moved by a random part of the difference between two others."""
     first, second, third = states[rng.integers(len(states), size=(3, count))].astype(float)
-    return first + 0.5 * rng.random((count, 1)) * (second - third)
+    return first + 0.7 * rng.random((count, 1)) ** 3 * (second - third)

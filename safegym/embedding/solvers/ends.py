@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 
+from safegym.embedding.learning.wide import Wide
 from safegym.embedding.safety import SUCCESS
+from safegym.embedding.solvers.process import Process
 
 SPREADS = 2.0
 
 
-def ends(shares: np.ndarray, steps: int, rows: int, slack: np.ndarray | float) -> np.ndarray:
-    """``(2, n)`` ends from ``(MEMBERS, 3, n)`` shares, over ``steps`` steps of a model fitted to ``rows`` rows.
+def ends(shares: np.ndarray, process: Process, step: int, slack: np.ndarray | float) -> np.ndarray:
+    """``(2, n)`` ends from ``(MEMBERS, 3, n)`` shares at a step. ``slack`` is the solver's own error.
 
-    ``slack`` is the solver's own error. No member knows of an event that the log never shows. One that comes once in
-    ``rows`` steps could well be absent, so the low end also allows for it at every step.
+    No member knows of an event that the log never shows. A log of M rows may well lack one that comes once in M
+    steps, so the ends also allow for such an event at every step.
     """
-    sure, possible = shares[:, SUCCESS], shares.sum(axis=1)
-    spread = [np.sqrt(((each[1:] - each[0]) ** 2).mean(axis=0)) for each in (sure, possible)]
-    unseen = sure[0] * (1 - (1 - 1 / rows) ** steps)
-    low = sure[0] - np.sqrt((SPREADS * spread[0]) ** 2 + slack**2 + unseen**2)
-    return np.array([low, possible[0] + np.hypot(SPREADS * spread[1], slack)])
+    if isinstance(process.dynamics, Wide) and process.dynamics.misfit:  # every member has the same wrong form
+        return np.outer([0.0, 1.0], np.ones(shares.shape[2]))
+    values = np.array([shares[:, SUCCESS], shares.sum(axis=1)])
+    centres = values[:, 0]
+    variances = ((values[:, 1:] - centres[:, None]) ** 2).mean(axis=1)
+    unseen = np.array([centres[0], 1 - centres[1]]) * (1 - (1 - 1 / len(process.log)) ** (process.spec.horizon - step))
+    return centres + [[-1], [1]] * np.sqrt(SPREADS**2 * variances + slack**2 + unseen**2)

@@ -54,7 +54,7 @@ def on_counts(walker: Walker, counts: Counts, policy: Policy | None) -> TableSaf
 
 
 def _mixture(walker: Walker, counts: Counts, policy: Policy | None, step: int) -> np.ndarray:
-    """``(M, K + 1)`` chances of each logged action, and last of any other. They are sampled if the policy can't tell."""
+    """``(M, K + 1)`` chances of each logged action, and last of any other. Sampled, unless the policy tells."""
     log, size, width = walker.process.log, len(counts.nodes), len(counts.choices) + 1
     frame = Frame(counts.nodes.rows, log.layout, step)
     if policy and log.action_layout and (exact := policy.probabilities(frame)) is not None:

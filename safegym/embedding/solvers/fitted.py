@@ -18,12 +18,14 @@ from safegym.embedding.solvers.audit import audit, shifted
 from safegym.embedding.solvers.ends import ends
 from safegym.embedding.solvers.network import Network
 from safegym.embedding.solvers.paths import Walker, split_among_members
+from safegym.embedding.solvers.process import SHORT
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
 
 BATCH = 16_384
 FEWEST_PATHS = 1500
 MOST_PATHS = 200_000
+PROBE_PATHS = 16
 
 
 class FittedSafety(Safety):
@@ -33,6 +35,7 @@ class FittedSafety(Safety):
         super().__init__(walker.process.spec, walker.process.log.layout)
         self.walker, self.budget, self.columns = walker, budget, walker.process.dynamics.states
         self._networks: dict[int, Network] = {}
+        self._errors: dict[int, float] = {}
 
     @cached_property
     def correction(self) -> float:
@@ -49,14 +52,28 @@ class FittedSafety(Safety):
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
         shares = self._members(states, step)
         value = shares[0, SUCCESS]
-        slack = (0.005 + 0.06 * np.sqrt(value * (1 - value))) * (8e6 / self.budget) ** 0.3
-        low, high = ends(shares, self.spec.horizon - step, len(self.walker.process.log), slack)
+        if step not in self._errors:
+            self._errors[step] = self._error(step)
+        slack = _unsureness(value) * np.hypot(0.06 * (8e6 / self.budget) ** 0.3, 2 * self._errors[step])
+        low, high = ends(shares, self.walker.process, step, slack)
         if self.correction:  # it is right on average only, and some starts will need more of it than others
             low, high = (
                 np.minimum(low, shifted(low, 2 * self.correction)),
                 np.maximum(high, shifted(high, 2 * self.correction)),
             )
         return np.array([low, high])
+
+    def _error(self, step: int) -> float:
+        """The network's error against fresh paths, in units of ``_unsureness``, less what chance explains."""
+        rng = np.random.default_rng(stream(self.walker.seed, "probes", step))
+        count = int(np.clip(self.budget / 8 / PROBE_PATHS / (self.spec.horizon - step), 16, 512))
+        states = anchors(self.walker.process, count, step, rng, self._covered)
+        frame = Frame(np.repeat(states, PROBE_PATHS, axis=0), self.layout, step)
+        won = self.walker.run(frame, np.zeros(len(frame), np.intp), self.spec.horizon)[0][SUCCESS]
+        seen, value = won.reshape(count, -1).mean(axis=1), self._members(states, step)[0, SUCCESS]
+        # The cap keeps a few states on a sharp edge from widening every interval.
+        excess = np.minimum((seen - value) ** 2 - seen * (1 - seen) / (PROBE_PATHS - 1), 0.1)
+        return float(np.sqrt(max(excess.mean() - 2 * excess.std() / count**0.5, 0) / (_unsureness(value) ** 2).mean()))
 
     def by_horizon(self, states: Any) -> np.ndarray | None:
         return None if self.correction else self.walker.by_horizon(states)
@@ -88,7 +105,7 @@ class FittedSafety(Safety):
     def _fit(self, step: int) -> Network:
         rng, left = np.random.default_rng(stream(self.walker.seed, "anchors", step)), self.spec.horizon - step
         # A running sum is no part of the state, so a later leg could not know it.
-        cuts = [step, self.spec.horizon] if left <= 24 or "total" in self.spec.reads else None
+        cuts = [step, self.spec.horizon] if left <= SHORT or "total" in self.spec.reads else None
         cuts = cuts or [step, step + int(np.clip(left // 8, 12, 32)), self.spec.horizon]
         counts = np.clip(self.budget // ((len(cuts) - 1) * np.diff(cuts)), FEWEST_PATHS, MOST_PATHS)
         counts = np.minimum(counts, self.budget // 50)
@@ -117,3 +134,8 @@ class FittedSafety(Safety):
                 self.columns.encode(states.T), shares, members, int(np.clip(len(states) // 25, 500, 4000)), rng
             )
         return network
+
+
+def _unsureness(value: np.ndarray) -> np.ndarray:
+    """How a fitted probability's error varies with that probability."""
+    return 0.08 + np.sqrt(value * (1 - value))

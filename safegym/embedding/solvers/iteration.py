@@ -16,14 +16,17 @@ from safegym.embedding.maximal import ActionValues, Choice
 from safegym.embedding.solvers.anchors import anchors
 from safegym.embedding.solvers.lookahead import Lookahead
 from safegym.embedding.solvers.network import Network, sigmoid
-from safegym.embedding.solvers.process import Process
+from safegym.embedding.solvers.process import SHORT, Process
+from safegym.errors import LimitError
 from safegym.frames import Frame
 from safegym.specs import Outcome
 
 BUDGET = 30_000_000
 """Successors that each of the two stages may draw."""
-LONGEST = 250
-"""Further from the horizon than this, a spec without a tube keeps the same choices."""
+DRAWS = 8
+LONGEST = 100
+"""Further from the horizon than this (three times, with a target), a spec without a tube keeps the same choices."""
+MAX_HORIZON = 5000
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,6 @@ class Greedy:
     def __call__(self, states: np.ndarray, step: int) -> np.ndarray:
         return self.lookahead(states, step, self.candidates).argmax(axis=0)
 
-    def act(self, frame: Frame, rng: np.random.Generator) -> np.ndarray:
-        return self.candidates[self(frame.states, frame.step)]
-
 
 @dataclass(frozen=True)
 class Checked:
@@ -74,45 +74,57 @@ class Checked:
 def best_by_iteration(
     process: Process, candidates: np.ndarray, rng: np.random.Generator
 ) -> tuple[Choice, ActionValues]:
-    draws = 16 if process.spec.horizon <= 24 else 4
-    fitted = _iterate(process, candidates, draws, rng)
-    greedy = Greedy(Lookahead(process, fitted, draws), candidates)
+    horizon = process.spec.horizon
+    if horizon > MAX_HORIZON:
+        raise LimitError(
+            f"With more than two continuous columns, maximize takes a horizon of at most {MAX_HORIZON:,}. Shorten it."
+        )
+    fitted = _iterate(process, candidates, rng)
+    greedy = Greedy(Lookahead(process, fitted, 16 if horizon <= SHORT else 4), candidates)
     later = _check(process, fitted, greedy, rng) if fitted.networks else fitted
     return greedy, Lookahead(process, later, max(32, 1024 // (len(candidates) + 1)))
 
 
-def _iterate(process: Process, candidates: np.ndarray, draws: int, rng: np.random.Generator) -> Fitted:
+def _iterate(process: Process, candidates: np.ndarray, rng: np.random.Generator) -> Fitted:
     spec, columns = process.spec, process.dynamics.states
-    steps = range(spec.horizon - 1, 0 if spec.time_varying else max(spec.horizon - 1 - LONGEST, 0), -1)
-    count = int(np.clip(BUDGET / (max(len(steps), 1) * len(candidates) * draws), 1024, 30_000))
+    longest = spec.horizon if spec.time_varying else LONGEST * (1 if spec.target is None else 3)
+    steps = range(spec.horizon - 1, max(spec.horizon - 1 - longest, 0), -1)
     fitted, network = Fitted(columns), Network(columns.width, 1, np.array([0.5]), rng)
-    for step in steps:
-        states = anchors(process, count, step, rng)
-        values = Lookahead(process, fitted, draws)(states, step, candidates, rng).max(axis=0)
-        network, age = copy.deepcopy(network), len(fitted.networks) + 1
-        # The values change most in the last steps; each earlier network starts from the one after it.
-        turns = max(10_000 // len(steps), 2000 // age**2, 30) if len(steps) > 4 else 2500
-        rate = 0.02 if turns > 300 else 0.004
-        network.train(columns.encode(states.T), values[None], np.zeros(count, np.intp), turns, rng, rate)
+    for age, step in enumerate(steps, 1):
+        count = int(np.clip(BUDGET / (len(steps) * len(candidates) * DRAWS), 1024, 40_000))
+        if age == 1 or spec.time_varying:
+            stock = anchors(process, count if spec.time_varying else 100_000, step, rng)
+        states = stock[rng.permutation(len(stock))[:count]]
+        values = Lookahead(process, fitted, DRAWS)(states, step, candidates, rng).max(axis=0)
+        # Each network starts from the one a step later. The values change most close to the horizon.
+        network, turns = copy.deepcopy(network), int(np.clip(max(15_000 / len(steps), 2000 / age**2), 30, 2500))
+        inputs = columns.encode(states.T)
+        network.train(inputs, values[None], np.zeros(count, np.intp), turns, rng, 0.02 if turns > 300 else 0.004)
         fitted.networks[step] = network
     return fitted
 
 
 def _check(process: Process, fitted: Fitted, greedy: Greedy, rng: np.random.Generator) -> Checked:
-    """Paths join at every step, and each state along a path is labelled with how that path ended."""
-    horizon, layout = process.spec.horizon, process.log.layout
+    """Paths join at every step, and each state along a path is labelled with how that path ended.
+
+    Half of them begin at anchors. The others branch off with a random action, as the values will be asked for such.
+    """
+    horizon, layout, candidates = process.spec.horizon, process.log.layout, greedy.candidates
     checked = Checked(fitted, horizon, Network(fitted.columns.width + 3, 1, np.array([0.5]), rng))
-    cost = len(greedy.candidates) * greedy.lookahead.draws * horizon**2 / 2
-    joining = int(np.clip(BUDGET / cost, 1 + 3000 / horizon, 60_000 / horizon))
-    wins, seen, paths = np.zeros(joining * horizon, np.float32), [], np.empty(0, np.intp)
-    states = np.empty((0, layout.size), process.dtype)
-    for step in range(1, horizon):
-        paths = np.append(paths, step * joining + np.arange(joining))
-        frame = Frame(np.vstack([states, anchors(process, joining, step, rng)]), layout, step)
-        # Old paths crowd together, so a state is kept with a chance that falls with its path's age.
-        kept = rng.random(len(paths)) < 3 / (3 + step - paths // joining)
-        seen.append((checked.inputs(frame.states[kept], step), paths[kept]))
-        after, outcome, covered = process.step(frame, greedy.act(frame, rng), rng.random((2, len(paths), 1)), 0)
+    cost = len(candidates) * greedy.lookahead.draws * horizon**2
+    half = int(np.clip(BUDGET / cost, 1 + 1500 / horizon, 1 + 30_000 / horizon))
+    wins, born = np.zeros(2 * half * horizon, np.float32), np.repeat(np.arange(horizon), 2 * half)
+    paths, states, seen = np.empty(0, np.intp), np.empty((0, layout.size), process.dtype), []
+    for step in range(horizon):
+        paths = np.append(paths, 2 * half * step + np.arange(half))
+        states = np.vstack([states, anchors(process, half, step, rng)])
+        if step:  # old paths crowd together, so a state is kept with a chance that falls with its path's age
+            kept = rng.random(len(paths)) < 3 / (3 + step - born[paths])
+            seen.append((checked.inputs(states[kept], step), paths[kept]))
+        actions = np.vstack([candidates[greedy(states, step)], rng.choice(candidates, half)])
+        frame = Frame(np.vstack([states, rng.choice(states, half)]), layout, step)
+        paths = np.append(paths, 2 * half * step + half + np.arange(half))
+        after, outcome, covered = process.step(frame, actions, rng.random((2, len(paths), 1)), 0)
         wins[paths], going = (outcome == Outcome.SUCCESS) & covered, (outcome == Outcome.OPEN) & covered
         states, paths = after.states[going], paths[going]
     inputs, owners = (np.concatenate(parts, axis=-1) for parts in zip(*seen, strict=True))

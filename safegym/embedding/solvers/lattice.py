@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy import sparse
 
 from safegym.embedding.learning.columns import Columns, nearest
 from safegym.embedding.maximal import ActionValues, Choice
 from safegym.embedding.safety import SUCCESS, UNKNOWN
 from safegym.embedding.solvers.lookahead import Lookahead, strata
 from safegym.embedding.solvers.paths import Walker
-from safegym.embedding.solvers.process import Process
+from safegym.embedding.solvers.process import SHORT, Process
 from safegym.embedding.solvers.table import Backup, TableChoice, TableSafety, blank_values, interpolate
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
@@ -93,8 +94,6 @@ def _backup(
     """A function from a step and a member to the backup of the pairs of rows of ``states`` and ``actions``."""
 
     def build(step: int, member: int) -> Backup:
-        from scipy import sparse
-
         parts, batch = [], BATCH_DRAWS // draws
         for start in range(0, len(states), batch):
             part = slice(start, start + batch)
@@ -102,7 +101,7 @@ def _backup(
             after, outcome, covered = process.step(before, actions[part], strata(draws, offsets[part]), member)
             chances = np.repeat((covered / draws).astype(np.float32), draws)
             parts.append(Backup.of(lattice, np.arange(len(before) + 1) * draws, chances, after.states, outcome))
-            if process.spec.horizon > 24:  # a smaller matrix repays the sorting
+            if process.spec.horizon > SHORT:  # a smaller matrix repays the sorting
                 parts[-1].onward.sum_duplicates()
         return Backup(np.vstack([part.decided for part in parts]), sparse.vstack([part.onward for part in parts]))
 
@@ -142,7 +141,7 @@ def best_on_lattice(process: Process, candidates: np.ndarray, rng: np.random.Gen
     from scipy.ndimage import gaussian_filter
 
     spec, count = process.spec, len(candidates)
-    lattice = Lattice.over(process, 64 if spec.horizon <= 24 or spec.time_varying else 96, rng)
+    lattice = Lattice.over(process, 64 if spec.horizon <= SHORT or spec.time_varying else 96, rng)
     nodes = lattice.states().astype(process.dtype)
     pairs = np.repeat(nodes, count, axis=0), np.tile(candidates, (len(nodes), 1))
     draws = int(np.clip(6e6 / len(pairs[0]) / (spec.horizon**0.5 if spec.time_varying else 1), 8, 256))

@@ -37,10 +37,10 @@ class Network:
     def logits(self, inputs: np.ndarray) -> np.ndarray:
         """``(members, outputs, n)`` for ``(D, n)`` inputs."""
         layers, count = self._layers(self.weights), inputs.shape[1]
-        logits = np.empty((count, self.sizes[-1]), np.float32)
+        outputs = np.empty((count, self.sizes[-1]), np.float32)
         for start in range(0, count, BLOCK):
-            logits[start : start + BLOCK] = _forward(layers, inputs.T[start : start + BLOCK])[-1]
-        logits = logits.T.reshape(self.members, self.sizes[-1] // self.members, count)
+            outputs[start : start + BLOCK] = _forward(layers, inputs.T[start : start + BLOCK])[-1]
+        logits = outputs.T.reshape(self.members, self.sizes[-1] // self.members, count)
         logits[1:] += logits[0]
         return logits
 

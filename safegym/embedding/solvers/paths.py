@@ -32,7 +32,7 @@ class Walker:
     def steps(
         self, frame: Frame, members: np.ndarray, until: int, chance: Chance | None = None
     ) -> Iterator[tuple[np.ndarray, Frame, np.ndarray, np.ndarray]]:
-        """At each step: the indices of the paths that were open, their frame, outcomes, and whether they are covered."""
+        """At each step: the indices of the paths that were open, their frame, outcomes, and which are covered."""
         paths, sequence = np.arange(len(frame)), stream(self.seed, "paths", frame.step, len(frame))
         rng = np.random.default_rng(sequence)
         with seeded_globals(sequence):

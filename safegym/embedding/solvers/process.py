@@ -14,6 +14,8 @@ from safegym.rollouts.seeds import stream
 from safegym.specs import Monitor, ReachAvoid
 from safegym.transitions import Transitions
 
+SHORT = 24
+"""A horizon up to this is short: errors have few steps in which to add up, and each step can have more work."""
 REDRAWN_ROWS = 50_000
 MAX_FEATURES = 128
 

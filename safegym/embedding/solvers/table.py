@@ -96,9 +96,7 @@ class TableSafety(Safety):
         return interpolate(self.nodes, self.values[step].T, states)
 
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
-        at_nodes = ends(
-            self._members[:, step].swapaxes(1, 2), self.spec.horizon - step, len(self.walker.process.log), self.slack
-        )
+        at_nodes = ends(self._members[:, step].swapaxes(1, 2), self.walker.process, step, self.slack)
         return interpolate(self.nodes, at_nodes, states)
 
     def by_horizon(self, states: Any) -> np.ndarray | None:

@@ -1,0 +1,166 @@
+"""Logs of every shape, kernels, files and refusals."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from scipy.special import ndtr
+
+import safegym as sg
+from safegym.embedding import Model, Residual
+from safegym.errors import ArgumentError, DataError, LimitError, PolicyError, SpecError
+from safegym.frames import Layout
+from safegym.policies import FunctionPolicy
+from tests.oracles.walks import still, walk_log, walk_truth
+
+STATES = np.linspace(-0.9, 0.9, 10)[:, None]
+SPEC = sg.ReachAvoid(sg.Box(-1, 1), horizon=3)
+SAMPLE = Path(__file__).parents[1] / "stored" / "model-v1.npz"
+
+
+def cauchy(a, b):
+    return 1 / (1 + ((a[:, None] - b) ** 2).sum(axis=2))
+
+
+def bent_log(size=2000):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (size, 1))
+    return sg.Transitions(x, None, x**2 - x**3 + 0.2 * rng.normal(size=x.shape))
+
+
+@pytest.mark.parametrize("kernel", [None, "gaussian", "laplacian", "polynomial", cauchy, "linear"])
+def test_kernels(kernel):
+    safety = sg.fit(bent_log(), method=Residual(kernel)).evaluate(None, sg.ReachAvoid("x[0] <= 0.95", horizon=1))
+    error = np.abs(safety(STATES) - ndtr((0.95 - STATES**2 + STATES**3)[:, 0] / 0.2)).max()
+    assert error < (0.25 if kernel == "linear" else 0.06)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e9, 0), (1e-2, 1e6)])
+def test_units_do_not_matter(scale, offset):
+    log = walk_log()
+    model = sg.fit(sg.Transitions(offset + scale * log.states, log.actions / scale, offset + scale * log.next_states))
+    safety = model.evaluate(still, sg.ReachAvoid(sg.Box(offset - scale, offset + scale), horizon=3))
+    assert np.abs(safety(offset + scale * STATES) - walk_truth(STATES, 3)).max() < 0.03
+
+
+def test_a_deterministic_system_gets_a_sharp_answer():
+    x = np.random.default_rng(0).uniform(-1.5, 1.5, (200, 1))
+    safety = sg.fit(sg.Transitions(x, None, 1.1 * x)).evaluate(None, SPEC)
+    assert safety([[1.1**-3 - 0.002], [1.1**-3 + 0.002]]).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("size", [20, 60])
+@pytest.mark.parametrize("horizon", [3, 30])
+def test_a_tiny_log_gives_a_wide_interval_that_holds(size, horizon):
+    safety = sg.fit(walk_log(size)).evaluate(still, SPEC.replace(horizon=horizon), quick=True)
+    (low, high), truth = safety.interval(STATES), walk_truth(STATES, horizon)
+    assert ((low <= truth) & (truth <= high)).mean() >= 0.9
+
+
+def test_nothing_ever_changes():
+    x = np.full((50, 2), 0.5)
+    safety = sg.fit(sg.Transitions(x, None, x)).evaluate(None, SPEC.replace(horizon=30), quick=True)
+    assert safety([[0.5, 0.5], [0.4, 0.5]]) == pytest.approx([1, 0], abs=1e-3)
+
+
+def test_dict_states_with_a_category():
+    log, rng = walk_log(), np.random.default_rng(1)
+    layout = Layout.of(spaces.Dict({"gear": spaces.Discrete(3), "x": spaces.Box(-9, 9, (1,))}))
+    gear = rng.integers(3, size=(len(log), 1))
+    after = log.next_states + np.array([0, 0.2, -0.1])[gear]
+    model = sg.fit(sg.Transitions(np.hstack([gear, log.states]), log.actions, np.hstack([gear, after]), layout=layout))
+    safety = model.evaluate(lambda s: 0 * s["x"], sg.ReachAvoid('abs(x["x"][0]) <= 1', horizon=3))
+    values = safety({"gear": np.ones(10, int), "x": STATES})
+    assert np.abs(values - walk_truth(STATES, 3, lambda x, _: 0.2)).max() < 0.05
+
+
+def test_many_columns_that_all_matter():
+    rng = np.random.default_rng(0)
+    x, A = rng.uniform(-1, 1, (4000, 80)), rng.choice([-0.1, 0.1], (80, 80))
+    model = sg.fit(sg.Transitions(x, None, x @ A.T + 0.2 * rng.normal(size=x.shape)))
+    starts = x[:20][x[:20, 0] <= 0.3]
+    values = model.evaluate(None, sg.ReachAvoid("x[0] <= 0.3", horizon=1))(starts)
+    assert np.abs(values - ndtr((0.3 - starts @ A[0]) / 0.2)).mean() < 0.04
+
+
+def test_the_seed_fixes_the_answer():
+    first, second = (sg.fit(walk_log(), seed=4).evaluate(still, SPEC.replace(horizon=30), quick=True) for _ in range(2))
+    assert np.array_equal(first.interval(STATES), second.interval(STATES))
+
+
+def wide_log():
+    x = np.random.default_rng(0).uniform(-1, 1, (100, 70))
+    return sg.Transitions(x, None, 0.5 * x + 0.2 * x[::-1])
+
+
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [
+        (bent_log, None),
+        (wide_log, None),
+        (lambda: walk_log(300, terminated=lambda y: y > 1, info=lambda y: {"a/b": y}), None),
+        (lambda: sg.collect("FrozenLake-v1", None, 500), None),
+        (lambda: walk_log(300), sg.Classic(0.2, 0.5)),
+    ],
+)
+def test_save_and_load(make, method, tmp_path):
+    log = make()
+    model, policy = sg.fit(log, method=method), None if log.actions is None else still
+    model.save(tmp_path / "model.npz")
+    spec = sg.ReachAvoid("not terminated and x[0] <= 0.9", horizon=2)
+    before, after = (m.evaluate(policy, spec) for m in (model, Model.load(tmp_path / "model.npz")))
+    assert np.array_equal(before(log.states[:5]), after(log.states[:5]))
+    assert np.array_equal(before.interval(log.states[:5]), after.interval(log.states[:5]))
+
+
+def test_the_stored_sample_opens():
+    """It was fitted to ``walk_log(400)``."""
+    assert np.abs(Model.load(SAMPLE).evaluate(still, SPEC)(STATES) - walk_truth(STATES, 3)).max() < 0.1
+
+
+def test_files_that_cannot_be_written_or_read(tmp_path):
+    with pytest.raises(ArgumentError, match="own kernel"):
+        sg.fit(bent_log(), method=Residual(cauchy)).save(tmp_path / "own.npz")
+    assert not list(tmp_path.iterdir())
+    walk_log(30).save(tmp_path / "log.npz")
+    with pytest.raises(DataError, match="not a safegym model"):
+        Model.load(tmp_path / "log.npz")
+    with np.load(SAMPLE) as arrays:
+        np.savez(tmp_path / "cut.npz", **{name: arrays[name] for name in arrays.files[:-1]})
+    with pytest.raises(DataError, match="damaged"):
+        Model.load(tmp_path / "cut.npz")
+
+
+class Recurrent(FunctionPolicy):
+    remembers = True
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda m: sg.fit("log.npz"), ArgumentError, "Transitions.load"),
+        (lambda m: sg.fit(m.log, method=sg.Classic), ArgumentError, "method"),
+        (lambda m: sg.fit(walk_log(5)), DataError, "at least 20"),
+        (lambda m: Residual("rbf"), ArgumentError, "gaussian"),
+        (lambda m: sg.fit(m.log, method=Residual(lambda a, b: a)), ArgumentError, "kernel returned"),
+        (lambda m: sg.fit(wide_log(), method=Residual("gaussian")), LimitError, "64"),
+        (lambda m: sg.Classic(sigma=0), ArgumentError, "sigma"),
+        (lambda m: sg.fit(walk_log(100_000), method=sg.Classic()), LimitError, "default method"),
+        (lambda m: m.evaluate(None, SPEC), PolicyError, "needs a policy"),
+        (lambda m: sg.fit(bent_log(50)).evaluate(still, SPEC), PolicyError, "no actions"),
+        (lambda m: m.evaluate(Recurrent(still), SPEC), PolicyError, "remembers"),
+        (lambda m: m.evaluate(lambda x: np.zeros((len(x), 2)), SPEC), PolicyError, "shape"),
+        (lambda m: m.evaluate(still, "x[0] < 1"), SpecError, "ReachAvoid"),
+        (lambda m: m.evaluate(still, sg.ReachAvoid("x[3] < 1", horizon=2)), SpecError, "past the end"),
+        (lambda m: m.evaluate(still, sg.ReachAvoid("reward > 0", horizon=2)), SpecError, "does not hold"),
+        (lambda m: m.evaluate(still, SPEC)(STATES, step=4), ArgumentError, "0 to 3"),
+        (lambda m: m.evaluate(still, SPEC)(np.zeros((3, 2))), DataError, "shape"),
+        (lambda m: m.maximize(SPEC), ArgumentError, "candidates"),
+        (lambda m: m.maximize(SPEC, actions=[np.nan]), ArgumentError, "finite"),
+        (lambda m: m.maximize(sg.ReachAvoid("total(x[0]) < 1", horizon=2), actions=[0]), SpecError, "sum"),
+    ],
+)
+def test_refusals(call, error, words):
+    with pytest.raises(error, match=words):
+        call(sg.fit(walk_log(100)))
