@@ -13,7 +13,9 @@ from safegym.certification.plan import DEFAULT_EPISODES, probability
 from safegym.certification.wording import at_least, at_most, percent
 from safegym.errors import ArgumentError
 from safegym.specs import ReachAvoid
+from safegym.storage.archive import Format
 
+FORMAT = Format("safegym comparison", 1)
 _TRIAL: dict[str, Any] = {"episodes": 1, "estimate": False, "n_jobs": 1, "executor": None, "purpose": "trial run"}
 
 
@@ -41,7 +43,8 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         agents = [{"name": name, "beats": self.beats(name), **c.to_dict()} for name, c in self.certificates.items()]
-        return {"confidence": self.confidence, "best": self.best, "ranking": self.ranking, "agents": agents}
+        result = {"confidence": self.confidence, "best": self.best, "ranking": self.ranking, "agents": agents}
+        return {**FORMAT.stamp(), **result}
 
     def __repr__(self) -> str:
         width = max(map(len, self.certificates))

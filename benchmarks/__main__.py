@@ -1,0 +1,13 @@
+"""Runs every benchmark, one after another: python -m benchmarks [--quick]."""
+
+import subprocess
+import sys
+
+NAMES = "certify", "features", "logs", "embedding", "embedding_speed", "thesis", "decisions", "tabular"
+
+failed = []
+for name in NAMES:
+    print(f"\n# {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]], check=False).returncode:
+        failed.append(name)
+sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
