@@ -69,7 +69,7 @@ def one_controller(seeds):
     for name, other in OTHER_CONTROLLERS.items():
         system = SYSTEMS[name]
         for size in (2000, 20_000):
-            models = [sg.fit(system.log(size, seed, explore=0), seed=seed) for seed in seeds]
+            models = [sg.fit(system.log(size, seed, explore=0), seed=seed) for seed in seeds[:3]]
             own, another = (
                 np.mean([scores(m.evaluate(p, system.spec), *starts_and_truth(system, p)) for m in models], axis=0)
                 for p in (system.policy, other)

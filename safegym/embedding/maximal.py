@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 
 from safegym.embedding.safety import Safety
+from safegym.embedding.threads import one_thread
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
 from safegym.policies import Memory, Policy
@@ -38,6 +39,7 @@ class MaximalPolicy(Policy):
             choose,
         )
 
+    @one_thread()
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
         states = np.where(np.isfinite(frame.states), frame.states, 0)
         return self.action_layout.unflatten(self.candidates[self.choose(states, min(frame.step, self.last))])

@@ -10,6 +10,7 @@ import numpy as np
 
 from safegym.embedding.maximal import Maximal
 from safegym.embedding.safety import Safety
+from safegym.embedding.threads import one_thread
 from safegym.errors import ArgumentError, PolicyError, SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy, as_policy
@@ -28,6 +29,7 @@ class Method(ABC):
     def fit(self, log: Transitions, seed: int) -> Model: ...
 
 
+@one_thread()
 def fit(log: Transitions, *, method: Method | None = None, seed: int | None = 0) -> Model:
     """An embedding of the log's dynamics. The default method, ``Residual()``, needs no tuning."""
     from safegym.embedding.residual import Residual
@@ -49,6 +51,7 @@ class Model(ABC):
     log: Transitions
     seed: int
 
+    @one_thread()
     def evaluate(self, policy: Any, spec: ReachAvoid, *, quick: bool = False) -> Safety:
         """The safety function of a policy. With ``None``, the log is taken as a closed loop.
 
@@ -78,6 +81,7 @@ class Model(ABC):
         self.act(policy, Frame(self.log.states[:3], self.log.layout), np.random.default_rng(self.seed))
         return self._evaluate(policy, spec, quick)
 
+    @one_thread()
     def maximize(self, spec: ReachAvoid, *, actions: Any = None) -> Maximal:
         """The safest policy that chooses among the candidates ``(k, m)``; by default, every discrete action."""
         self._check(spec)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from safegym.embedding.threads import one_thread
 from safegym.errors import ArgumentError, SpecError
 from safegym.frames import Frame, Layout
 from safegym.specs import Outcome, ReachAvoid
@@ -58,6 +59,7 @@ class Safety(ABC):
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
         """``(2, n)`` ends of the interval, for states at which the question is open."""
 
+    @one_thread()
     def where_open(
         self, states: Any, step: int, solve: Callable[[np.ndarray], np.ndarray], on_success: list[float]
     ) -> np.ndarray:

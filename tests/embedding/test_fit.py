@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from scipy.special import ndtr
+from scipy.stats import poisson
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import safegym as sg
 from safegym.embedding import Model, Residual
@@ -164,3 +166,32 @@ class Recurrent(FunctionPolicy):
 def test_refusals(call, error, words):
     with pytest.raises(error, match=words):
         call(sg.fit(walk_log(100)))
+
+
+def test_counts_reach_the_users_functions_as_integers():
+    rng, reorder = np.random.default_rng(0), np.where(np.arange(1000) < 100, 14, 6)
+    x, u = rng.integers(0, 300, (3000, 1)), rng.integers(0, 21, (3000, 1))
+    model = sg.fit(sg.Transitions(x, u, x + u - rng.poisson(10, x.shape)))
+    safety = model.evaluate(lambda stock: reorder[stock], sg.ReachAvoid("x[0] >= 92", horizon=2))
+    truth = sum(poisson.pmf(k, 10) * poisson.cdf(109 - k + reorder[109 - k] - 92, 10) for k in range(18))
+    assert safety([95]) == pytest.approx([truth], abs=0.03)
+
+
+def test_one_bent_input_among_many():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1.3, 1.3, (4000, 20))
+    after = 0.1 * rng.normal(size=x.shape) + np.outer(0.3 * np.sin(3 * x[:, 1]), np.arange(20) == 0)
+    safety = sg.fit(sg.Transitions(x, None, after)).evaluate(None, sg.ReachAvoid("x[0] <= 0.2", horizon=1))
+    starts = np.outer(STATES, np.arange(20) == 1)
+    assert np.abs(safety(starts) - ndtr(2 - 3 * np.sin(3 * STATES[:, 0]))).max() < 0.08
+
+
+def test_blas_runs_on_one_thread_and_is_put_back():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen = set()
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        sg.fit(walk_log(100)).evaluate(lambda x: seen.update(threads()) or still(x), SPEC).interval(STATES)
+        assert (seen, threads()) == ({1}, before)

@@ -13,6 +13,8 @@ from safegym.embedding.learning.members import among
 from safegym.embedding.learning.motion import Motion, fit_motion
 from safegym.embedding.learning.support import Support
 
+FEW_LEVELS = 8
+"""A category with more values is likelier a count, whose changes follow a trend."""
 MAX_REGIMES = 4
 REGIME_ROWS = 50
 """For each input. With fewer, a regime is better off sharing what the others show."""
@@ -63,12 +65,13 @@ class Smooth:
         left = counts.sum() - counts[common].sum()
         regimes = np.sort(codes[common if left >= REGIME_ROWS * (len(inputs) + 1) else common[:-1]])
         places, motions, scales = _places(regimes, _codes(states, before)), [], []
+        copied = states.categories[[len(levels) <= FEW_LEVELS for levels in states.levels]]
         for place in range(len(regimes) + 1):
             rows = np.flatnonzero(places == place)
             changes = np.subtract(after.take(rows, axis=1), before.take(rows, axis=1), dtype=float)
             scales.append(np.maximum(changes.std(axis=1), 1e-3 * np.abs(changes).max(axis=1)))
             changes = (changes / np.where(scales[-1] > 0, scales[-1], 1)[:, None]).astype(np.float32)
-            motions.append(fit_motion(inputs.take(rows, axis=1), changes, groups[rows], kernel, rng))
+            motions.append(fit_motion(inputs.take(rows, axis=1), changes, groups[rows], copied, kernel, rng))
         stops = np.array([states.low, states.high])
         ties = np.array([((after == end[:, None]) & (before != after)).sum(axis=1) for end in stops])
         stops = np.where((ties >= 3) & ~states.whole, stops, [[-np.inf], [np.inf]])

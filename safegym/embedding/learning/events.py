@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from safegym.embedding.learning.members import MEMBERS, runs
 from safegym.embedding.learning.modes import separator
-from safegym.embedding.learning.trees import Pool, grow
+from safegym.embedding.learning.trees import Pool, draw_rows, grow
 
 TREE_ROWS = 40_000
 BLURS = (0.0, 0.01, 0.1)
@@ -64,10 +63,7 @@ class Events:
 
     def draw(self, features: np.ndarray, uniforms: np.ndarray, members: np.ndarray) -> np.ndarray:
         """``(n,)`` logged rows, for ``(n,)`` numbers in [0, 1)."""
-        features, rows = _extended(features, self.quadric), np.empty(len(uniforms), np.intp)
-        for which, part in runs((members > 0) * 1 + (members > MEMBERS // 2)):
-            rows[part] = self.pools[which].draw(features[:, part], uniforms[part, None], members[part])[:, 0]
-        return rows
+        return draw_rows(self.pools, _extended(features, self.quadric), uniforms[:, None], members)[:, 0]
 
 
 def _quadric(arrived: np.ndarray, inside: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -16,7 +16,7 @@ from safegym.embedding.learning.members import among
 from safegym.embedding.learning.modes import find_modes, separator
 from safegym.embedding.learning.selection import choose_basis, held_out
 from safegym.embedding.learning.support import Support
-from safegym.embedding.learning.trees import Pool, grow
+from safegym.embedding.learning.trees import Pool, draw_rows, grow
 
 SMALLEST_LEAF = 20
 TREE_ROWS = 50_000
@@ -34,7 +34,8 @@ class Motion:
     """Of each mode but the first. The log may cover a region well, and yet show a jump only at its edge."""
     gates: np.ndarray
     """``(modes or 0, D)`` normals of the planes between modes, along which the tree may split."""
-    pool: Pool
+    pools: tuple[Pool, ...]
+    """The estimate's; then, where it has several leaves, the other members'. Their trees saw part of the log."""
     modes: np.ndarray
     residuals: np.ndarray
     """``(d, rows)``."""
@@ -59,8 +60,8 @@ class Motion:
 
     def donors(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int) -> np.ndarray:
         """``(n, S)`` logged rows."""
-        return self.pool.draw(
-            np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs, uniforms, members
+        return draw_rows(
+            self.pools, np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs, uniforms, members
         )
 
     def __str__(self) -> str:
@@ -69,14 +70,22 @@ class Motion:
             name = mean.basis.kernel if isinstance(mean.basis.kernel, str) else "own"
             return f"{name} kernel on {len(mean.basis)} centres" if curved else "linear"
 
-        leaves = (len(self.pool.tree.child) + 1) // 2
+        leaves = (len(self.pools[0].tree.child) + 1) // 2
         return f"mean {' | '.join(map(kind, self.means))}, {leaves} pool{'s' * (leaves > 1)} of residuals"
 
 
 def fit_motion(
-    inputs: np.ndarray, changes: np.ndarray, groups: np.ndarray, kernel: Kernel | None, rng: np.random.Generator
+    inputs: np.ndarray,
+    changes: np.ndarray,
+    groups: np.ndarray,
+    copied: np.ndarray,
+    kernel: Kernel | None,
+    rng: np.random.Generator,
 ) -> Motion:
-    """One smooth mean, or several modes if they score clearly better on held-out ``groups`` (episodes)."""
+    """One smooth mean, or several modes if they score clearly better on held-out ``groups`` (episodes).
+
+    The columns with the indices ``copied`` get no mean: a step between categories is taken whole from its donor.
+    """
     modes = find_modes(inputs, changes, rng)
     held = held_out(groups, rng)
     options = [np.zeros_like(modes), modes] if modes.any() else [modes]
@@ -87,16 +96,17 @@ def fit_motion(
         ]
         for labels in options
     ]
-    winner = int(len(options) > 1 and _modes_win(inputs, changes, held, options, bases, rng))
-    first = _fit(inputs, changes, options[winner], bases[winner], np.ones(len(modes)), rng)
-    if not first.pool.tree.depth:
+    winner = int(len(options) > 1 and _modes_win(inputs, changes, copied, held, options, bases, rng))
+    first = _fit(inputs, changes, copied, options[winner], bases[winner], np.ones(len(modes)), rng)
+    if not first.pools[0].tree.depth:
         return first
-    return _fit(inputs, changes, options[winner], bases[winner], _precisions(first), rng)
+    return _fit(inputs, changes, copied, options[winner], bases[winner], _precisions(first), rng, final=True)
 
 
 def _modes_win(
     inputs: np.ndarray,
     changes: np.ndarray,
+    copied: np.ndarray,
     held: np.ndarray,
     options: list[np.ndarray],
     bases: list[list[Basis]],
@@ -109,7 +119,7 @@ def _modes_win(
         return False
     uniforms, scores = (rng.random((len(test), 1)) + rng.permutation(16)) / 16, []
     for labels, basis in zip(options, bases, strict=True):
-        motion = _fit(inputs[:, train], changes[:, train], labels[train], basis, np.ones(len(train)), rng)
+        motion = _fit(inputs[:, train], changes[:, train], copied, labels[train], basis, np.ones(len(train)), rng)
         errors = motion(inputs[:, test], uniforms)[0] - changes[:, test, None]
         apart = np.linalg.norm(errors - np.roll(errors, 1, axis=2), axis=0)
         scores.append((np.linalg.norm(errors, axis=0) ** POWER - apart**POWER / 2).mean(axis=1))
@@ -123,10 +133,12 @@ def _modes_win(
 def _fit(
     inputs: np.ndarray,
     changes: np.ndarray,
+    copied: np.ndarray,
     modes: np.ndarray,
     bases: Sequence[Basis],
     weights: np.ndarray,
     rng: np.random.Generator,
+    final: bool = False,
 ) -> Motion:
     means, residuals, marks = [], np.empty_like(changes), np.empty_like(changes)
     for mode, basis in enumerate(bases):
@@ -134,6 +146,7 @@ def _fit(
         means.append(
             Evidence(basis, inputs[:, rows], changes[:, rows], weights[rows] / weights[rows].mean()).solve(rng)
         )
+        means[-1].weights[:, copied] = 0
         errors = changes[:, rows] - means[-1](inputs[:, rows])
         # A fit follows its own noise a little, so its residuals are too small by this factor.
         residuals[:, rows] = errors / np.sqrt(np.maximum(1 - means[-1].freedom / rows.sum(), 0.25))[:, None]
@@ -148,9 +161,14 @@ def _fit(
     tree = grow(features[:, sample], targets, SMALLEST_LEAF, rng, trial=True)
     leaves = tree(features)
     _recentre(residuals, leaves * len(bases) + modes)
+    residuals[copied] = changes[copied]
     key = (modes << 32) + _z_order(marks)
     supports = tuple(Support.around(inputs[:, modes == mode]) for mode in labels[1:])
-    return Motion(tuple(means), supports, gates, Pool.of(tree, leaves, key, rng), modes.astype(np.int8), residuals)
+    pools = [Pool.of(tree, leaves, key, rng)]
+    for half in (slice(0, TREE_ROWS // 4, 2), slice(1, TREE_ROWS // 4, 2)) if final else ():
+        tree = grow(features[:, sample[half]], targets[:, half], SMALLEST_LEAF, rng, trial=True)
+        pools.append(Pool.of(tree, tree(features), key, rng))
+    return Motion(tuple(means), supports, gates, tuple(pools), modes.astype(np.int8), residuals)
 
 
 def _z_order(marks: np.ndarray) -> np.ndarray:
@@ -173,9 +191,9 @@ def _recentre(residuals: np.ndarray, cells: np.ndarray) -> None:
 
 def _precisions(motion: Motion) -> np.ndarray:
     """``(n,)`` inverse variances of the rows' leaves, within a factor of 10 of each mode's typical one."""
-    sizes, precisions = np.diff(motion.pool.starts), np.empty(len(motion.modes))
+    sizes, precisions = np.diff(motion.pools[0].starts), np.empty(len(motion.modes))
     leaves = np.empty(len(motion.modes), np.intp)
-    leaves[motion.pool.rows] = np.repeat(np.arange(len(sizes)), sizes)
+    leaves[motion.pools[0].rows] = np.repeat(np.arange(len(sizes)), sizes)
     for mode in range(len(motion.means)):
         rows = motion.modes == mode
         squares = motion.residuals[:, rows].astype(float) ** 2

@@ -12,6 +12,8 @@ from safegym.embedding.learning.mean import FINEST, Evidence
 SEARCH_ROWS = 4000
 SIZES = (48, 128, 320)
 """Numbers of centres. With no more rows than centres, the solve is exact."""
+FEW_INPUTS = 5
+"""With more, one bandwidth for all may be too blunt to show which inputs matter."""
 WORTHWHILE = 0.04
 """More centres slow every later step, so they must cut the error by this share."""
 
@@ -48,6 +50,9 @@ def choose_basis(
         error, best = best_of(*first[:2], replace(first[2], kernel="polynomial"), replace(first[3], kernel="laplacian"))
     else:
         error, best = best_of(*scaled(kernel, unit, SIZES[0], 0.7, 0.3, 1.5))
+    if len(inputs) > FEW_INPUTS and (stretch := _screened(*training)) is not None:
+        focused = best_of(*scaled(kernel or "gaussian", stretch, SIZES[0], 0.7, 1.5))
+        error, best = min((error, best), focused, key=lambda pair: pair[0])
     for count in SIZES if best.curved else ():
         kind, stretch = best.basis.kernel, best.basis.stretch
         if count > SIZES[0]:
@@ -60,6 +65,20 @@ def choose_basis(
             stretch = relevance * np.sqrt((stretch @ stretch) / (relevance @ relevance))
             error, best = min((error, best), best_of(*scaled(kind, stretch, count, 1, 0.5)), key=lambda pair: pair[0])
     return best.basis
+
+
+def _screened(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+    """``(D,)`` stretches that favour the inputs along which a linear fit's residuals bend; ``None`` if none do."""
+    design = np.vstack([np.ones(inputs.shape[1]), inputs])
+    residuals = targets - np.linalg.lstsq(design.T, targets.T)[0].T @ design
+    residuals /= residuals.std(axis=1, keepdims=True) + FINEST**0.5
+    bends = np.zeros(len(inputs))
+    for i, line in enumerate(inputs):
+        bins = np.searchsorted(np.quantile(line, np.arange(1, 8) / 8), line) == np.arange(8)[:, None]
+        squares = ((residuals @ bins.T) ** 2 / np.maximum(bins.sum(axis=1), 1)).sum(axis=1)
+        bends[i] = max(squares.max() - 25, 0) ** 0.25  # chi-squared with 6 degrees of freedom seldom passes 25
+    stretch = np.maximum(bends, 0.03 * bends.max())
+    return stretch / np.linalg.norm(stretch) if bends.any() else None
 
 
 def _relevance(evidence: Evidence, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from safegym.embedding.learning.members import MEMBERS
+from safegym.embedding.learning.members import MEMBERS, among, runs
 
 MAX_LEAVES = 256
 MAX_DEPTH = 16
@@ -126,3 +127,15 @@ class Pool:
         places = (uniforms * (self.starts.take(leaves + 1) - first)[:, None]).astype(np.intp)
         places += (first + members * len(self.rows))[:, None]
         return (self._resampled if np.any(members) else self.rows).take(places)
+
+
+def draw_rows(
+    pools: Sequence[Pool], features: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
+) -> np.ndarray:
+    """``Pool.draw`` from each member's pool. The estimate has the first, and the other members share the rest."""
+    if len(pools) == 1 or not np.any(members):
+        return pools[0].draw(features, uniforms, members)
+    rows = np.empty(uniforms.shape, np.int32)
+    for which, part in runs(-(-members * (len(pools) - 1) // (MEMBERS - 1))):
+        rows[part] = pools[which].draw(features[:, part], uniforms[part], among(members, part))
+    return rows

@@ -25,14 +25,14 @@ def anchors(
         parts = [_around(process.first_states, third, rng), _around(log.states, third, rng)]
         states = np.vstack([*parts, rng.uniform(*columns.reach(), (third, log.layout.size))]).T
         columns.snap(states)
-        states = states.T.astype(process.dtype)
+        states = states.T.astype(process.shown)
         states = states[
             (process.spec.judge(Frame(states, log.layout, step)) == Outcome.OPEN) & columns.covers(states.T)
         ]
         found.append(states[covered(states, step)] if covered and len(states) else states)
         if sum(map(len, found)) >= 0.8 * count:
             break
-    states = np.vstack(found) if sum(map(len, found)) else log.states.astype(process.dtype)
+    states = np.vstack(found) if sum(map(len, found)) else log.states.astype(process.shown)
     return states[np.resize(rng.permutation(len(states)), count)]
 
 

@@ -19,6 +19,7 @@ from safegym.embedding.solvers.ends import ends
 from safegym.embedding.solvers.network import Network
 from safegym.embedding.solvers.paths import Walker, split_among_members
 from safegym.embedding.solvers.process import SHORT
+from safegym.embedding.threads import one_thread
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
 
@@ -38,6 +39,7 @@ class FittedSafety(Safety):
         self._errors: dict[int, float] = {}
 
     @cached_property
+    @one_thread()
     def correction(self) -> float:
         """What the log's own episodes add to the log odds of success. It is 0 unless they refute the model."""
         return audit(self.walker, lambda states: self._members(states, 0)[0])

@@ -114,7 +114,7 @@ def _check(process: Process, fitted: Fitted, greedy: Greedy, rng: np.random.Gene
     cost = len(candidates) * greedy.lookahead.draws * horizon**2
     half = int(np.clip(BUDGET / cost, 1 + 1500 / horizon, 1 + 30_000 / horizon))
     wins, born = np.zeros(2 * half * horizon, np.float32), np.repeat(np.arange(horizon), 2 * half)
-    paths, states, seen = np.empty(0, np.intp), np.empty((0, layout.size), process.dtype), []
+    paths, states, seen = np.empty(0, np.intp), np.empty((0, layout.size), process.shown), []
     for step in range(horizon):
         paths = np.append(paths, 2 * half * step + np.arange(half))
         states = np.vstack([states, anchors(process, half, step, rng)])

@@ -41,7 +41,8 @@ class Lattice:
 
     @staticmethod
     def suits(columns: Columns) -> bool:
-        return 1 <= len(columns.numeric) <= 2 and math.prod(map(len, columns.levels)) <= MAX_CATEGORIES
+        continuous = not columns.whole[columns.numeric].any()
+        return continuous and 1 <= len(columns.numeric) <= 2 and math.prod(map(len, columns.levels)) <= MAX_CATEGORIES
 
     @classmethod
     def over(cls, process: Process, side: int, rng: np.random.Generator) -> Lattice:

@@ -11,6 +11,7 @@ import numpy as np
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNKNOWN, shares_of
 from safegym.embedding.solvers.process import Process
+from safegym.embedding.threads import one_thread
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.specs import Outcome
@@ -59,6 +60,7 @@ class Walker:
         going = (outcome == Outcome.OPEN) & covered
         return shares, paths[going], frame.states[going]
 
+    @one_thread()
     def by_horizon(self, states: Any) -> np.ndarray | None:
         """One set of paths serves every horizon: each step is also judged as if it were the last."""
         spec, layout = self.process.spec, self.process.log.layout

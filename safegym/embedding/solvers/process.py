@@ -26,6 +26,8 @@ class Process:
     def __init__(self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, seed: int) -> None:
         self.dynamics, self.log, self.spec, self.seed, self.monitor = dynamics, log, spec, seed, Monitor(spec)
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
+        # A user's function may index a table with the states, so whole numbers reach it as integers.
+        self.shown = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
         self.reads_steps = bool(spec.reads - {"terminated"})
         if self.reads_steps and spec.horizon:  # fails now if the log lacks what the spec reads
             self.monitor.judge(log.arrivals(np.arange(len(log))), Frame(log.states, log.layout))
@@ -84,7 +86,7 @@ class Process:
         states = before.states.T.astype(self.dtype, order="C", copy=False)
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
         after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
-        frame = Frame(after.T, before.layout, before.step + 1)
+        frame = Frame(after.T.astype(self.shown, copy=False), before.layout, before.step + 1)
         if self.events is not None:
             each = np.repeat(np.broadcast_to(members, len(before)), uniforms.shape[2])
             rows = self.events.draw(self._features(states, actions.T, after), uniforms[1].ravel(), each)
