@@ -122,6 +122,8 @@ def _draw(batch: Any, row: int) -> Any:
 
     try:
         return Image.fromarray(batch.render(row))
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise EnvError(f"The environment cannot draw itself: {error}") from error
     except (gymnasium.error.Error, NotImplementedError, TypeError, ValueError) as error:
         raise EnvError(f'The environment cannot draw itself: {error}. It needs render_mode="rgb_array".') from error
 

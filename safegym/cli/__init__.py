@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from typing import Any
 
 import typer
 
@@ -36,4 +38,15 @@ def main() -> None:
     try:
         app(prog_name="safegym")
     except SafeGymError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {error}{_as_flags(str(error))}")
+
+
+def _as_flags(message: str) -> str:
+    """Messages spell options as Python does. This adds the flags of the running command that they stand for."""
+    found: Any = typer.main.get_command(app)
+    for word in sys.argv[1:3]:
+        found = getattr(found, "commands", {}).get(word, found)
+    known = {flag for parameter in found.params for flag in parameter.opts}
+    named = dict.fromkeys(f"--{name.replace('_', '-')}" for name in re.findall(r"(\w+)=(?!=)", message))
+    flags = [flag for flag in named if flag in known and flag not in message]
+    return f" On the command line: {', '.join(flags)}." if flags else ""

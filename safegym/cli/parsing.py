@@ -106,6 +106,8 @@ def spec(
     """Without ``--safe``, the options change the environment's own spec."""
     given = {"safe": safe, "target": target, "horizon": horizon, "hitting": hitting, "on_termination": on_termination}
     given = {key: value for key, value in given.items() if value is not None}
+    if env is None and env_kwargs is not None and not given:
+        return None  # the agent's run folder names the environment, which may have a spec of its own
     if safe is not None and horizon is not None:
         return safegym.ReachAvoid(**given)  # type: ignore[arg-type]
     from safegym.rollouts import open_env

@@ -73,6 +73,7 @@ def test_compare_and_replay(command, cart_pole_zip, tmp_path):
 def test_bad_input_gives_a_message(command, cart_pole_zip, tmp_path):
     np.savez(tmp_path / "nan.npz", observations=[[0.0], [np.nan]], actions=[0, 0], next_observations=[[0.0], [0.0]])
     (tmp_path / "empty.csv").write_text("x0,u0,next_x0\n")
+    (tmp_path / "unnamed.csv").write_text("episode,speed,push\n0,1,2\n0,2,3\n")
     spec = ["--safe", "x[0] < 1", "--horizon", 3]
     for arguments, message in [
         (["certify", "missing.zip", "--env", "CartPole-v1", *spec], "does not exist"),
@@ -85,6 +86,8 @@ def test_bad_input_gives_a_message(command, cart_pole_zip, tmp_path):
         (["certify", cart_pole_zip, "--env", "CartPole-v1", *spec, "--start", "a,b"], "Cannot read"),
         (["estimate", tmp_path / "nan.npz", *spec], "nan"),
         (["estimate", tmp_path / "empty.csv", *spec], "no rows"),
+        (["estimate", tmp_path / "unnamed.csv", *spec], "On the command line: --states"),
+        (["estimate", tmp_path / "unnamed.csv"], "--safe and --horizon"),
         (["verify", tmp_path / "empty.csv"], "not JSON"),
     ]:
         result = command(*arguments)
