@@ -46,11 +46,12 @@ def safety(
     env_kwargs: options.EnvKwargs = None,
     trust: options.Trust = False,
     json: options.Json = None,
+    report: options.Report = None,
 ) -> None:
     """The probabilities of goal, unsafe and never ending under a policy, by default the uniform one."""
     from safegym import tabular
 
-    with working(json, reads=[model, policy]):
+    with working(json, report, reads=[model, policy]):
         mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs)
         agent = sources.read_policy(policy, mdp, trust)
         result = tabular.evaluate(mdp, agent) if horizon is None else tabular.reach_avoid(mdp, agent, horizon)
@@ -68,13 +69,14 @@ def safest(
     horizon: Annotated[int | None, Option(metavar="N", help="With --reach: within this many steps.")] = None,
     env_kwargs: options.EnvKwargs = None,
     json: options.Json = None,
+    report: options.Report = None,
 ) -> None:
     """The policy with the least risk, and among those the likeliest to reach a goal."""
     from safegym import tabular
 
     if horizon is not None and not reach:
         raise ArgumentError("--horizon bounds the steps to a goal. Give --reach with it.")
-    with working(json, reads=[model]):
+    with working(json, report, reads=[model]):
         mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs)
         result = tabular.reach_avoid(mdp, horizon=horizon) if reach else tabular.safest_policy(mdp)
     emit(result, json and result.to_dict(), json)
@@ -94,6 +96,7 @@ def solve(
     frontier: Annotated[bool, Option("--frontier", help="List the least cost for every risk instead.")] = False,
     env_kwargs: options.EnvKwargs = None,
     json: options.Json = None,
+    report: options.Report = None,
 ) -> None:
     """The cheapest policy whose risk is at most --max-risk."""
     from safegym import tabular
@@ -101,7 +104,7 @@ def solve(
     if frontier and min_goal is not None:
         raise ArgumentError("--frontier weighs the cost against the risk alone. Leave out --min-goal.")
     result: Any
-    with working(json, reads=[model]):
+    with working(json, report, reads=[model]):
         mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs, rewards)
         if frontier:
             result = tabular.frontier(mdp, unsafe_cost=unsafe_cost)
@@ -129,6 +132,7 @@ def learn(
     env_kwargs: options.EnvKwargs = None,
     trust: options.Trust = False,
     json: options.Json = None,
+    report: options.Report = None,
 ) -> None:
     """Bounds from samples alone: on the safest policy, on --policy, or on a cheap one under --max-risk."""
     from safegym import tabular
@@ -138,7 +142,7 @@ def learn(
         raise ArgumentError("--policy judges a policy, and --max-risk finds one. Give one of them.")
     probability("--max-risk", max_risk or 0)
     result: tabular.Result
-    with working(json, reads=[model, policy]):
+    with working(json, report, reads=[model, policy]):
         source, told = sources.read_samples(model, unsafe, goal, start, slip, env_kwargs)
         cost = "rewards" if rewards else None
         learned = tabular.learn(source, steps, seed=seed, confidence=confidence, support=support, cost=cost, **told)
