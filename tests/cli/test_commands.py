@@ -155,4 +155,4 @@ def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
 @pytest.mark.parametrize("words", [["safety"], ["safest"], ["solve"], ["learn", "--steps", 5000]])
 def test_each_mdp_command_writes_a_report(command, words, tmp_path):
     assert command("mdp", *words, "safegym/Gridworld-v0", "--report", tmp_path / "page.html").status == 0
-    assert f"safegym mdp {words[0]}" in (tmp_path / "page.html").read_text()
+    assert f"<span>mdp</span> <span>{words[0]}</span>" in (tmp_path / "page.html").read_text()
