@@ -78,7 +78,7 @@ def certify(
     skipped = _cannot_estimate(setup, state) if estimate else None
     job.view = View(state, job.spec) if state is not None else None
     tally = Tally(min(job.batch.layout.size, 64) if state else job.batch.layout.size, estimate and not skipped)
-    saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, tally, viewed=state is not None)
+    saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, tally, job)
     workers = Workers(job, n_jobs=n_jobs, executor=executor)
     with closing(workers), closing(Progress(progress)) as line:
         tally, stop = _run(job, plan, workers, tally, saver, line)
@@ -126,6 +126,8 @@ def _run(
 def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str]) -> Certificate:
     lower, upper = plan.bounds(tally.successes, tally.undecided, tally.episodes, stop)
     verdict, failures = plan.verdict(lower, upper), tally.counts[Outcome.FAILURE]
+    if verdict == "certified" and plan.fixed and stop == "interrupted":
+        verdict = "inconclusive"  # or whoever watches the bounds would get a second chance at the verdict
     endings = [
         Ending(Outcome(kind).name.lower(), step, why, n) for (kind, step, why), n in sorted(tally.endings.items())
     ]
@@ -163,6 +165,7 @@ def _advice(plan: Plan, endings: list[Ending], stop: Stop, inconclusive: bool) -
         )
     if stop == "interrupted":
         notes.append("The run was interrupted. The bounds hold for the episodes that it had finished.")
+        notes += ["With a fixed number of episodes, only the whole run can certify."] * (plan.fixed and inconclusive)
     elif inconclusive and not reasons:
         option = "episodes" if plan.fixed else "max_episodes"
         notes.append(
@@ -226,4 +229,4 @@ def _exact(setup: Setup) -> tuple[float, float] | None:
     from safegym.tabular import exact_success
 
     assert job.spec is not None
-    return exact_success(env, setup.policy, job.spec, starts=starts and starts.states)
+    return exact_success(env, setup.policy, job.spec, starts=starts.states if starts else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from safegym.certification.record import Run
 from safegym.certification.tally import Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
-from safegym.rollouts import Failure
+from safegym.rollouts import Failure, Job
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import Transitions
@@ -24,14 +25,20 @@ FORMAT = Format("safegym checkpoint", 1)
 
 
 class Checkpoint:
-    def __init__(self, path: PathLike, run: Run, plan: Plan, empty: Tally, *, viewed: bool) -> None:
+    def __init__(self, path: PathLike, run: Run, plan: Plan, empty: Tally, job: Job) -> None:
         if not run.repeatable or run.agent["sha256"] is None:
             raise ArgumentError(
                 "A checkpoint needs an agent that can be pickled and episodes that the seed fixes, or the run could "
                 "not go on where it stopped. Leave it out, or draw all chance from the seeded generators."
             )
         self.path, self.empty = writable(path), empty
-        claim = {**asdict(run), **asdict(plan), "agent": run.agent["sha256"], "estimate": [empty.logging, viewed]}
+        claim = {
+            **asdict(run),
+            **asdict(plan),
+            "agent": run.agent["sha256"],
+            "estimate": [empty.logging, bool(job.view)],
+        }
+        claim["behaviour"] = hashlib.sha256(job.sample().tobytes()).hexdigest()
         self._claim = json.loads(json.dumps(claim))
         self._due = 0.0
 

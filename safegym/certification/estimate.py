@@ -95,7 +95,7 @@ class Estimate:
 
     @classmethod
     def of(cls, safety: Safety, evidence: Evidence) -> Estimate:
-        starts = evidence.starts[: min(MAX_QUERIES, max(2**21 // evidence.layout.size, 1))]
+        starts = evidence.starts[: min(MAX_QUERIES, max(2**18 // evidence.layout.size, 16))]
         won = evidence.outcomes[: len(starts)] == Outcome.SUCCESS
         distinct, back = np.unique(starts, axis=0, return_inverse=True)
         answers = np.array([safety(distinct), *safety.interval(distinct), safety.unknown(distinct)])

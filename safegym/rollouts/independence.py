@@ -114,7 +114,7 @@ def _follows_its_seed(job: Job) -> bool:
         found = generators.private_generators(members, in_spaces=in_spaces)
         return {generator: generators.snapshot(generator) for generator in found}
 
-    steps, ends = 0, []
+    steps, ends = 0, list[Any]()
     forgets = isinstance(job.batch, CopiesBatch | NativeBatch)  # other vector envs may keep theirs out of sight
     for number in range(2):
         fixed, script = _script(job, number)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,6 +113,12 @@ class Job:
             self.batch.reserve(width)
             with seeded_globals(sequences[0]):
                 yield batches()
+
+    def sample(self) -> np.ndarray:
+        """The first steps of a few episodes that no bound uses: a quick sign of whether two jobs are the same."""
+        with replace(self, purpose="sample").waves(Block(0, 0, min(self.batch.width, 4))) as waves:
+            moments = islice(next(waves)[1], 12)
+            return np.concatenate([np.append(moment.frame.states[:, :64], moment.outcome) for moment in moments])
 
     def judge(self) -> Judge:
         return self._ended if self.spec is None else Monitor(self.spec).judge

@@ -9,8 +9,7 @@ import sys
 import threading
 import traceback
 import weakref
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import cloudpickle
@@ -32,11 +31,11 @@ class Parcel(NamedTuple):
     token: str
     payload: bytes
     sample: np.ndarray
-    """The first steps of a few episodes, as the sender saw them."""
+    """As the sender saw it."""
 
     @classmethod
     def of(cls, job: Job) -> Parcel:
-        parcel = cls(secrets.token_hex(16), _dumps(job), _sample(job))
+        parcel = cls(secrets.token_hex(16), _dumps(job), job.sample())
         _sent[parcel.token] = job
         return parcel
 
@@ -87,19 +86,13 @@ def _job(parcel: Parcel | str) -> Job | None:
         if job is not None or isinstance(parcel, str):
             return job
         job = cloudpickle.loads(parcel.payload)
-        sample = _sample(job)
+        sample = job.sample()
         if sample.shape != parcel.sample.shape or not np.allclose(sample, parcel.sample, 1e-4, 1e-6, equal_nan=True):
             raise EnvError("A worker's copy of the environment or the agent behaves differently. Match its packages.")
         _received[token] = job
         if len(_received) > _KEPT:
             del _received[next(iter(_received))]
         return job
-
-
-def _sample(job: Job) -> np.ndarray:
-    with replace(job, purpose="sample").waves(Block(0, 0, min(job.batch.width, 4))) as waves:
-        moments = islice(next(waves)[1], 12)
-        return np.concatenate([np.append(moment.frame.states[:, :64], moment.outcome) for moment in moments])
 
 
 def _dumps(job: Job) -> bytes:

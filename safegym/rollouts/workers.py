@@ -45,6 +45,7 @@ class Workers:
         self._alone = n_jobs == 1 or not job.portable
         self._asked = executor is not None or n_jobs not in (None, 1)
         self._pool: Any = None
+        self._parcel: Parcel
         self._helpers = 0
         self._hello: Future[Reply] | None = None
         self._spent, self._done = 0.0, 0

@@ -175,7 +175,8 @@ def test_ctrl_c_gives_an_anytime_bound_on_the_finished_episodes():
             raise KeyboardInterrupt
         return idle(states)
 
-    cert = run(Hazard(), alive(1), policy, episodes=100_000)
+    cert = run(Hazard(), alive(1), policy, episodes=100_000, threshold=0.9)
+    assert cert.verdict == "inconclusive"
     assert (cert.stopped, cert.method) == ("interrupted", "anytime-valid")
     assert 500 < cert.episodes < 1500
     assert 0.98 < cert.lower < 0.05 ** (1 / cert.episodes)
