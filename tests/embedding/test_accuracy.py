@@ -39,7 +39,7 @@ def test_long_horizons_from_another_policys_log(name):
     results = [scores(m.evaluate(system.policy, system.spec, quick=True), starts, truth) for m in models]
     error, held, width, unknown = np.mean(results, axis=0)
     # The truth here has its own error of about 0.015, and a quick estimate has a fifth of the paths.
-    assert error < (0.06 if name == "glider" else 0.04)  # the glider misses the target: see the benchmark's page
+    assert error < (0.06 if name == "glider" else 0.04)  # the glider varies most from log to log
     assert held >= 0.9
     assert width < 0.25
     assert unknown < 0.01
