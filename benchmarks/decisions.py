@@ -15,8 +15,8 @@ import numpy as np
 import safegym as sg
 from benchmarks.decision_systems import ACTIONS, RARE, TORQUE, Many, guarded
 from benchmarks.embedding_systems import SYSTEMS
-from safegym.certification.envelope import PARTS
-from safegym.certification.nested import entry_cuts, lowest_cut
+from safegym.certification.decisions.envelope import PARTS
+from safegym.certification.decisions.nested import entry_cuts, lowest_cut
 from safegym.frames import Frame, Layout
 from safegym.specs import Outcome
 

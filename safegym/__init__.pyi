@@ -5,11 +5,11 @@ from .certification.callback import CertifyCallback as CertifyCallback
 from .certification.certificate import Certificate as Certificate
 from .certification.certify import certify as certify
 from .certification.comparison import compare as compare
+from .certification.decisions.search import find_failures as find_failures
+from .certification.decisions.shield import Shield as Shield
 from .certification.logs import certify_log as certify_log
 from .certification.repeat import replay as replay
 from .certification.repeat import verify as verify
-from .certification.search import find_failures as find_failures
-from .certification.shield import Shield as Shield
 from .embedding import Classic as Classic
 from .embedding import Model as Model
 from .embedding import Residual as Residual

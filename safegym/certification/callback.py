@@ -10,11 +10,11 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
+from safegym.arguments import whole_number
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.plan import Plan
 from safegym.errors import ArgumentError
-from safegym.rollouts.collector import whole_number
 from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike, atomic_write
 from safegym.storage.models import save_model

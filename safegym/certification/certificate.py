@@ -16,7 +16,7 @@ from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike
 
 if TYPE_CHECKING:
-    from safegym.certification.envelope import Envelope
+    from safegym.certification.decisions.envelope import Envelope
     from safegym.embedding import Safety
 
 
@@ -100,7 +100,7 @@ class Certificate:
     @cached_property
     def envelope(self) -> Envelope:
         """The largest start region found within which success is certified at the threshold."""
-        from safegym.certification.envelope import find_envelope
+        from safegym.certification.decisions.envelope import find_envelope
 
         return find_envelope(self)
 

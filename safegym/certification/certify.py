@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from safegym.certification.certificate import Certificate, Ending, Live
+from safegym.certification.certificate import Certificate, Live
 from safegym.certification.checkpoint import Checkpoint
+from safegym.certification.conclusion import conclude
 from safegym.certification.estimate import Estimate, Evidence
 from safegym.certification.plan import Plan, Stop
 from safegym.certification.record import Run
@@ -23,7 +23,7 @@ from safegym.rollouts import Job, Setup, Workers, prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.views import View
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike
 
 
@@ -123,57 +123,6 @@ def _run(
     return tally, stop or "interrupted"
 
 
-def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str]) -> Certificate:
-    lower, upper = plan.bounds(tally.successes, tally.undecided, tally.episodes, stop)
-    verdict, failures = plan.verdict(lower, upper), tally.counts[Outcome.FAILURE]
-    if verdict == "certified" and plan.fixed and stop == "interrupted":
-        verdict = "inconclusive"  # or whoever watches the bounds would get a second chance at the verdict
-    endings = [
-        Ending(Outcome(kind).name.lower(), step, why, n) for (kind, step, why), n in sorted(tally.endings.items())
-    ]
-    return Certificate(
-        verdict,
-        lower,
-        upper,
-        tally.episodes,
-        tally.successes,
-        failures,
-        tally.undecided,
-        plan.threshold,
-        plan.confidence,
-        stop,
-        run,
-        tally.digest,
-        tuple(endings),
-        tally.failures,
-        notes=(*notes, *_advice(plan, endings, stop, verdict == "inconclusive")),
-    )
-
-
-def _advice(plan: Plan, endings: list[Ending], stop: Stop, inconclusive: bool) -> list[str]:
-    notes = []
-    reasons = {ending.reason.split()[0] for ending in endings if ending.outcome == "undecided"}
-    if "terminated" in reasons:
-        notes.append(
-            "Episodes that terminated safely before the horizon are undecided. Say what a termination means: "
-            'on_termination="success" or "failure" in ReachAvoid, or --on-termination.'
-        )
-    if "truncated" in reasons:
-        notes.append(
-            "Episodes that were cut short before the horizon are undecided. Shorten the horizon, or raise the "
-            "environment's time limit; certify lifts it by itself when it is given an id."
-        )
-    if stop == "interrupted":
-        notes.append("The run was interrupted. The bounds hold for the episodes that it had finished.")
-        notes += ["With a fixed number of episodes, only the whole run can certify."] * (plan.fixed and inconclusive)
-    elif inconclusive and not reasons:
-        option = "episodes" if plan.fixed else "max_episodes"
-        notes.append(
-            f"Raise {option}. Even with no failure, this threshold takes {plan.clean_run():,} episodes or more."
-        )
-    return notes
-
-
 def _cannot_estimate(setup: Setup, state: Any) -> str | None:
     spec, fields = setup.job.spec, setup.job.batch.layout.fields
     assert spec is not None
@@ -209,8 +158,7 @@ def _with_estimate(cert: Certificate) -> Certificate:
     assert cert.live is not None and cert.live.evidence is not None
     evidence = cert.live.evidence
     try:
-        # Threads gain little at this size, and on a busy machine they cost a great deal.
-        with seeded_globals(stream(evidence.seed, "estimate")), threadpool_limits(1, "blas"):
+        with seeded_globals(stream(evidence.seed, "estimate")):
             safety = evidence.fit()
             return replace(cert, estimate=Estimate.of(safety, evidence), live=cert.live._replace(safety=safety))
     except KeyboardInterrupt:

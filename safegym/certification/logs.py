@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Live
-from safegym.certification.certify import conclude
+from safegym.certification.conclusion import conclude
 from safegym.certification.plan import Plan
 from safegym.certification.record import Run, versions
 from safegym.certification.tally import KEPT_FAILURES, Tally

@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from safegym.arguments import whole_number
 from safegym.certification.tally import Tally
 from safegym.errors import ArgumentError
-from safegym.rollouts.collector import whole_number
 from safegym.specs import Outcome
 from safegym.stats.betting import anytime_lower, exceeds
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper

@@ -86,7 +86,7 @@ def read(path: PathLike) -> Certificate:
         result["counterexamples"] = tuple(_decode_failure(dict(failure)) for failure in result["counterexamples"])
         cert = Certificate(**result, run=run)
         if "envelope" in data:
-            from safegym.certification.envelope import Envelope
+            from safegym.certification.decisions.envelope import Envelope
 
             vars(cert)["envelope"] = Envelope.from_dict(data["envelope"])
         repr(cert)  # it reads every key of the agent, the env and the starts

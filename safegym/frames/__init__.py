@@ -3,5 +3,6 @@
 from safegym.frames.frame import Frame, state_text
 from safegym.frames.info import Info, InfoColumns, InfoRows
 from safegym.frames.layout import Field, Layout
+from safegym.frames.names import state_names
 
-__all__ = ["Field", "Frame", "Info", "InfoColumns", "InfoRows", "Layout", "state_text"]
+__all__ = ["Field", "Frame", "Info", "InfoColumns", "InfoRows", "Layout", "state_names", "state_text"]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from contextlib import closing
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, EnvError
 from safegym.rollouts.job import Block
 from safegym.rollouts.progress import Progress
@@ -66,10 +66,3 @@ def collect(
     log = Transitions.join(logs).take(np.arange(steps))
     log.truncated[-1] |= not log.terminated[-1]
     return log
-
-
-def whole_number(name: str, value: Any) -> int:
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())  # such as 1e5
-    if not whole or isinstance(value, bool) or value < 1:
-        raise ArgumentError(f"{name} is {value!r}. Give a whole number, 1 or more.")
-    return int(value)

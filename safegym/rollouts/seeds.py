@@ -8,11 +8,10 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 
 import numpy as np
 
-from safegym.errors import ArgumentError
+from safegym.arguments import whole_number
 
 _GLOBALS = threading.RLock()
 
@@ -21,9 +20,7 @@ def resolve_seed(seed: int | None) -> int:
     """The seed, or a fresh one for ``None``, so that a result can always record it."""
     if seed is None:
         return int(np.random.SeedSequence().generate_state(1)[0])
-    if not isinstance(seed, Integral) or seed < 0:
-        raise ArgumentError(f"The seed is {seed!r}. Give a whole number, 0 or more.")
-    return int(seed)
+    return whole_number("The seed", seed, 0)
 
 
 def stream(seed: int | None, purpose: str, *indices: int) -> np.random.SeedSequence:

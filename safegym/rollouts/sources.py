@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import json
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,17 +18,13 @@ from safegym.envs.single import SystemEnv
 from safegym.envs.system import System
 from safegym.envs.vector import SystemVectorEnv
 from safegym.errors import ArgumentError, EnvError, SafeGymError
+from safegym.frames import state_names
 from safegym.policies.sb3.wrappers import Wrappers
 from safegym.rollouts.batches import Batch, CopiesBatch, SystemBatch, peel
+from safegym.rollouts.recipes import recipe_of, settings_of
 from safegym.rollouts.setters import Setter
 from safegym.rollouts.vectors import CartPoleBatch, NativeBatch, VecEnvBatch, VectorBatch
 
-_STATE_NAMES = {
-    "CartPoleEnv": ("cart_position", "cart_velocity", "pole_angle", "pole_velocity"),
-    "MountainCarEnv": ("position", "velocity"),
-    "Continuous_MountainCarEnv": ("position", "velocity"),
-    "PendulumEnv": ("cos_angle", "sin_angle", "angular_velocity"),
-}
 _SEEDED = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
 """Box2D is not among them: BipedalWalker keeps its world from one episode to the next."""
 _FORMS = "Give an id, a Gymnasium env or vector env, an SB3 VecEnv, or a function that makes one."
@@ -100,7 +95,7 @@ def _from_id(
     options = {**kwargs, "max_episode_steps": limit, "disable_env_checker": True}
     make = partial(_make, replace(spec, entry_point=creator), options, [_wrapper(item) for item in wrappers])
     source = _from_plain([_attempt(make, what)], make, set_state, owned=True)
-    source.description = {"name": label, **_recipe(name, kwargs, wrappers)}
+    source.description = {"name": label, **recipe_of(name, kwargs, wrappers)}
     bare = peel(source.env)[0] is source.env.unwrapped
     source.vetted |= bare and creator.__module__.startswith(_SEEDED)
     cart_pole = source.vetted and creator.__name__ == "CartPoleEnv"
@@ -128,10 +123,10 @@ def _native(spec: EnvSpec, creator: Any, arguments: dict[str, Any], plain: Batch
 def _from_plain(envs: list[Any], make: Callable[[], Any] | None, set_state: Setter | None, owned: bool) -> Source:
     env = envs[0]
     inner, limit = peel(env)
-    description, settings = {"name": str(env), "id": None}, _settings(env)
+    description, settings = {"name": str(env), "id": None}, settings_of(env)
     if type(inner) is SystemEnv and set_state is None and len(envs) == 1 and not {"step", "reset"} & vars(inner).keys():
         return Source(SystemBatch(inner.system, limit), description, env, True, settings)
-    names = _names(env.unwrapped) if env.observation_space == env.unwrapped.observation_space else ()
+    names = state_names(env)
     return Source(
         CopiesBatch(envs, make, owned=owned, names=names, setter=set_state), description, env, False, settings
     )
@@ -145,7 +140,7 @@ def _from_vector(env: Any, set_state: Setter | None) -> Source:
     if type(env) is SystemVectorEnv:
         limit = max(env.max_episode_steps or 0, 0) or float("inf")
         return Source(SystemBatch(env.system, limit), description, vetted=True)
-    return Source(VectorBatch(env, _names(env.unwrapped)), description)
+    return Source(VectorBatch(env, state_names(env)), description)
 
 
 def _from_vec_env(env: Any, set_state: Setter | None) -> Source:
@@ -178,24 +173,6 @@ def _copier(env: Any) -> Callable[[], Any] | None:
         return None
 
 
-def _settings(env: Any) -> str:
-    """Attributes named after a constructor's arguments. Others may hold what an episode or a clock left there."""
-    found = []
-    while env is not None:
-        holder = env.system if isinstance(env, SystemEnv) else env
-        for name in inspect.signature(type(holder).__init__).parameters:
-            value = vars(holder).get(name, vars(holder).get(f"_{name}"))
-            if isinstance(value, str | int | float) and name != "render_mode":
-                found.append(f"{name}={value!r}")
-        env = env.env if isinstance(env, gymnasium.Wrapper) else None
-    return ", ".join(found)
-
-
-def _names(base: Any) -> Sequence[str]:
-    stock = _STATE_NAMES.get(type(base).__name__, ()) if type(base).__module__.startswith("gymnasium.") else ()
-    return tuple(getattr(base, "state_names", stock))
-
-
 def _make(spec: EnvSpec, options: dict[str, Any], wrappers: list[Callable[[Any], Any]]) -> Any:
     env = gymnasium.make(spec, **options)
     for wrapper in wrappers:
@@ -214,15 +191,6 @@ def _wrapper(item: Any) -> Callable[[Any], Any]:
 
 def _resolve(entry_point: Any) -> Any:
     return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-
-
-def _recipe(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Any]) -> dict[str, Any]:
-    """The arguments as JSON data. If one is an object, it is shown as text and ``id`` is None."""
-    recipe = {"kwargs": kwargs, "wrappers": [list(w) if isinstance(w, tuple | list) else [w, {}] for w in wrappers]}
-    try:
-        return {"id": name if isinstance(name, str) else None, **json.loads(json.dumps(recipe, allow_nan=False))}
-    except (TypeError, ValueError):
-        return {"id": None, "kwargs": {key: f"{value!r:.200}" for key, value in kwargs.items()}}
 
 
 def _attempt(action: Callable[[], Any], what: str) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from safegym.errors import ArgumentError
@@ -34,9 +34,3 @@ def level(confidence: Any) -> float:
     if not isinstance(confidence, Real) or not 0 < float(confidence) < 1:
         raise ArgumentError(f"confidence is {confidence!r}. Give a number between 0 and 1, such as 0.95.")
     return float(confidence)
-
-
-def count(name: str, value: Any, most: int = 1_000_000) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not 0 <= int(value) <= most:
-        raise ArgumentError(f"{name} is {value!r}. Give a whole number from 0 to {most:,}.")
-    return int(value)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, LimitError
 from safegym.mdp import MDP
 from safegym.tabular import arguments
@@ -136,7 +137,7 @@ def frontier(mdp: MDP, initial: Any = None, *, unsafe_cost: float = 0.0, points:
     corners that were found is an upper bound.
     """
     start, phases = arguments.known(mdp, "The frontier").start(initial), Phases(mdp)
-    points = max(arguments.count("points", points, 400), 2)
+    points = max(whole_number("points", points, 0, 400), 2)
     costs = [phases.both(mdp.cost) + unsafe_cost * phases.risk, phases.risk]
     program = Program(phases, start, costs, np.ones(len(phases.rows), bool))
     for prices in np.eye(2):

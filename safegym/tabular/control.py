@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from safegym.arguments import whole_number
 from safegym.mdp import MDP
+from safegym.specs import MAX_HORIZON
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
 from safegym.tabular.horizon import as_schedule, best_schedule, odds_within
@@ -35,7 +37,7 @@ def reach_avoid(mdp: Model, policy: Any = None, horizon: int | None = None, *, i
     start = arguments.model(mdp).initial if initial is None else mdp.start(initial)
     best = policy is None
     if horizon is not None:
-        horizon = arguments.count("horizon", horizon)
+        horizon = whole_number("horizon", horizon, 0, MAX_HORIZON)
         tables = best_schedule(mdp, horizon) if best else as_schedule(mdp, policy, horizon)
         odds = odds_within(mdp, tables, horizon)
         return Reach(mdp, tables, start, odds.goal, odds.error, horizon, best, odds)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, LimitError
 from safegym.mdp import MDP
+from safegym.specs import MAX_HORIZON
 from safegym.tabular import arguments, chains
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
@@ -101,6 +103,6 @@ def iterate_safety(mdp: MDP, policy: Any = None, *, steps: int, start: ArrayLike
     chain = chains.moves(arguments.known(mdp, "The iteration")).mix(as_table(mdp, policy).ravel())
     inside = chains.taboo(mdp)
     values = np.where(inside, mdp.per_action(start, "start")[:, 0], mdp.unsafe)
-    for _ in range(arguments.count("steps", steps)):
+    for _ in range(whole_number("steps", steps, 0, MAX_HORIZON)):
         values = np.where(inside, chain.matrix @ values + chain.exit, mdp.unsafe)
     return values

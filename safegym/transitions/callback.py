@@ -10,10 +10,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safegym.errors import DataError, EnvError
-from safegym.frames import Layout
+from safegym.frames import Layout, state_names
 from safegym.storage.files import PathLike, writable
 from safegym.transitions.log import Transitions
-from safegym.transitions.recorder import Recorder, state_names
+from safegym.transitions.recorder import Recorder
 
 _TRANSPARENT = vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from safegym.errors import DataError, EnvError
-from safegym.frames import Layout
+from safegym.frames import Layout, state_names
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import checks
 from safegym.transitions.log import Transitions
@@ -106,12 +106,6 @@ def _column(values: dict[int, Any], count: int) -> np.ndarray | None:
     column = np.full((count, *present.shape[1:]), "" if is_text else np.nan, present.dtype if is_text else float)
     column[list(values)] = present
     return column
-
-
-def state_names(env: Any) -> tuple[str, ...]:
-    """The names that an environment gives to its state's columns, unless a wrapper changed the observation."""
-    inner = env.unwrapped
-    return tuple(getattr(inner, "state_names", ())) if env.observation_space is inner.observation_space else ()
 
 
 class RecordTransitions(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):

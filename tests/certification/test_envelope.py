@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import safegym as sg
+from safegym.certification.decisions.nested import lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
-from safegym.certification.nested import lowest_cut, risk_left
 from safegym.certification.plan import Plan
 from safegym.specs import Outcome
 from tests.oracles.toys import Walk

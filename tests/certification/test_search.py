@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import safegym as sg
-from safegym.certification import search
+from safegym.certification.decisions import search
 from safegym.rollouts import prepare
 from tests.oracles.toys import Walk
 

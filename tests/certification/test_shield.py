@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import safegym as sg
-from safegym.certification.risks import ActionRange
+from safegym.certification.decisions.risks import ActionRange
 from safegym.frames import Layout
 from safegym.tabular import MDP
 from tests.oracles.toys import Walk

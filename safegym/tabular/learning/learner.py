@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
 from safegym.mdp import MDP
 from safegym.mdp.matrices import as_matrix
 from safegym.rollouts import collect, open_env
-from safegym.rollouts.collector import whole_number
 from safegym.rollouts.seeds import stream
 from safegym.tabular import arguments
 from safegym.tabular.learning.counting import Counter

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, PolicyError
 from safegym.frames import Frame
 from safegym.policies import FunctionPolicy, Memory, Policy, as_policy
 from safegym.policies.tables import TablePolicy
 from safegym.rollouts import Block, open_env, prepare
-from safegym.rollouts.collector import whole_number
 from safegym.rollouts.loop import Moment
 from safegym.specs import ReachAvoid
 from safegym.specs.sets import Doubt, Set

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from safegym.certification.risks import ActionRange, Risks, solve
+from safegym.certification.decisions.risks import ActionRange, Risks, solve
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Frame, InfoRows
 from safegym.rollouts import open_env

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from safegym.certification.prospects import Prospects, estimated_risk
+from safegym.arguments import whole_number
+from safegym.certification.decisions.prospects import Prospects, estimated_risk
 from safegym.errors import ArgumentError, SafeGymError
 from safegym.rollouts import Block, Failure, Job, prepare
-from safegym.rollouts.collector import whole_number
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.setters import Setter

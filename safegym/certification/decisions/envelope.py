@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safegym.certification.decisions.nested import entry_cuts, lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
-from safegym.certification.nested import entry_cuts, lowest_cut, risk_left
 from safegym.certification.plan import Plan
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError

@@ -1,0 +1,35 @@
+"""What a certificate notes about an environment, to make it again and to tell whether it has changed."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from safegym.envs.single import SystemEnv
+
+
+def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Any]) -> dict[str, Any]:
+    """The arguments as JSON data. If one is an object, it is shown as text and ``id`` is None."""
+    recipe = {"kwargs": kwargs, "wrappers": [list(w) if isinstance(w, tuple | list) else [w, {}] for w in wrappers]}
+    try:
+        return {"id": name if isinstance(name, str) else None, **json.loads(json.dumps(recipe, allow_nan=False))}
+    except (TypeError, ValueError):
+        return {"id": None, "kwargs": {key: f"{value!r:.200}" for key, value in kwargs.items()}}
+
+
+def settings_of(env: Any) -> str:
+    """Attributes named after a constructor's arguments. Others may hold what an episode or a clock left there."""
+    found = []
+    while env is not None:
+        holder = env.system if isinstance(env, SystemEnv) else env
+        for name in inspect.signature(type(holder).__init__).parameters:
+            value = vars(holder).get(name, vars(holder).get(f"_{name}"))
+            if isinstance(value, str | int | float) and name != "render_mode":
+                found.append(f"{name}={value!r}")
+        env = env.env if isinstance(env, gymnasium.Wrapper) else None
+    return ", ".join(found)
