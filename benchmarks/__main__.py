@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = "certify", "features", "logs", "embedding", "embedding_speed", "thesis", "decisions", "tabular"
+NAMES = (
+    "certify",
+    "features",
+    "logs",
+    "embedding",
+    "embedding_agents",
+    "embedding_speed",
+    "thesis",
+    "decisions",
+    "tabular",
+)
 
 failed = []
 for name in NAMES:

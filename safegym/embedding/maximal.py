@@ -11,10 +11,10 @@ import cloudpickle
 import numpy as np
 
 from safegym.embedding.safety import Safety
-from safegym.embedding.threads import one_thread
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
 from safegym.policies import Memory, Policy
+from safegym.rollouts.threads import one_thread
 from safegym.specs import ReachAvoid
 from safegym.transitions import Transitions
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from safegym.embedding.maximal import Maximal
 from safegym.embedding.safety import Safety
-from safegym.embedding.threads import one_thread
 from safegym.errors import ArgumentError, PolicyError, SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.seeds import resolve_seed
+from safegym.rollouts.threads import one_thread
 from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions

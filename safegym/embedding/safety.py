@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from safegym.embedding.threads import one_thread
 from safegym.errors import ArgumentError, SpecError
 from safegym.frames import Frame, Layout
+from safegym.rollouts.threads import one_thread
 from safegym.specs import Outcome, ReachAvoid
 
 SUCCESS, UNKNOWN, UNDECIDED = range(3)

@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from safegym.frames import Frame
 from safegym.policies import Policy
@@ -21,6 +19,7 @@ from safegym.rollouts.loop import Judge, Moment, run_episodes
 from safegym.rollouts.recording import Failure, Recorder
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.starts import Starts
+from safegym.rollouts.threads import one_thread
 from safegym.rollouts.views import View
 from safegym.specs import Monitor, Outcome, ReachAvoid
 from safegym.transitions import Transitions
@@ -108,8 +107,7 @@ class Job:
                 chosen = None if starts is None else starts[part]
                 yield offset, run_episodes(self.batch, self.policy, self.judge(), seeds[part], chosen, policy_rng)
 
-        # A step's matrices are too small for threads, which would also tie the rounding to the machine.
-        with seeded_globals(sequences[0]), _thread_pools().limit(limits=1, user_api="blas"):
+        with seeded_globals(sequences[0]), one_thread():
             self.batch.reserve(width)
             with seeded_globals(sequences[0]):
                 yield batches()
@@ -187,8 +185,3 @@ class Job:
             log = recorder.log(logged, first, layout, self.batch.action_layout)
             result.logs += [] if log is None else [log]
         return starts
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()

@@ -19,9 +19,9 @@ from safegym.embedding.solvers.ends import ends
 from safegym.embedding.solvers.network import Network
 from safegym.embedding.solvers.paths import Walker, split_among_members
 from safegym.embedding.solvers.process import SHORT
-from safegym.embedding.threads import one_thread
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.threads import one_thread
 
 BATCH = 16_384
 FEWEST_PATHS = 1500

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from safegym.embedding.learning.columns import Columns
 from safegym.embedding.maximal import ActionValues, Choice
+from safegym.embedding.safety import SUCCESS
 from safegym.embedding.solvers.anchors import anchors
 from safegym.embedding.solvers.lookahead import Lookahead
 from safegym.embedding.solvers.network import Network, sigmoid
+from safegym.embedding.solvers.paths import Walker
 from safegym.embedding.solvers.process import SHORT, Process
 from safegym.errors import LimitError
 from safegym.frames import Frame
@@ -27,6 +30,13 @@ DRAWS = 8
 LONGEST = 100
 """Further from the horizon than this (three times, with a target), a spec without a tube keeps the same choices."""
 MAX_HORIZON = 5000
+SLIPS = 0.0, 0.3
+"""Values near 1 say little about which way safety lies. Those of a policy that acts at random this often say more."""
+FOLLOWED = 0.3
+"""The share of the fitted states that follow the greedy policy, whose drift the anchors would not show."""
+INERTIA = 0.9
+"""The weight of the later steps' networks in the average that chooses actions."""
+TRIAL_PATHS = 1500
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,26 @@ class Checked:
         return self.network(self.inputs(states, step))[0, 0] * self.fitted.columns.covers(states.T)
 
 
+@dataclass(frozen=True)
+class Deferring:
+    """Action values that rank the greedy action first, since the checked values hold only if that policy acts.
+
+    An action that seems better shows an error of that size, and is taken to be worse by as much.
+    """
+
+    values: Lookahead
+    greedy: Greedy
+
+    def __call__(self, states: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        count = len(self.greedy.candidates)
+        options, back = np.unique(np.vstack([self.greedy.candidates, actions]), axis=0, return_inverse=True)
+        each = self.values(states, step, options)[back.ravel()]
+        if len(rows := np.flatnonzero(np.ptp(each, axis=0) > 1e-4)):
+            own = each[self.greedy(states[rows], step), rows]
+            each[:, rows] = own - np.abs(each[:, rows] - own)
+        return each[count:]
+
+
 def best_by_iteration(
     process: Process, candidates: np.ndarray, rng: np.random.Generator
 ) -> tuple[Choice, ActionValues]:
@@ -79,29 +109,55 @@ def best_by_iteration(
         raise LimitError(
             f"With more than two continuous columns, maximize takes a horizon of at most {MAX_HORIZON:,}. Shorten it."
         )
-    fitted = _iterate(process, candidates, rng)
+    # In a question of staying in one set for long, the best action hardly depends on the step.
+    steady = horizon > SHORT and process.spec.target is None and not process.spec.time_varying
+    fits = [_iterate(process, candidates, rng, slip) for slip in (SLIPS if steady else [None])]
+    fitted = (
+        max(fits, key=partial(_success, process, candidates, anchors(process, TRIAL_PATHS, 0, rng)))
+        if steady
+        else fits[0]
+    )
     greedy = Greedy(Lookahead(process, fitted, 16 if horizon <= SHORT else 4), candidates)
     later = _check(process, fitted, greedy, rng) if fitted.networks else fitted
-    return greedy, Lookahead(process, later, max(32, 1024 // (len(candidates) + 1)))
+    values = Lookahead(process, later, max(32, 512 // (len(candidates) + 1)))
+    return greedy, Deferring(values, greedy) if steady else values
 
 
-def _iterate(process: Process, candidates: np.ndarray, rng: np.random.Generator) -> Fitted:
+def _success(process: Process, candidates: np.ndarray, starts: np.ndarray, fitted: Fitted) -> float:
+    greedy = Greedy(Lookahead(process, fitted, 4), candidates)
+    walker = Walker(process, lambda frame, rng: candidates[greedy(frame.states, frame.step)], 0)
+    shares = walker.run(Frame(starts, process.log.layout), np.zeros(len(starts), np.intp), process.spec.horizon)[0]
+    return float(shares[SUCCESS].mean())
+
+
+def _iterate(process: Process, candidates: np.ndarray, rng: np.random.Generator, slip: float | None) -> Fitted:
+    """``slip`` is ``None`` unless the question is steady."""
     spec, columns = process.spec, process.dynamics.states
     longest = spec.horizon if spec.time_varying else LONGEST * (1 if spec.target is None else 3)
     steps = range(spec.horizon - 1, max(spec.horizon - 1 - longest, 0), -1)
     fitted, network = Fitted(columns), Network(columns.width, 1, np.array([0.5]), rng)
+    averaged, followed = Fitted(columns), np.empty((0, process.log.layout.size), process.dtype)
     for age, step in enumerate(steps, 1):
         count = int(np.clip(BUDGET / (len(steps) * len(candidates) * DRAWS), 1024, 40_000))
         if age == 1 or spec.time_varying:
             stock = anchors(process, count if spec.time_varying else 100_000, step, rng)
-        states = stock[rng.permutation(len(stock))[:count]]
-        values = Lookahead(process, fitted, DRAWS)(states, step, candidates, rng).max(axis=0)
+        states = np.vstack([followed, stock[rng.permutation(len(stock))[: count - len(followed)]]])
+        each = Lookahead(process, fitted, DRAWS if slip is None else DRAWS // 2)(states, step, candidates, rng)
+        values = each.max(axis=0)
+        if slip is not None:
+            values += slip * (each.mean(axis=0) - values)
+            rows = np.flatnonzero(rng.random(count) > 0.02)[: int(FOLLOWED * count)]
+            frame, actions = Frame(states[rows], process.log.layout), candidates[each[:, rows].argmax(axis=0)]
+            after, outcome, covered = process.step(frame, actions, rng.random((2, len(rows), 1)), 0)
+            followed = after.states[(outcome == Outcome.OPEN) & covered]
         # Each network starts from the one a step later. The values change most close to the horizon.
         network, turns = copy.deepcopy(network), int(np.clip(max(15_000 / len(steps), 2000 / age**2), 30, 2500))
         inputs = columns.encode(states.T)
         network.train(inputs, values[None], np.zeros(count, np.intp), turns, rng, 0.02 if turns > 300 else 0.004)
-        fitted.networks[step] = network
-    return fitted
+        fitted.networks[step], averaged.networks[step] = network, copy.deepcopy(network)
+        if slip is not None and age > 6:
+            averaged.networks[step].weights += INERTIA * (averaged.networks[step + 1].weights - network.weights)
+    return averaged
 
 
 def _check(process: Process, fitted: Fitted, greedy: Greedy, rng: np.random.Generator) -> Checked:

@@ -11,9 +11,9 @@ import numpy as np
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNKNOWN, shares_of
 from safegym.embedding.solvers.process import Process
-from safegym.embedding.threads import one_thread
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.threads import one_thread
 from safegym.specs import Outcome
 
 Actor = Callable[[Frame, np.random.Generator], np.ndarray]

@@ -1,4 +1,7 @@
-"""The work is many small matrix products. On a busy machine, a BLAS with several threads takes far longer."""
+"""Episodes and embeddings are many small matrix products.
+
+On a busy machine, a BLAS with several threads takes far longer over them. Its rounding may vary, too.
+"""
 
 from __future__ import annotations
 
