@@ -48,7 +48,7 @@ class Workers:
         self._parcel: Parcel
         self._helpers = 0
         self._hello: Future[Reply] | None = None
-        self._spent, self._done = 0.0, 0
+        self._spent, self._done, self._long = 0.0, 0, False
         if self._asked and not job.portable and job.repeatable:
             self.notes.append("The environment cannot be copied to workers, so all episodes ran in this process.")
 
@@ -58,8 +58,9 @@ class Workers:
         try:
             while True:
                 self._consider_pool(foreseen)
-                self._collect(tasks)
-                while self._ready() and sum(task.reply is None for task in tasks) < 2 * self._helpers:
+                if self._greeted():
+                    self._collect(tasks)
+                while self._takes_work() and sum(task.reply is None for task in tasks) < 2 * self._helpers:
                     if len(tasks) >= 8 * self._helpers or (block := next(upcoming, None)) is None:
                         break
                     tasks.append(self._submit(_Task(block)))
@@ -98,8 +99,8 @@ class Workers:
             self._spent, self._done = self._spent + time.perf_counter() - began, self._done + block.size
 
     def _consider_pool(self, foreseen: int) -> None:
-        expected = self._spent * max(foreseen / max(self._done, 1), 1)
-        if self._alone or self._helpers or not (self._asked or expected > _WORTH_A_POOL):
+        self._long = self._spent * max(foreseen / max(self._done, 1), 1) > _WORTH_A_POOL
+        if self._alone or self._helpers or not (self._asked or self._long):
             return
         try:
             self._open_pool()
@@ -125,15 +126,19 @@ class Workers:
         else:
             self._pool, self._helpers = self.given, getattr(self.given, "_max_workers", 4)
 
-    def _ready(self) -> bool:
-        """Whether a worker has started, and has shown that it holds the same run."""
+    def _takes_work(self) -> bool:
+        """A long run queues blocks for workers that are still starting; a short one would only wait for them."""
+        return self._pool is not None and not self._alone and (self._hello is None or self._long)
+
+    def _greeted(self) -> bool:
+        """Whether the first worker has shown that it holds the same run, or has failed to."""
         if self._hello is not None and self._hello.done():
             hello, self._hello = self._hello, None
             try:
                 hello.result().confirm()
             except Exception as error:
                 self._give_up(f"a worker could not take the run ({error})")
-        return self._pool is not None and self._hello is None and not self._alone
+        return self._hello is None
 
     def _give_up(self, reason: str) -> None:
         if self._asked and not self._alone:
