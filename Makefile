@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 benchmarks: $(VENV)/.dev
 	$(BIN)/pip install -q -c constraints.txt -r benchmarks/requirements.txt
