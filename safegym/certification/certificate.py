@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import cloudpickle
+
 from safegym.certification.estimate import Estimate, Evidence
 from safegym.certification.plan import Stop, Verdict
 from safegym.certification.record import Run
@@ -120,6 +122,13 @@ class Certificate:
         from safegym.certification import stored
 
         return stored.read(path)
+
+    def __getstate__(self) -> bytes:
+        """The safety function and the user's sets hold closures, which plain pickle refuses."""
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     def __repr__(self) -> str:
         from safegym.certification.wording import describe

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import numpy as np
 from scipy import sparse
 
+from safegym.arguments import whole_number
 from safegym.envs.linear import LinearSystem
 from safegym.errors import EnvError
 from safegym.specs import Box
 
+MAX_DIM = 10_000_000
 NOISES = ("gaussian", "beta", "exponential")
 
 
@@ -43,13 +43,12 @@ class Integrator(LinearSystem):
         scale: float,
         shift: float,
     ) -> None:
-        if not isinstance(dim, Integral) or dim < 1:
-            raise EnvError(f"dim is {dim!r}. Give a whole number, 1 or more.")
+        dim = whole_number("dim", dim, most=MAX_DIM)
         if str(noise).lower() not in NOISES:
             raise EnvError(f"noise is {noise!r}. Use one of: {', '.join(NOISES)}.")
         if not (variance >= 0 and min(period, alpha, beta, rate) > 0):
             raise EnvError("period, alpha, beta and rate must be positive, and variance must not be negative.")
-        super().__init__(int(dim), 1, max_input)
+        super().__init__(dim, 1, max_input)
         taylor = np.cumprod(np.append(1.0, period / np.arange(1, dim + 1)))
         # Later terms are under the rounding error of the sum, which keeps A banded in any dimension.
         bands = min(dim, np.flatnonzero(taylor > 1e-18 * taylor.max())[-1] + 1)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from safegym.arguments import whole_number
-from safegym.errors import ArgumentError, EnvError
+from safegym.errors import ArgumentError, EnvError, LimitError
+from safegym.rollouts.batches import Batch
 from safegym.rollouts.job import Block
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.setup import prepare
 from safegym.rollouts.workers import Workers
+from safegym.storage.archive import MAX_UNPACKED_BYTES
 from safegym.transitions import Transitions
 
 
@@ -42,6 +44,7 @@ def collect(
     if not 0 <= explore <= 1:
         raise ArgumentError(f"explore is {explore!r}. Give a share from 0 to 1.")
     job = prepare(policy, env, None, seed=seed, purpose="collect", limit=limit, explore=explore, **options).job
+    _require_room(steps, job.batch)
     workers = Workers(job, n_jobs=n_jobs, executor=executor)
     logs: list[Transitions] = []
     logged = episodes = number = 0
@@ -66,3 +69,13 @@ def collect(
     log = Transitions.join(logs).take(np.arange(steps))
     log.truncated[-1] |= not log.terminated[-1]
     return log
+
+
+def _require_room(steps: int, batch: Batch) -> None:
+    """A log that is too large for an archive could never be opened again."""
+    each = 2 * batch.layout.size * batch.layout.dtype.itemsize + 8 * batch.action_layout.size + 18
+    if steps * each > MAX_UNPACKED_BYTES:
+        raise LimitError(
+            f"{steps:,} transitions would take {steps * each / 2**30:,.0f} GiB, and the limit for a log is "
+            f"{MAX_UNPACKED_BYTES >> 30} GiB. Collect at most {MAX_UNPACKED_BYTES // each:,}."
+        )

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -155,3 +156,10 @@ def test_a_run_folders_wrappers_are_applied_once(tmp_path):
     cert.save(tmp_path / "cert.json")
     assert cert.run.env["wrappers"]
     assert sg.verify(tmp_path / "cert.json")
+
+
+def test_a_live_certificate_pickles_with_its_safety_function():
+    cert = sg.certify(lambda x: idle(x) + 1, "FrozenLake-v1", sg.ReachAvoid("not terminated", horizon=3), episodes=200)
+    copy = pickle.loads(pickle.dumps(cert))
+    assert str(copy) == str(cert)
+    assert copy.safety([[0]]) == cert.safety([[0]])

@@ -106,3 +106,8 @@ def test_starts_from_a_box_as_the_thesis_samples_them():
     log = sg.collect("safegym/Integrator-v0", steps=1024, starts=sg.Box(-1.1, 1.1), episode_length=1)
     assert len(np.unique(log.episode)) == 1024
     assert 1.09 < np.abs(log.states).max() <= 1.1
+
+
+def test_a_log_past_the_limit_is_refused_at_once():
+    with pytest.raises(sg.SafeGymError, match="Collect at most"):
+        sg.collect("CartPole-v1", steps=1e12)
