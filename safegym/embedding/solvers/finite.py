@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -39,12 +39,14 @@ def _backups(process: Process, counts: Counts, member: int, seed: int) -> Iterat
 
 def on_counts(walker: Walker, counts: Counts, policy: Policy | None) -> TableSafety:
     process, varies = walker.process, bool(policy and policy.time_varying)
-    mixture = cache(lambda step: _mixture(walker, counts, policy, step))
+    mixtures: dict[int, np.ndarray] = {}  # not functools.cache, which would keep a certificate from pickling
 
     def solve(member: int) -> np.ndarray:
         values = blank_values(counts.nodes, process.spec.horizon)
         for step, backup in _backups(process, counts, member, walker.seed):
-            chances = mixture(step * varies)
+            if (key := step * varies) not in mixtures:
+                mixtures[key] = _mixture(walker, counts, policy, key)
+            chances = mixtures[key]
             each = backup(values[step + 1]).reshape(len(chances), -1, 3)
             values[step, :-1] = np.einsum("mk,mkc->mc", chances[:, :-1], each)
             values[step, :-1, UNKNOWN] += chances[:, -1]
