@@ -1,28 +1,27 @@
-"""A careless controller is refuted. Find where it is safe, find failures, then shield it and certify the result."""
+"""The whole way: a PPO agent docks a spacecraft, is refuted, and is certified once it is shielded."""
 
 import gymnasium as gym
-import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 import safegym as sg
 
-ENV = "safegym/Integrator-v0"
-spec = sg.ReachAvoid(safe="abs(x[0]) <= 1 and abs(x[1]) <= 1", horizon=10)
-starts = sg.Box([-0.6, -0.4], [0.6, 0.4])
+ENV = "safegym/CWH-v0"  # it supplies its own spec: stay in the cone, and be docked after 5 steps
 
+torch.set_num_threads(1)
+training = VecNormalize(make_vec_env(ENV, 8, seed=1))
+agent = PPO("MlpPolicy", training, n_steps=256, batch_size=128, policy_kwargs={"log_std_init": -2.5}, seed=1)
+agent.learn(18_000)
 
-def careless(states):
-    """Brakes a little, and never steers back."""
-    return np.clip(-0.5 * states[:, 1:], -1, 1)
-
-
-cert = sg.certify(careless, ENV, spec, starts=starts, threshold=0.9, episodes=4000)
-print(cert)
-print("\nEnvelope:", cert.envelope)
-print("It holds (0, 0) and (0.6, 0.4):", cert.envelope.contains([[0, 0], [0.6, 0.4]]), "\n")
-
-print(sg.find_failures(careless, ENV, spec, starts=starts, count=3), "\n")
+bare = sg.certify(agent, ENV, threshold=0.95, episodes=4000)
+print(bare)
+print("Envelope:", bare.envelope)
+sg.write_report(bare, "refuted.html")
+print("refuted.html shows where it fails.\n")
 
 # The log needs other actions than the agent's: the shield can only choose among those that it has seen.
-model = sg.fit(sg.collect(ENV, steps=10_000))
-shielded = sg.Shield(gym.make(ENV, max_episode_steps=10), model, spec, min_safety=0.98)
-print(sg.certify(careless, shielded, spec, starts=starts, threshold=0.9, estimate=False))
+model = sg.fit(sg.collect(ENV, agent, steps=10_000, explore=0.5))
+shielded = sg.Shield(gym.make(ENV), model, min_safety=0.995)
+print(sg.certify(agent, shielded, threshold=0.95, estimate=False))

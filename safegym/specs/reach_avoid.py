@@ -114,7 +114,8 @@ class ReachAvoid:
                 before = "target" if self.target is not None and self.hitting == "first" else "horizon"
                 reasons[frame.terminated] = f"terminated before the {before}"
         for clause in reversed(self.safe.clauses(frame.step)):
-            reasons[~clause.holds(frame, Doubt(skipped=True))] = f"broke: {clause}"
+            outside = np.flatnonzero(~clause.holds(frame, Doubt(skipped=True)))
+            reasons[outside] = [f"broke: {text}" for text in clause.breaches(frame.take(outside))]
         reasons[~finite] = "diverged: the state is not finite"
         return list(reasons)
 

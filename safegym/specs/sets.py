@@ -56,6 +56,10 @@ class Set(ABC):
         """Sets whose intersection is this one at ``step``: a failure names those that broke."""
         return [self]
 
+    def breaches(self, frame: Frame) -> list[str]:
+        """For states outside the set: what each of them breaks."""
+        return [str(self)] * len(frame)
+
     def __and__(self, other: SetLike) -> Set:
         return Intersection.of(self, other)
 

@@ -32,13 +32,22 @@ class Box(Set):
             )
         return np.broadcast_to(self.low.ravel(), size), np.broadcast_to(self.high.ravel(), size)
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        states = frame.states
+    def _sides(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """``(n, d)`` booleans: where the low bounds hold, and where the high ones do."""
         low, high = self.bounds(states.shape[1])
         if states.dtype.kind == "f":  # float32(0.1) must lie in a box that ends at 0.1
             with np.errstate(over="ignore"):
                 low, high = low.astype(states.dtype), high.astype(states.dtype)
-        return np.logical_and.reduce((low <= states) & (states <= high), axis=1)
+        return low <= states, states <= high
+
+    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return np.logical_and.reduce(np.logical_and(*self._sides(frame.states)), axis=1)
+
+    def breaches(self, frame: Frame) -> list[str]:
+        size, names = frame.layout.size, frame.layout.column_names()
+        limits, sides = np.concatenate(self.bounds(size)), np.hstack(self._sides(frame.states)).argmin(axis=1).tolist()
+        texts = {k: f"{names[k % size]} {'<=' if k >= size else '>='} {limits[k]:g}" for k in set(sides)}
+        return [texts[side] for side in sides]
 
     def encode(self) -> dict[str, Any]:
         return {"box": [_jsonable(self.low), _jsonable(self.high)]}
@@ -67,6 +76,15 @@ class Polytope(Set):
                 "Give A a column for each."
             )
         return (frame.states @ self.A.T <= self.b).all(axis=1)
+
+    def breaches(self, frame: Frame) -> list[str]:
+        faces, names = (frame.states @ self.A.T <= self.b).argmin(axis=1).tolist(), frame.layout.column_names()
+        texts = {face: self._face(face, names) for face in set(faces)}
+        return [texts[face] for face in faces]
+
+    def _face(self, face: int, names: tuple[str, ...]) -> str:
+        terms = [f"{self.A[face, k]:g} * {names[k]}".removeprefix("1 * ") for k in np.flatnonzero(self.A[face])]
+        return f"{' + '.join(terms)} <= {self.b[face]:g}" if 0 < len(terms) <= 6 else f"face {face} of {self}"
 
     def encode(self) -> dict[str, Any]:
         return {"polytope": [_jsonable(self.A), _jsonable(self.b)]}
