@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from gymnasium.vector import VectorEnv
+
 _GYMNASIUM = {
     "CartPoleEnv": ("cart_position", "cart_velocity", "pole_angle", "pole_velocity"),
     "CartPoleVectorEnv": ("cart_position", "cart_velocity", "pole_angle", "pole_velocity"),
@@ -17,4 +19,5 @@ def state_names(env: Any) -> tuple[str, ...]:
     """Its ``state_names``, or those of a Gymnasium env; none where a wrapper has changed the observation's space."""
     base = env.unwrapped
     stock = _GYMNASIUM.get(type(base).__name__, ()) if type(base).__module__.startswith("gymnasium.") else ()
-    return tuple(getattr(base, "state_names", stock)) if env.observation_space is base.observation_space else ()
+    space = "single_observation_space" if isinstance(env, VectorEnv) else "observation_space"
+    return tuple(getattr(base, "state_names", stock)) if getattr(env, space) is getattr(base, space) else ()

@@ -111,3 +111,9 @@ def test_starts_from_a_box_as_the_thesis_samples_them():
 def test_a_log_past_the_limit_is_refused_at_once():
     with pytest.raises(sg.SafeGymError, match="Collect at most"):
         sg.collect("CartPole-v1", steps=1e12)
+
+
+def test_a_vector_env_needs_only_its_single_spaces():
+    env = gym.make_vec("CartPole-v1", 4)
+    del env.observation_space
+    assert sg.collect(env, steps=20).layout.names[2] == "pole_angle"
