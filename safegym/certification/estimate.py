@@ -95,6 +95,8 @@ class Estimate:
 
     @classmethod
     def of(cls, safety: Safety, evidence: Evidence) -> Estimate:
+        from safegym.embedding.survey import riskiest_rows
+
         starts = evidence.starts[: min(MAX_QUERIES, max(2**18 // evidence.layout.size, 16))]
         won = evidence.outcomes[: len(starts)] == Outcome.SUCCESS
         distinct, back = np.unique(starts, axis=0, return_inverse=True)
@@ -108,10 +110,9 @@ class Estimate:
         places = np.digitize(value, [0.2, 0.4, 0.6, 0.8, 0.9, 0.97])
         bins, whole = tuple(summary(places == place) for place in np.unique(places)), summary(places >= 0)
         agrees = _overlap(whole.estimate, whole.estimate, whole) and all(_overlap(b.low, b.high, b) for b in bins)
-        # A start whose value is low only because the log does not cover it is not known to be risky.
-        known = (answers[3] <= 0.5) & np.isfinite(distinct).all(axis=1) & (unknown.mean() <= 0.5)
-        order = np.flatnonzero(known)[np.argsort((answers[0] + answers[3])[known], kind="stable")][:5]
-        riskiest = tuple(RiskyStart(distinct[row].astype(float).tolist(), float(answers[0, row])) for row in order)
+        order = riskiest_rows(starts, value, unknown)
+        order = order[np.isfinite(starts[order]).all(axis=1)][:5]
+        riskiest = tuple(RiskyStart(starts[row].astype(float).tolist(), float(value[row])) for row in order)
         logged = len(evidence.log) if evidence.log is not None else 0
         return cls(whole.estimate, whole.low, whole.high, float(unknown.mean()), agrees, riskiest, bins, logged)
 

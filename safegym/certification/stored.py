@@ -16,6 +16,7 @@ from safegym.errors import DataError, LimitError
 from safegym.rollouts import Failure
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing, write_text
+from safegym.storage.json_text import listed, to_json
 
 FORMAT = Format("safegym certificate", 1)
 MAX_BYTES = 256 * 2**20
@@ -39,7 +40,7 @@ def encode(cert: Certificate) -> dict[str, Any]:
 
 
 def write(cert: Certificate, path: PathLike) -> None:
-    write_text(path, json.dumps(encode(cert), indent=1, allow_nan=False) + "\n")
+    write_text(path, to_json(encode(cert)))
 
 
 def read(path: PathLike) -> Certificate:
@@ -100,15 +101,12 @@ def read(path: PathLike) -> Certificate:
 
 
 def _encode_failure(failure: Failure) -> dict[str, Any]:
-    def listed(values: np.ndarray | None) -> Any:
-        # JSON has no NaN, and a failure may well end in one: it is stored as the text that float reads.
-        if values is None or (
-            values.ndim > 1 and failure.states is not None and failure.states.size > MAX_STORED_NUMBERS
-        ):
-            return None
-        return np.where(np.isfinite(values), values.astype(object), values.astype(str).astype(object)).tolist()
-
-    return {**vars(failure), **{name: listed(getattr(failure, name)) for name in _ARRAYS}}
+    too_long = failure.states is not None and failure.states.size > MAX_STORED_NUMBERS
+    arrays = {name: getattr(failure, name) for name in _ARRAYS}
+    kept = {
+        name: values for name, values in arrays.items() if values is not None and not (too_long and values.ndim > 1)
+    }
+    return {**vars(failure), **{name: listed(kept[name]) if name in kept else None for name in _ARRAYS}}
 
 
 def _decode_failure(data: dict[str, Any]) -> Failure:

@@ -76,10 +76,10 @@ def certify(
 
 def finish(cert: Any, json_file: str | None, report: str | None) -> None:
     if cert.stopped != "interrupted":
-        emit(cert, cert.to_dict(), json_file, report)
+        emit(cert, json_file, report)
         raise typer.Exit(EXIT_STATUS[cert.verdict])
     kept = json_file is not None and json_file != "-" and os.path.exists(json_file)
-    emit(cert, cert.to_dict(), None if kept else json_file)
+    emit(cert, None if kept else json_file)
     if kept:
         typer.echo(f"{json_file} holds an earlier result, and is left as it was.", err=True)
     raise typer.Exit(INTERRUPTED)
@@ -124,7 +124,7 @@ def compare(
             **setting,
             **parsing.agent_options(stochastic, None, no_vecnormalize, frame_stack, trust),
         )
-    emit(result, result.to_dict(), json_file)
+    emit(result, json_file)
     raise typer.Exit(EXIT_STATUS[result.certificates[result.ranking[0]].verdict])
 
 

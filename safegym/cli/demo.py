@@ -34,7 +34,7 @@ def demo(
     spec = safegym.ReachAvoid("abs(position) <= 1 and abs(velocity) <= 1", "hypot(position, velocity) <= 0.3", 20)
     typer.echo("Certifying it on fresh episodes.\n", err=True)
     cert = safegym.certify(out / "agent.zip", ENV, spec, threshold=0.75, episodes=4000, seed=seed, progress=True)
-    emit(cert, cert.to_dict(), str(out / "certificate.json"), str(out / "report.html"))
+    emit(cert, str(out / "certificate.json"), str(out / "report.html"))
     typer.echo(f"Next: safegym replay {out / 'certificate.json'} --gif failure.gif", err=True)
 
 

@@ -112,5 +112,5 @@ def estimate(
                 transitions, agent, spec, at=[parsing.state(x) for x in at] if at else None, seed=seed
             )
     result = cert if independent else answer
-    emit(result, result.to_dict(), json_file, report)
+    emit(result, json_file, report)
     raise typer.Exit(EXIT_STATUS[cert.verdict] if independent else 0)

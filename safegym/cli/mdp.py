@@ -55,7 +55,7 @@ def safety(
         mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs)
         agent = sources.read_policy(policy, mdp, trust)
         result = tabular.evaluate(mdp, agent) if horizon is None else tabular.reach_avoid(mdp, agent, horizon)
-    emit(result, json and result.to_dict(), json, report)
+    emit(result, json, report)
 
 
 @app.command()
@@ -79,7 +79,7 @@ def safest(
     with working(json, report, reads=[model]):
         mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs)
         result = tabular.reach_avoid(mdp, horizon=horizon) if reach else tabular.safest_policy(mdp)
-    emit(result, json and result.to_dict(), json, report)
+    emit(result, json, report)
 
 
 @app.command()
@@ -110,7 +110,7 @@ def solve(
             result = tabular.frontier(mdp, unsafe_cost=unsafe_cost)
         else:
             result = tabular.solve_constrained(mdp, max_risk, min_goal=min_goal, unsafe_cost=unsafe_cost)
-    emit(result, json and result.to_dict(), json, report)
+    emit(result, json, report)
 
 
 @app.command()
@@ -153,4 +153,4 @@ def learn(
             result = tabular.solve_constrained(learned, max_risk, initial)
         else:
             result = tabular.safest_policy(learned, initial=initial)
-    emit(result, json and result.to_dict(), json, report)
+    emit(result, json, report)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import typer
 import safegym
 from safegym.errors import ArgumentError
 from safegym.storage.files import writable, write_text
+from safegym.storage.json_text import to_json
 
 EXIT_STATUS = {"certified": 0, None: 0, "refuted": 3, "inconclusive": 4}
 INTERRUPTED = 130
@@ -47,20 +47,15 @@ def _same(file: Any, path: str) -> bool:
         return False
 
 
-def emit_json(data: Any, destination: str) -> None:
-    """``-`` is standard output."""
-    text = json.dumps(data, indent=1, allow_nan=False) + "\n"
-    if destination == "-":
-        sys.stdout.write(text)
-    else:
-        write_text(destination, text)
-
-
-def emit(result: Any, data: Any, json_file: str | None, report: str | None = None) -> None:
+def emit(result: Any, json_file: str | None, report: str | None = None) -> None:
     """The text first, so that a file that cannot be written loses nothing."""
     typer.echo(str(result), err=json_file == "-")
     if json_file is not None:
-        emit_json(data, json_file)
+        text = to_json(result.to_dict())
+        if json_file == "-":
+            sys.stdout.write(text)
+        else:
+            write_text(json_file, text)
     if report is not None:
         safegym.write_report(result, report, command=["safegym", *sys.argv[1:]])
         typer.echo(f"Wrote {report}", err=True)

@@ -35,9 +35,7 @@ class Survey:
 
     def riskiest(self, count: int = 5) -> np.ndarray:
         """Indices of the states that are known to be riskiest; none where the log cannot answer."""
-        known = np.flatnonzero((self.unknown <= 0.5) & (self.unknown.mean() <= 0.5))
-        known = known[np.unique(self.states[known], axis=0, return_index=True)[1]] if len(known) else known
-        return known[np.argsort((self.value + self.unknown)[known], kind="stable")][:count]
+        return riskiest_rows(self.states, self.value, self.unknown)[:count]
 
     def to_dict(self) -> dict[str, Any]:
         answers = {"estimate": self.value, "low": self.low, "high": self.high, "unknown": self.unknown}
@@ -83,6 +81,16 @@ def survey(log: Transitions, policy: Any, spec: ReachAvoid, *, at: Any = None, s
     safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
     answers = safety(states), *safety.interval(states), safety.unknown(states)
     return Survey(states, *answers, at is not None, safety, log, policy is None)
+
+
+def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+    """Indices of distinct states, riskiest first; none where the log cannot answer.
+
+    A state whose value is low only because the log does not cover it is not known to be risky.
+    """
+    known = np.flatnonzero((unknown <= 0.5) & (unknown.mean() <= 0.5))
+    known = known[np.unique(states[known], axis=0, return_index=True)[1]] if len(known) else known
+    return known[np.argsort((value + unknown)[known], kind="stable")]
 
 
 def without_actions(log: Transitions) -> Transitions:

@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from safegym.errors import EnvError
-from safegym.frames import Frame, InfoColumns, InfoRows
+from safegym.frames import Frame, Info, InfoColumns, InfoRows
 from safegym.rollouts.batches import Batch
 from safegym.rollouts.setters import confirm
 
@@ -30,7 +30,7 @@ class VectorBatch(Batch):
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         env, count = self.env, len(seeds)
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._actions, self._ended = None, np.zeros(env.num_envs, bool)
+        self._ended = np.zeros(env.num_envs, bool)
         one_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed = np.resize(seeds, env.num_envs).tolist() if one_each else int(seeds[0])
         with _exact_infos(env):
@@ -54,17 +54,15 @@ class VectorBatch(Batch):
                 env.reset(options={"reset_mask": self._ended})
             observations, reward, terminated, truncated, info = env.step(self._padded(rows, actions, env.num_envs))
         self._ended = np.logical_or(terminated, truncated)
-        states, infos = self.layout.flatten(observations), InfoColumns(info, rows)
+        states = self.layout.flatten(observations)
+        infos: Info = InfoColumns(info, rows)
         if self._mode is AutoresetMode.SAME_STEP and self._ended[rows].any():
             ended = rows[self._ended[rows]]
             if "final_obs" not in info:
                 raise EnvError('The vector env resets in the same step but gives no info["final_obs"]. Use plain envs.')
             states[ended] = self.layout.stack([info["final_obs"][row] for row in ended])
             final = info.get("final_info", {})
-            return self._frame(
-                rows, step, states, reward, terminated, truncated,
-                InfoRows([_row(final if self._ended[row] else info, row) for row in rows]),
-            )  # fmt: skip
+            infos = InfoRows([_row(final if self._ended[row] else info, row) for row in rows])
         return self._frame(rows, step, states, reward, terminated, truncated, infos)
 
     def _padded(self, rows: np.ndarray, actions: np.ndarray, count: int) -> Any:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from safegym.errors import SpecError
 from safegym.frames import Frame
 from safegym.specs.sets import Doubt, Set
+from safegym.storage.json_text import listed
 
 
 class Box(Set):
@@ -50,7 +51,7 @@ class Box(Set):
         return [texts[side] for side in sides]
 
     def encode(self) -> dict[str, Any]:
-        return {"box": [_jsonable(self.low), _jsonable(self.high)]}
+        return {"box": [listed(self.low), listed(self.high)]}
 
     def __str__(self) -> str:
         return f"Box({_short(self.low)}, {_short(self.high)})"
@@ -87,15 +88,10 @@ class Polytope(Set):
         return f"{' + '.join(terms)} <= {self.b[face]:g}" if 0 < len(terms) <= 6 else f"face {face} of {self}"
 
     def encode(self) -> dict[str, Any]:
-        return {"polytope": [_jsonable(self.A), _jsonable(self.b)]}
+        return {"polytope": [listed(self.A), listed(self.b)]}
 
     def __str__(self) -> str:
         return f"Polytope({len(self.b)} faces in {self.A.shape[1]} dimensions)"
-
-
-def _jsonable(values: np.ndarray) -> Any:
-    """JSON has no infinity, so it is stored as the text that ``float`` reads."""
-    return np.where(np.isinf(values), values.astype(str).astype(object), values.astype(object)).tolist()
 
 
 def _short(values: np.ndarray) -> str:
