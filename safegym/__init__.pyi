@@ -28,7 +28,7 @@ from .specs import Polytope as Polytope
 from .specs import ReachAvoid as ReachAvoid
 from .specs import Tube as Tube
 from .transitions import Transitions as Transitions
-from .transitions.callback import RecordingCallback as RecordingCallback
-from .transitions.recorder import RecordTransitions as RecordTransitions
+from .transitions.recording.callback import RecordingCallback as RecordingCallback
+from .transitions.recording.recorder import RecordTransitions as RecordTransitions
 
 __version__: str

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.certification.plan import DEFAULT_EPISODES, Plan, Verdict
+from safegym.certification.running.plan import DEFAULT_EPISODES, Plan, Verdict
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError
 from safegym.rollouts import Workers, prepare

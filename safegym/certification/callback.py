@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 from safegym.arguments import whole_number
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
-from safegym.certification.plan import Plan
+from safegym.certification.running.plan import Plan
 from safegym.errors import ArgumentError
 from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike, atomic_write

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cloudpickle
 
 from safegym.certification.estimate import Estimate, Evidence
-from safegym.certification.plan import Stop, Verdict
 from safegym.certification.record import Run
+from safegym.certification.running.plan import Stop, Verdict
 from safegym.errors import ArgumentError
 from safegym.rollouts import Failure
 from safegym.specs import ReachAvoid

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Live
-from safegym.certification.checkpoint import Checkpoint
-from safegym.certification.conclusion import conclude
 from safegym.certification.estimate import Estimate, Evidence
-from safegym.certification.plan import Plan, Stop
 from safegym.certification.record import Run
-from safegym.certification.tally import Tally
+from safegym.certification.running.checkpoint import Checkpoint
+from safegym.certification.running.conclusion import conclude
+from safegym.certification.running.plan import Plan, Stop
+from safegym.certification.running.tally import Tally
 from safegym.certification.wording import at_least, at_most
 from safegym.errors import ArgumentError, SafeGymError
 from safegym.frames import Layout

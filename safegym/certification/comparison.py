@@ -9,7 +9,7 @@ from typing import Any
 
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
-from safegym.certification.plan import DEFAULT_EPISODES, probability
+from safegym.certification.running.plan import DEFAULT_EPISODES, probability
 from safegym.certification.wording import at_least, at_most, percent
 from safegym.errors import ArgumentError
 from safegym.specs import ReachAvoid

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Live
-from safegym.certification.conclusion import conclude
-from safegym.certification.plan import Plan
 from safegym.certification.record import Run, versions
-from safegym.certification.tally import KEPT_FAILURES, Tally
+from safegym.certification.running.conclusion import conclude
+from safegym.certification.running.plan import Plan
+from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Frame
 from safegym.rollouts import Block, Episodes, Failure

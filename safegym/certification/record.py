@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium
 
-from safegym.certification.plan import Plan
+from safegym.certification.running.plan import Plan
 from safegym.rollouts import Setup, Source
 
 

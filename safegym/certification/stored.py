@@ -10,8 +10,8 @@ import numpy as np
 
 from safegym.certification.certificate import Certificate, Ending
 from safegym.certification.estimate import Estimate
-from safegym.certification.plan import Stop, Verdict
 from safegym.certification.record import Run
+from safegym.certification.running.plan import Stop, Verdict
 from safegym.errors import DataError, LimitError
 from safegym.rollouts import Failure
 from safegym.storage.archive import Format

@@ -14,7 +14,7 @@ from safegym.errors import DataError, LimitError
 from safegym.mdp.model import MDP
 from safegym.mdp.states import States
 from safegym.storage.files import PathLike
-from safegym.storage.table import Table, read_table
+from safegym.storage.tables.table import Table, read_table
 
 MAX_PAIRS = 50_000_000
 """States times distinct actions."""

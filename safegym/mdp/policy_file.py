@@ -11,7 +11,7 @@ from safegym.mdp.csv_file import COLUMNS, labels, plain, probabilities
 from safegym.mdp.model import MDP
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing
-from safegym.storage.table import read_table
+from safegym.storage.tables.table import read_table
 
 RESULT = Format("safegym tabular result", 1)
 

@@ -1,10 +1,10 @@
 """One self-contained page for a result. Each of its plots is also a call that draws on a matplotlib axis."""
 
-from safegym.report.bounds import plot_bounds, plot_calibration
-from safegym.report.maps import plot_map
-from safegym.report.states import plot_course, plot_risk
-from safegym.report.steps import plot_failures, plot_horizon
-from safegym.report.trajectories import plot_trajectories
+from safegym.report.plots.bounds import plot_bounds, plot_calibration
+from safegym.report.plots.maps import plot_map
+from safegym.report.plots.states import plot_course, plot_risk
+from safegym.report.plots.steps import plot_failures, plot_horizon
+from safegym.report.plots.trajectories import plot_trajectories
 from safegym.report.writing import write_report
 
 __all__ = [

@@ -9,9 +9,9 @@ from safegym.certification.certificate import Certificate
 from safegym.embedding import Safety
 from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError
-from safegym.report.certificates import certificate_page
-from safegym.report.estimates import safety_page, survey_page
-from safegym.report.finite import frontier_page, result_page
+from safegym.report.pages.certificates import certificate_page
+from safegym.report.pages.estimates import safety_page, survey_page
+from safegym.report.pages.finite import frontier_page, result_page
 from safegym.storage.files import PathLike, writable, write_text
 from safegym.tabular import Frontier, Result
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, EnvError, LimitError
-from safegym.rollouts.batches import Batch
 from safegym.rollouts.job import Block
+from safegym.rollouts.parallel.workers import Workers
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.setup import prepare
-from safegym.rollouts.workers import Workers
+from safegym.rollouts.sources.batches import Batch
 from safegym.storage.archive import MAX_UNPACKED_BYTES
 from safegym.transitions import Transitions
 

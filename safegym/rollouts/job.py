@@ -13,11 +13,11 @@ import numpy as np
 
 from safegym.frames import Frame
 from safegym.policies import Policy
-from safegym.rollouts.batches import Batch
-from safegym.rollouts.generators import snapshot
+from safegym.rollouts.independence.generators import snapshot
 from safegym.rollouts.loop import Judge, Moment, run_episodes
 from safegym.rollouts.recording import Failure, Recorder
 from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.starts import Starts
 from safegym.rollouts.threads import one_thread
 from safegym.rollouts.views import View

@@ -10,7 +10,7 @@ import numpy as np
 from safegym.errors import EnvError, PolicyError, SafeGymError
 from safegym.frames import Frame
 from safegym.policies import Memory, Policy
-from safegym.rollouts.batches import Batch
+from safegym.rollouts.sources.batches import Batch
 
 Judge = Callable[[Frame, Frame | None], np.ndarray]
 """From a frame and the one before it to ``(n,)`` outcomes, where 0 lets an episode go on."""

@@ -10,11 +10,11 @@ from typing import Any
 from safegym.errors import ArgumentError
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.exploration import Exploring
-from safegym.rollouts.independence import secure
+from safegym.rollouts.independence.trials import secure
 from safegym.rollouts.job import Job
 from safegym.rollouts.seeds import resolve_seed, seeded_globals, stream
-from safegym.rollouts.setters import Setter
-from safegym.rollouts.sources import Source, open_env
+from safegym.rollouts.sources.opening import Source, open_env
+from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.starts import Starts
 from safegym.specs import ReachAvoid
 

@@ -11,10 +11,11 @@ from scipy import sparse
 
 from safegym.errors import ArgumentError
 from safegym.mdp import MDP
-from safegym.tabular import arguments, chains
+from safegym.tabular import arguments
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
 from safegym.tabular.policies import as_table
+from safegym.tabular.solvers import chains
 
 EXCESS = 1e-9
 """Ph may exceed h by this share of h's unsafe level. What that can add up to is added to the bound."""

@@ -17,10 +17,10 @@ from safegym.mdp import MDP
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
 from safegym.tabular.errors import InfeasibleError
-from safegym.tabular.master import lower_hull, price_between
-from safegym.tabular.occupation import GAIN, Program
-from safegym.tabular.phases import Phases
 from safegym.tabular.results import Constrained, Frontier
+from safegym.tabular.solvers.master import lower_hull, price_between
+from safegym.tabular.solvers.occupation import GAIN, Program
+from safegym.tabular.solvers.phases import Phases
 
 OVERSHOOT = 1e-11
 """A limit that the best policy misses by this little is met: the two differ by rounding."""

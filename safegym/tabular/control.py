@@ -9,11 +9,11 @@ from safegym.mdp import MDP
 from safegym.specs import MAX_HORIZON
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
-from safegym.tabular.horizon import as_schedule, best_schedule, odds_within
 from safegym.tabular.learning import robust
-from safegym.tabular.optimal import Game
 from safegym.tabular.policies import as_table
 from safegym.tabular.results import Reach, Safest, odds_of
+from safegym.tabular.solvers.horizon import as_schedule, best_schedule, odds_within
+from safegym.tabular.solvers.optimal import Game
 
 
 def safest_policy(mdp: Model, *, initial: Any = None) -> Safest:

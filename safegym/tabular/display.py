@@ -9,7 +9,7 @@ import numpy as np
 
 from safegym.mdp import MDP, Grid
 from safegym.tabular.arguments import Model
-from safegym.tabular.chains import Odds
+from safegym.tabular.solvers.chains import Odds
 
 MAX_ROWS = 40
 MAX_WIDTH = 64

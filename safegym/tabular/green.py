@@ -11,11 +11,12 @@ from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, LimitError
 from safegym.mdp import MDP
 from safegym.specs import MAX_HORIZON
-from safegym.tabular import arguments, chains
+from safegym.tabular import arguments
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
 from safegym.tabular.numerics.linear import Solver
 from safegym.tabular.policies import as_table
+from safegym.tabular.solvers import chains
 
 MAX_MATRIX = 3_000
 

@@ -12,12 +12,13 @@ from safegym.mdp import MDP
 from safegym.mdp.policy_file import RESULT
 from safegym.policies import Policy
 from safegym.policies.tables import TablePolicy
-from safegym.tabular import chains, display
+from safegym.tabular import display
 from safegym.tabular.arguments import Model
-from safegym.tabular.chains import Odds
 from safegym.tabular.learning.robust import Event, worst_case
-from safegym.tabular.phases import Measures
 from safegym.tabular.policies import Scheduled, Switching
+from safegym.tabular.solvers import chains
+from safegym.tabular.solvers.chains import Odds
+from safegym.tabular.solvers.phases import Measures
 
 
 def odds_of(mdp: Model, table: np.ndarray) -> Odds:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from safegym.mdp import MDP
-from safegym.tabular import arguments, chains
+from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
 from safegym.tabular.learning.robust import Event, worst_case
-from safegym.tabular.phases import Phases
 from safegym.tabular.policies import Switching, as_agent, as_table
 from safegym.tabular.results import Evaluation
+from safegym.tabular.solvers import chains
+from safegym.tabular.solvers.phases import Phases
 
 SLACK = 1e-10
 """A risk within this share of p counts as p, so that rounding does not decide a tie."""

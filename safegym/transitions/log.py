@@ -144,7 +144,7 @@ class Transitions:
 
     def save(self, path: PathLike) -> None:
         """Write a versioned ``.npz`` that holds no pickle."""
-        from safegym.transitions import npz
+        from safegym.transitions.files import npz
 
         npz.write(self, path)
 
@@ -153,9 +153,9 @@ class Transitions:
         """Read our ``.npz``, a D4RL-style ``.npz``, a CSV file, a Minari dataset or an SB3 replay buffer.
 
         ``source`` is a path, a local Minari id, a ``MinariDataset``, a ``ReplayBuffer`` or an off-policy model.
-        The options are the fields of ``safegym.transitions.options.Options``. One that is ``None`` is not given.
+        The options are the fields of ``safegym.transitions.files.options.Options``. One that is ``None`` is not given.
         """
-        from safegym.transitions.loading import load
+        from safegym.transitions.files.loading import load
 
         return load(source, options)
 
@@ -168,13 +168,13 @@ class Transitions:
 
     def to_csv(self, path: PathLike) -> None:
         """Write one transition a row. Numbers read back exactly; a structured state is written flat."""
-        from safegym.transitions import csv_export
+        from safegym.transitions.files.csv.writing import write_csv
 
-        csv_export.write(self, path)
+        write_csv(self, path)
 
     def to_minari(self, dataset_id: str, *, root: PathLike | None = None) -> Any:
         """Write a new Minari dataset under ``root``, by default Minari's own folder, and return it."""
-        from safegym.transitions import minari_export
+        from safegym.transitions.files import minari_export
 
         return minari_export.write(self, dataset_id, root)
 

@@ -9,7 +9,7 @@ from scipy import stats
 import safegym as sg
 from safegym.certification.decisions.nested import lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
-from safegym.certification.plan import Plan
+from safegym.certification.running.plan import Plan
 from safegym.specs import Outcome
 from tests.oracles.toys import Walk
 

@@ -112,7 +112,7 @@ def test_version_1_opens():
 
 
 def test_a_checkpoint_of_version_1_opens():
-    from safegym.certification.checkpoint import read
+    from safegym.certification.running.checkpoint import read
 
     _, tally, stop = read(STORED / "checkpoint-v1.npz")
     cert = sg.Certificate.load(STORED / "certificate-v1.json")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import safegym as sg
-from safegym.certification.tally import Tally
+from safegym.certification.running.tally import Tally
 from tests.report.pages import INTEGRATOR, PARK, Drift, Read, brake, idle, page_of, refuted
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import safegym as sg
 from safegym.cli import app
-from safegym.report.command import NoCommand, certify_command
+from safegym.report.pages.command import NoCommand, certify_command
 from tests.report.pages import INTEGRATOR, PARK, Drift, brake, idle, page_of
 
 ROOT = Path(__file__).parents[2]

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safegym.errors import DataError, LimitError, SafeGymError
-from safegym.storage import table as tables
-from safegym.storage.cells import ScannedCells
-from safegym.storage.table import read_table, write_table
+from safegym.storage.tables import table as tables
+from safegym.storage.tables.cells import ScannedCells
+from safegym.storage.tables.table import read_table, write_table
 
 CLEAN = "state,next state,cost\nhome,lake,0.5\nlake,home,-1234.25\n"
 FORMS = {

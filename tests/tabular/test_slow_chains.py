@@ -9,7 +9,7 @@ from scipy import sparse
 from safegym import tabular
 from safegym.tabular.numerics.elimination import Elimination, decimals, digits
 from safegym.tabular.numerics.proof import prove_in_decimals
-from safegym.tabular.optimal import Game
+from safegym.tabular.solvers.optimal import Game
 from tests.oracles.tabular import haddad_monmege, holey_grid, random_model
 
 

@@ -147,7 +147,7 @@ def test_options_are_checked(tmp_path):
 
 
 def test_importing_the_readers_is_light():
-    code = "import sys, safegym.transitions.loading; print(*sys.modules)"
+    code = "import sys, safegym.transitions.files.loading; print(*sys.modules)"
     loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
-    assert "safegym.transitions.replay" in loaded
+    assert "safegym.transitions.files.replay" in loaded
     assert not loaded & {"torch", "stable_baselines3", "minari", "numba", "h5py"}

@@ -5,9 +5,9 @@ from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
+from safegym import RecordTransitions, Transitions
 from safegym.errors import DataError
-from safegym.transitions import RecordTransitions, Transitions
-from safegym.transitions.callback import RecordingCallback
+from safegym.transitions.recording.callback import RecordingCallback
 from tests.oracles.logs import Walk, assert_same, assert_same_steps
 
 

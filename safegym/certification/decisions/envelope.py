@@ -17,7 +17,7 @@ import numpy as np
 
 from safegym.certification.decisions.nested import entry_cuts, lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
-from safegym.certification.plan import Plan
+from safegym.certification.running.plan import Plan
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Frame

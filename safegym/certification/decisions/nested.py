@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import bdtrc, expit, logit, ndtri
 
-from safegym.certification.plan import Plan, Stop
+from safegym.certification.running.plan import Plan, Stop
 from safegym.stats.betting import log_wealth
 from safegym.stats.binomial import clopper_pearson_lower
 

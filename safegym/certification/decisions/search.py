@@ -15,9 +15,9 @@ from safegym.errors import ArgumentError, SafeGymError
 from safegym.rollouts import Block, Failure, Job, prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.rollouts.setters import Setter
+from safegym.rollouts.sources.setters import Setter
+from safegym.rollouts.sources.vectors import NativeBatch
 from safegym.rollouts.starts import Starts
-from safegym.rollouts.vectors import NativeBatch
 from safegym.specs import Outcome, ReachAvoid
 from safegym.transitions import Transitions
 

@@ -11,8 +11,8 @@ from safegym.tabular.constrained import solve_constrained
 from safegym.tabular.errors import InfeasibleError
 from safegym.tabular.learning.model import LearnedMDP
 from safegym.tabular.learning.robust import Event, adversary, best_response, worst_case
-from safegym.tabular.phases import Measures, Phases
 from safegym.tabular.results import Constrained
+from safegym.tabular.solvers.phases import Measures, Phases
 
 ROUNDS = 10
 

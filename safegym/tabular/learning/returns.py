@@ -10,9 +10,10 @@ import numpy as np
 
 from safegym.mdp import MDP
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
-from safegym.tabular import chains, display
+from safegym.tabular import display
 from safegym.tabular.learning.proxy import Placed
 from safegym.tabular.numerics.jit import Kernel
+from safegym.tabular.solvers import chains
 
 CURVE_POINTS = 40
 CURVE_STATES = 1_000

@@ -1,0 +1,99 @@
+"""When to stop, and which bound is valid at that stop."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+
+from safegym.arguments import whole_number
+from safegym.certification.running.tally import Tally
+from safegym.errors import ArgumentError
+from safegym.specs import Outcome
+from safegym.stats.betting import anytime_lower, exceeds
+from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
+
+DEFAULT_EPISODES = 1000
+Verdict = Literal["certified", "refuted", "inconclusive"]
+Stop = Literal["planned", "decided", "undecided", "limit", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Run exactly ``total`` episodes if ``fixed``; otherwise until a verdict, and ``total`` at most."""
+
+    threshold: float | None
+    confidence: float
+    total: int
+    fixed: bool
+
+    @classmethod
+    def of(cls, threshold: float | None, confidence: float, episodes: int | None, max_episodes: int | None) -> Plan:
+        confidence = probability("confidence", confidence, 0.5)
+        threshold = None if threshold is None else probability("threshold", threshold, 0)
+        most = None if max_episodes is None else whole_number("max_episodes", max_episodes)
+        if episodes is not None:
+            return cls(threshold, confidence, whole_number("episodes", episodes), fixed=True)
+        if threshold is None:
+            return cls(threshold, confidence, most or DEFAULT_EPISODES, fixed=True)
+        return cls(threshold, confidence, most or max(100_000, math.ceil(20 / (1 - threshold))), fixed=False)
+
+    @property
+    def risk(self) -> float:
+        return 1 - self.confidence
+
+    def clean_run(self) -> int:
+        """The fewest episodes that can certify the threshold."""
+        return math.ceil(math.log(self.risk) / math.log(self.threshold)) if self.threshold else 0
+
+    def stop_within(self, tally: Tally, outcome: np.ndarray) -> tuple[int, Stop | None]:
+        """How many of the next episodes count, and why the run stops after them, if it does."""
+        if not self.fixed and self.threshold is not None:
+            trials = tally.episodes + 1 + np.arange(len(outcome))
+            sure = tally.successes + np.cumsum(outcome == Outcome.SUCCESS)
+            possible = tally.successes + tally.undecided + np.cumsum(outcome != Outcome.FAILURE)
+            decided = self._above(sure, trials) | self._below(possible, trials)
+            hopeless = (possible > sure) & ~decided
+            if hopeless.any():
+                hopeless &= self._below(sure, trials) & self._above(possible, trials)
+            if (stops := np.flatnonzero(decided | hopeless)).size:
+                return int(stops[0]) + 1, "decided" if decided[stops[0]] else "undecided"
+        if tally.episodes + len(outcome) < self.total:
+            return len(outcome), None
+        return len(outcome), "planned" if self.fixed else "limit"
+
+    def _above(self, successes: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return exceeds(successes, trials, (self.threshold or 0) + _MARGIN, self.risk)
+
+    def _below(self, successes: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return exceeds(trials - successes, trials, 1 - (self.threshold or 0) + _MARGIN, self.risk)
+
+    def bounds(self, successes: int, undecided: int, trials: int, stop: Stop) -> tuple[float, float]:
+        """Clopper-Pearson holds only at a number of episodes fixed in advance."""
+        possible = successes + undecided
+        if stop == "planned":
+            lower = clopper_pearson_lower(successes, trials, self.risk)
+            return float(lower), float(clopper_pearson_upper(possible, trials, self.risk))
+        return (
+            anytime_lower([1, 0], [successes, trials - successes], self.risk),
+            1 - anytime_lower([1, 0], [trials - possible, possible], self.risk),
+        )
+
+    def verdict(self, lower: float, upper: float) -> Verdict | None:
+        if self.threshold is None:
+            return None
+        return "certified" if lower >= self.threshold else "refuted" if upper < self.threshold else "inconclusive"
+
+
+_MARGIN = 1e-13
+"""Wider than the bisection's last step, so that a run that stops as decided has bounds that decide."""
+
+
+def probability(name: str, value: object, least: float) -> float:
+    if not isinstance(value, Real) or not least <= float(value) < 1 - 1e-12 or not value:
+        why = " No number of episodes can show a probability of 1." if value == 1 else ""
+        raise ArgumentError(f"The {name} is {value!r}. Give a probability between {least} and 1, such as 0.95.{why}")
+    return float(value)

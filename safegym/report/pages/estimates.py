@@ -1,0 +1,102 @@
+"""The page of an estimate from a log. Nothing on it is certified."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from safegym.certification.record import versions
+from safegym.embedding import Safety
+from safegym.embedding.survey import Survey
+from safegym.frames import state_text
+from safegym.report.pages import sections
+from safegym.report.pages.page import Block, Page, Section, Table, Text
+from safegym.report.plots.scene import CONTRADICTED, Scene, scene_of
+
+MOST_STATES = 50
+_CAVEAT = "This is an estimate, with no guarantee. For a bound, run certify on fresh episodes."
+
+
+def survey_page(survey: Survey, command: Sequence[str] | None) -> Page:
+    scene, count = scene_of(survey), len(survey.states)
+    who = "the policy that made the log" if survey.closed_loop else "the policy"
+    over = f"the {count:,} {'given states' if survey.chosen else 'logged starts'}"
+    over = state_text(survey.states[0]) if count == 1 else over
+    answers = np.array([survey.value, survey.low, survey.high, survey.unknown])
+    rows = np.arange(min(count, MOST_STATES)) if survey.chosen else survey.riskiest()
+    caption = f"The first {len(rows)} given states" if len(rows) < count else "The given states"
+    table = _table(scene, survey.states[rows], answers[:, rows], caption if survey.chosen else "The riskiest starts")
+    claim = [("Policy", who), ("Starts", over), ("Log", repr(survey.log).removeprefix("Transitions(")[:-1])]
+    return _page(scene, f"from {len(survey.log):,} transitions", who, over, answers, claim, table, command)
+
+
+def safety_page(safety: Safety, states: Any, command: Sequence[str] | None) -> Page:
+    scene = scene_of(safety, states)
+    starts, total = scene.starts, len(scene.visited)
+    over = "a sample of the logged states where the question is open"
+    if states is not None:
+        over = f"{len(starts):,} of " * (len(starts) < total) + f"the {total:,} given states"
+    over = state_text(starts[0]) if total == 1 else over
+    answers = np.array([safety(starts), *safety.interval(starts), safety.unknown(starts)])
+    return _page(scene, "from an embedding", "the policy", over, answers, [("Starts", over)], [], command)
+
+
+def _page(
+    scene: Scene,
+    subject: str,
+    who: str,
+    over: str,
+    answers: np.ndarray,
+    claim: list[tuple[str, str]],
+    table: list[Block],
+    command: Sequence[str] | None,
+) -> Page:
+    """``answers`` is ``(4, n)``: values, the ends of their intervals, and the unknown shares."""
+    value, low, high, unknown = answers.mean(axis=1)
+    figures = [("Estimate", f"{value:.3f}"), ("Interval", f"{low:.3f} to {high:.3f}"), ("Unknown", f"{unknown:.1%}")]
+    sentence = f"{'On average over' if answers.shape[1] > 1 else 'From'} {over}, "
+    sentence += f"{who} succeeds with an estimated probability of {value:.3f}."
+    opening: list[Block] = [Text(_CAVEAT, "warning")]
+    curve = [sections.horizon_section(scene)]
+    if scene.warning == CONTRADICTED:
+        opening.insert(
+            0, Text("The log's own episodes contradict this estimate. The state may lack a column.", "warning")
+        )
+    if unknown > 0.5:
+        sentence, figures = (
+            f"The log cannot answer: {unknown:.0%} of the probability leaves what it covers.",
+            figures[1:],
+        )
+        opening = [Text("Collect a log that covers the states and actions that this policy meets.", "warning")]
+        curve = []
+    claim = [
+        ("Success", str(scene.spec)),
+        *claim,
+        (
+            "Unknown",
+            "The probability that leaves the states and actions that the log covers. It counts as failure "
+            "in the estimate and the interval's low end, and as success in its high end.",
+        ),
+    ]
+    parts = [
+        Section("Where the risk lies", [sections.map_choice(scene)], table + sections.map_key(scene)),
+        *curve,
+        *sections.failure_sections(scene, " in the log"),
+        Section("Repeat this run", sections.command_blocks(command)),
+    ]
+    return Page("estimate", subject, sentence, figures, claim, opening, parts, versions())
+
+
+def _table(scene: Scene, states: np.ndarray, answers: np.ndarray, caption: str) -> list[Block]:
+    rows = [
+        [
+            state_text(state),
+            "no answer" if unknown > 0.5 else f"{value:.3f}",
+            f"{low:.3f} to {high:.3f}",
+            f"{unknown:.1%}",
+        ]
+        for state, (value, low, high, unknown) in zip(states, answers.T, strict=True)
+    ]
+    return [Table([sections.state_heading(scene), "Estimate", "Interval", "Unknown"], rows, caption)] if rows else []

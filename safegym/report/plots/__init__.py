@@ -1,0 +1,1 @@
+"""What is drawn of a result, each on a matplotlib axis."""

@@ -1,0 +1,240 @@
+"""What the plots need of a result, in one form for a certificate, a survey and a bare safety function."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from numbers import Integral
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.estimate import TOLERANCE
+from safegym.certification.logs import certify_log
+from safegym.certification.running.tally import LOGGED_STEPS
+from safegym.embedding import Safety
+from safegym.embedding.survey import Survey
+from safegym.errors import ArgumentError, SafeGymError
+from safegym.frames import Frame, Layout
+from safegym.report.plots.ranking import rank_columns
+from safegym.rollouts import Failure
+from safegym.specs import Outcome, ReachAvoid
+from safegym.transitions import Transitions
+
+Column = int | str
+LONGEST_CURVE = 1000
+CONTRADICTED, TOO_FEW = "The episodes contradict this map", "Too few data for this map"
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    question: dict[str, Any]
+    """The encoded spec, which every result has."""
+    layout: Layout
+    starts: np.ndarray
+    """``(n, d)`` finite states."""
+    results: np.ndarray
+    """``(n,)``: an ``Outcome`` for each start if ``observed``, and otherwise its estimate."""
+    observed: bool
+    visited: np.ndarray
+    """``(m, d)`` finite states that episodes passed through."""
+    spec: ReachAvoid | None = None
+    """``None`` where its sets cannot be drawn: a file holds neither the columns' names nor functions."""
+    safety: Safety | None = None
+    endings: tuple[Ending, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    """The worst first."""
+    warning: str = ""
+    """Why the map must not be trusted."""
+    envelope: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.column_names()
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """``(k, d)``: a sample of all the states that a plot may show."""
+        paths = [thinned(path(failure), 50) for failure in self.failures]
+        rows = np.vstack([thinned(self.starts, self._rows), thinned(self.visited, self._rows), *paths])
+        return _finite(rows).astype(float)
+
+    @property
+    def _rows(self) -> int:
+        return min(5000, 2**21 // self.layout.size + 1)
+
+    @cached_property
+    def whole(self) -> np.ndarray:
+        """``(d,)`` booleans: the columns that take whole numbers only."""
+        return self.layout.discrete | ((self.seen % 1 == 0).all(axis=0) & (len(self.seen) >= 20))
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """``(d,)``: the start nearest the median. Unlike the median itself, it is a state that can occur."""
+        rows = thinned(self.starts if len(self.starts) else self.seen, self._rows)
+        rows = (rows if self.spec is None else open_among(rows, self.spec, self.layout)).astype(float)
+        spread = np.maximum(np.ptp(rows, axis=0), 1e-300)
+        return rows[(((rows - np.median(rows, axis=0)) / spread) ** 2).sum(axis=1).argmin()]
+
+    @cached_property
+    def ranking(self) -> list[int]:
+        """The columns, most informative first."""
+        return rank_columns(self)
+
+    @cached_property
+    def curve(self) -> np.ndarray | None:
+        """``(N + 1,)`` estimates for each horizon. They take a simulation of every step, so long ones are left out."""
+        work = self.question["horizon"] * max(self.layout.size / 32, 1)
+        if self.safety is None or work > LONGEST_CURVE or self.warning == TOO_FEW:
+            return None
+        return self.safety.by_horizon(thinned(self.starts, 2048))
+
+    def columns(self, chosen: Column | Sequence[Column] | None) -> tuple[int, ...]:
+        """One or two indices, from names or indices; by default, the most informative."""
+        if chosen is None:
+            return tuple(sorted(self.ranking[:2]))
+        wanted = list(chosen) if isinstance(chosen, list | tuple | np.ndarray) else [chosen]
+        found: list[Any] = [self.names.index(c) if c in self.names else c for c in wanted]
+        known = all(isinstance(c, Integral) and 0 <= int(c) < self.layout.size for c in found)
+        if not known or not 1 <= len(set(found)) == len(found) <= 2:
+            raise ArgumentError(
+                f"The columns are {chosen!r:.80}. Give one or two different ones, each an index from 0 to "
+                f"{self.layout.size - 1} or a name such as {self.names[0]!r}."
+            )
+        return tuple(map(int, found))
+
+
+def scene_of(result: Any, states: Any = None) -> Scene:
+    """A bare safety function has no starts: ``states``, or else the logged ones, stand for them."""
+    if isinstance(result, Safety):
+        rows = _finite(result.layout.from_user(_logged_states(result) if states is None else states))
+        if not len(rows):
+            raise ArgumentError("There is no finite state in states=. Give a batch, such as log.states.")
+        starts = thinned(rows, 200)
+        unknown = result.unknown(starts)
+        results, warning = result(starts) + unknown, TOO_FEW * bool(unknown.mean() > 0.5)
+        spec = result.spec
+        return Scene(spec.encode(), result.layout, starts, results, False, rows, spec, result, warning=warning)
+    if states is not None:
+        raise ArgumentError("states= goes with a bare safety function. This result has its own; leave them out.")
+    if isinstance(result, Scene):
+        return result
+    if isinstance(result, Certificate):
+        return _of_certificate(result)
+    if isinstance(result, Survey):
+        return _of_survey(result)
+    raise ArgumentError(f"The result is a {type(result).__name__}. Give what certify, survey or evaluate returned.")
+
+
+def open_among(states: np.ndarray, spec: ReachAvoid, layout: Layout) -> np.ndarray:
+    """The states at which the question is open, or all if there is none."""
+    undone = spec.judge(Frame(states, layout)) == Outcome.OPEN
+    return states[undone] if undone.any() else states
+
+
+def _logged_states(safety: Safety) -> np.ndarray:
+    for route in ("walker.process.log.states", "model.log.states"):
+        with suppress(AttributeError):
+            return open_among(attrgetter(route)(safety), safety.spec, safety.layout)
+    raise ArgumentError("This safety function does not say which states matter. Pass states=, such as log.states.")
+
+
+def envelope_of(cert: Certificate) -> Any:
+    """The envelope that was stored or found already, or one that a failed certificate can still find."""
+    if cert.verdict in ("refuted", "inconclusive") and cert.live and cert.estimate:
+        with suppress(SafeGymError):
+            return cert.envelope
+    return vars(cert).get("envelope")
+
+
+def _of_certificate(cert: Certificate) -> Scene:
+    failures, live, estimate = _worst_first(cert), cert.live, cert.estimate
+    if live is None or (evidence := live.evidence) is None:
+        layout = Layout.plain(failures[0].start.size if failures else 1)
+        none = np.empty((0, layout.size))
+        return Scene(cert.run.spec, layout, none, np.empty(0), True, none, None, None, cert.endings, failures)
+    warning = ""
+    if estimate is not None and not (estimate.answers and estimate.agrees):
+        warning = CONTRADICTED if estimate.answers else TOO_FEW
+    finite, envelope = np.isfinite(evidence.starts).all(axis=1), envelope_of(cert)
+    return Scene(
+        cert.run.spec,
+        evidence.layout,
+        evidence.starts[finite],
+        evidence.outcomes[finite],
+        True,
+        evidence.starts[:0] if evidence.log is None else _visited(evidence.log),
+        evidence.spec,
+        live.safety,
+        cert.endings,
+        failures if evidence.spec is live.spec else (),  # with state=, they hold observations and not states
+        warning,
+        None if envelope is None or envelope.empty else envelope.contains,
+    )
+
+
+def _of_survey(survey: Survey) -> Scene:
+    safety, log, counted = survey.safety, survey.log, _count_episodes(survey)
+    warning = TOO_FEW if survey.unknown.mean() > 0.5 and not survey.chosen else ""
+    if counted is not None and max(counted.lower - survey.high.mean(), survey.low.mean() - counted.upper) > TOLERANCE:
+        warning = CONTRADICTED
+    finite = np.isfinite(survey.states).all(axis=1)
+    return Scene(
+        safety.spec.encode(),
+        log.layout,
+        survey.states[finite],
+        (survey.value + survey.unknown)[finite],
+        False,
+        _visited(log),
+        safety.spec,
+        safety,
+        () if counted is None else counted.endings,
+        () if counted is None else _worst_first(counted),
+        warning,
+    )
+
+
+def _count_episodes(survey: Survey) -> Certificate | None:
+    """How a sample of the log's episodes ended, if they answer the survey's question.
+
+    They may not be independent, so the bounds serve only to doubt the estimate, and are never shown.
+    """
+    log, spec = survey.log, survey.safety.spec
+    if not survey.closed_loop or survey.chosen or log.episode is None or min(spec.horizon, len(log)) > LOGGED_STEPS:
+        return None
+    numbers = np.unique(log.episode)
+    sample = np.isin(log.episode, thinned(numbers, max(len(numbers) * LOGGED_STEPS // len(log), 100)))
+    with suppress(SafeGymError):  # such as a log with gaps
+        return certify_log(log.take(sample), spec, independent=True, confidence=0.998)
+    return None
+
+
+def _worst_first(cert: Certificate) -> tuple[Failure, ...]:
+    """The soonest of each cause, then the second soonest of each, and so on."""
+    turns: defaultdict[str, Iterator[int]] = defaultdict(count)
+    soonest = sorted(cert.counterexamples, key=lambda failure: (failure.step == 0, failure.step))
+    return tuple(sorted(soonest, key=lambda failure: next(turns[failure.reason])))
+
+
+def _visited(log: Transitions) -> np.ndarray:
+    return _finite(np.vstack([thinned(log.states, 2500), thinned(log.next_states, 2500)]))
+
+
+def _finite(rows: np.ndarray) -> np.ndarray:
+    return rows[np.isfinite(rows).all(axis=1)]
+
+
+def path(failure: Failure) -> np.ndarray:
+    """``(k, d)`` states; only the first and the last where the rest were not kept."""
+    return np.array([failure.start, failure.end]) if failure.states is None else failure.states
+
+
+def thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    """Evenly spaced rows, with the first and the last."""
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

@@ -1,0 +1,1 @@
+"""Making sure that the episodes of a run are independent."""

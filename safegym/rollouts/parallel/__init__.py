@@ -1,0 +1,1 @@
+"""Running blocks of episodes in other processes."""

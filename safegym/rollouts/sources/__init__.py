@@ -1,0 +1,1 @@
+"""Each kind of environment as a batch of episodes."""

@@ -1,0 +1,168 @@
+"""The one reader and writer of CSV files.
+
+It reads a table as people save it: with commas, semicolons, tabs, bars or spaces, with decimal commas, with a
+title above the header, and with empty rows. What is ambiguous gets an error that names the line, value and fix.
+"""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+
+from safegym.errors import ArgumentError, DataError, LimitError
+from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
+from safegym.storage.tables import numerals
+from safegym.storage.tables.cells import ListedCells, ScannedCells, clean, inert, listed, split
+from safegym.storage.tables.header import MAX_TITLE_LINES, Header, key, locate
+
+MAX_BYTES = 2 * 2**30
+SCAN_FROM_BYTES = 4 * 2**20
+"""Below this size, the ``csv`` module is done before Numba has loaded."""
+SAMPLED_CELLS = 2_000
+"""So many cells at the top decide the decimal mark."""
+
+
+@dataclass(frozen=True, repr=False)
+class Table(Header):
+    """A header and n rows, none of them blank. Columns are given by index; ``find`` gives it."""
+
+    cells: ListedCells | ScannedCells
+    mark: str | None
+    """The decimal mark, if the file shows it."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def lines(self) -> np.ndarray:
+        """``(n,)``: the line of the file, from 1, on which each row starts."""
+        return self.cells.lines
+
+    def text(self, column: int, rows: np.ndarray | None = None) -> list[str]:
+        """The cells of a column, without the spaces around them."""
+        raw = self.cells.raw(column, np.arange(len(self)) if rows is None else rows)
+        cleaned = {cell: clean(cell) for cell in set(raw)}
+        return [cleaned[cell] for cell in raw]
+
+    def numbers(self, column: int, *, blank: float | None = None, finite: bool = True) -> np.ndarray:
+        """``(n,)`` floats; true and false are 1 and 0.
+
+        An empty cell is an error unless ``blank`` gives its value. So are nan and inf, unless ``finite`` is off.
+        """
+        values = self.cells.plain(column)
+        unread = np.flatnonzero(~np.isfinite(values))
+        known: dict[str, float] = {} if blank is None else {"": blank}
+        mark = self.mark
+        if mark is None and len(shown := numerals.marks_shown(self.text(column, unread[:SAMPLED_CELLS]))) == 1:
+            mark = shown.pop()  # the file shows both marks or neither, but this column shows one
+        for rows in np.split(unread, [16]):  # a column of words fails before all of it is decoded
+            texts = self.text(column, rows)
+            for row, text in zip(rows.tolist(), texts, strict=True):
+                if text not in known:
+                    known[text] = self._number(text, mark, row, column, finite)
+            values[rows] = [known[text] for text in texts]
+        return values
+
+    def _number(self, text: str, mark: str | None, row: int, column: int, finite: bool) -> float:
+        if not text:
+            raise self.error(row, column, "is empty. Fill it in, or remove the row.")
+        try:
+            value = numerals.number(text, mark)
+        except numerals.Ambiguous:
+            problem = "may have a decimal mark or a thousands mark. Write it with more or fewer than three decimals, "
+            raise self.error(row, column, problem + "or with no thousands mark.") from None
+        except ValueError:
+            problem = "is not a number. Write a number alone, or remove the row if it holds units, totals or notes."
+            raise self.error(row, column, problem) from None
+        if finite and not np.isfinite(value):
+            raise self.error(row, column, f"is {'NaN' if np.isnan(value) else 'not finite'}. Fix or remove the row.")
+        return value
+
+    def error(self, row: int, column: int, problem: str) -> DataError:
+        """An error about one cell, where ``problem`` goes on from its value: "is negative. Give ..."."""
+        (text,) = self.text(column, np.array([row]))
+        value = repr(text[:60]) if text else "the cell"
+        return DataError(f"{self.path}, line {self.lines[row]}, column {self.header[column]!r}: {value} {problem}")
+
+
+def read_table(
+    path: PathLike, what: str = "table", *, expected: Collection[str] = (), decimal: str | None = None
+) -> Table:
+    """Read a CSV file that has a header and at least one row.
+
+    ``what`` names the file in errors. ``expected`` lists names that the header may hold, which tell it from a title.
+    ``decimal`` is ``"."`` or ``","``; by default the numbers show it.
+    """
+    if decimal not in (None, ".", ","):
+        raise ArgumentError(f'decimal={decimal!r} is not a decimal mark. Give "." or ",".')
+    data = _read(path, what)
+
+    def lines(start: int = 0) -> Iterator[str]:
+        return islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline=""), start, None)
+
+    head = list(islice(lines(), MAX_TITLE_LINES))
+    if not "".join(head).strip():
+        raise DataError(f"The {what} {path} is empty. Save it again, with a header and its rows.")
+    try:
+        top, separator, header = locate(head, {key(name) for name in expected}, path)
+        sample = chain.from_iterable(cells for _, cells in split(lines(top), separator))
+        shown = {decimal} if decimal else numerals.marks_shown(islice(sample, SAMPLED_CELLS))
+    except csv.Error as error:
+        raise DataError(f"{path} is not a CSV file: {error}. Look for a quote that is never closed.") from error
+    mark = shown.pop() if len(shown) == 1 else None if shown or separator == ";" else "."
+
+    cells: ListedCells | ScannedCells | None = None
+    if len(data) >= SCAN_FROM_BYTES:
+        from safegym.storage.tables.scanner import scan
+
+        start = len("".join(head[:top]).encode()) + len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
+        if scanned := scan(data, start, separator, mark, len(header)):
+            cells = ScannedCells(scanned[2] + top + 1, data, scanned[1], scanned[0])
+    if cells is None:
+        while not header[-1]:
+            header.pop()
+        cells = listed(lines(top), top + 1, separator, mark, len(header), str(path))
+    if not len(cells.lines):
+        raise DataError(f"The {what} {path} is empty: it has a header and no rows. Save it again with its rows.")
+    return Table(str(path), tuple(header), cells, mark)
+
+
+def _read(path: PathLike, what: str) -> bytes:
+    if (size := existing(path, what).stat().st_size) > MAX_BYTES:
+        raise LimitError(f"{path} has {size / 2**30:.1f} GiB, and the limit for a CSV file is 2 GiB. Split it.")
+    data = read_bytes(path, what)
+    try:
+        if not data.isascii():
+            data.decode()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f'{path}, line {line}: this is not UTF-8 text. Save the {what} as "CSV UTF-8".') from None
+    return data
+
+
+def write_table(path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
+    """Write ``(n,)`` arrays of numbers or text; ``None`` is an empty cell. Numbers read back exactly.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe in front, which ``read_table`` removes.
+    """
+
+    def cells(values: np.ndarray) -> list[object]:
+        items = (values.astype(np.uint8) if values.dtype == bool else values).tolist()
+        return (
+            [inert(item) if isinstance(item, str) else item for item in items] if values.dtype.kind in "UO" else items
+        )
+
+    count = len(next(iter(columns.values())))
+    with atomic_write(path) as file:
+        for start in range(0, max(count, 1), 2**14):
+            text = io.StringIO()
+            writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quoted, so that ; cannot start a new cell
+            writer.writerows([] if start else [map(inert, columns)])
+            writer.writerows(zip(*(cells(values[start : start + 2**14]) for values in columns.values()), strict=True))
+            file.write(text.getvalue().encode())

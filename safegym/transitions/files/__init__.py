@@ -1,0 +1,1 @@
+"""Reading and writing logs: our own, D4RL's, Minari's, SB3's replay buffers, and CSV."""

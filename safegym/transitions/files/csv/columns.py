@@ -1,0 +1,162 @@
+"""Which columns of a CSV log hold the states, the actions and the rest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from safegym.errors import DataError
+from safegym.storage.tables.header import Header, key
+from safegym.transitions.files.options import COLUMNS, Options
+
+SINGLES = {
+    "rewards": ("reward", "rewards", "rew", "r"),
+    "terminated": ("terminated", "terminal", "terminals", "termination", "terminations"),
+    "truncated": ("truncated", "timeout", "timeouts", "truncation", "truncations"),
+    "done": ("done", "dones"),
+    "episode": ("episode", "episode_id", "episode_number", "episode_index", "ep", "trajectory", "trajectory_id"),
+    "time": ("step", "time_step", "t", "time"),
+}
+STATES = "x", "s", "state", "states", "obs", "observation", "observations"
+ACTIONS = "u", "a", "act", "action", "actions"
+NEXT = "next_{}", "{}_next", "{}'"
+_NEVER_STATES = re.compile(r"u\d+|actions?\d*|rewards?|done|terminated|truncated|episode|step|timestep|time")
+"""These are no states, even if the file has their next values too."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    columns: dict[str, list[int]]
+    """By the name of the option, and "done". A role that the file lacks has no entry."""
+    names: tuple[str, ...]
+    """Of the states."""
+
+
+def expected(options: Options) -> list[str]:
+    """Names that tell the header from a title."""
+    names = [name for option in (*COLUMNS, "time") for name in options.names(option) or ()]
+    names += [stem + index for stem in STATES + ACTIONS for index in ("", "0", "1")]
+    return [*names, *(f"next_{name}" for name in names), *(name for names in SINGLES.values() for name in names)]
+
+
+def assign(table: Header, options: Options) -> Roles:
+    roles: dict[str, list[int]] = {}
+    for role in (*COLUMNS, "time", "info"):
+        if (names := options.names(role)) is not None:
+            roles[role] = [table.require(name) for name in names]
+            if len(names) > 1 and role in SINGLES.keys() - {"episode"}:
+                raise DataError(f"{role}= names {len(names)} columns. Name one.")
+
+    def free() -> list[int]:
+        taken = {column for columns in roles.values() for column in columns}
+        return [column for column, name in enumerate(table.header) if name and column not in taken]
+
+    if "states" not in roles:
+        roles["states"] = _states(table, free())
+    if not roles["states"]:
+        raise _no_states(table)
+    if "next_states" not in roles:
+        roles["next_states"] = _next_states(table, roles["states"])
+    if len(roles["next_states"]) not in (0, len(roles["states"])):
+        raise DataError(f"{table.path}: there must be one next state for each state. Check states= and next_states=.")
+    if "actions" not in roles:
+        roles["actions"] = _family(table, free(), ACTIONS, "actions")
+    for role, usual in SINGLES.items():
+        if role not in roles:
+            candidates = {key(table.header[column]) for column in free()}
+            roles[role] = [table.require(name) for name in usual if key(name) in candidates][:1]
+    if options.states is None:
+        _check_rest(table, roles, free())
+    roles.setdefault("info", free())
+    names = options.names("states") or [_name(table.header[column]) for column in roles["states"]]
+    return Roles({role: columns for role, columns in roles.items() if columns}, tuple(names))
+
+
+def _states(table: Header, columns: list[int]) -> list[int]:
+    """The columns whose next values the file has, or else ``x0, x1, ...``. Numbered ones come first, in order."""
+    paired = [column for column in columns if _next(table, column) is not None]
+    paired = [column for column in paired if not _NEVER_STATES.fullmatch(key(table.header[column]))]
+    family = _family(table, paired or columns, STATES, "states")
+    if paired and not _numbered(table, family):
+        return paired
+    numbered = set(family)
+    return family + [column for column in paired if column not in numbered]
+
+
+def _indexed(name: str, stems: Iterable[str]) -> tuple[str, int] | None:
+    """The stem and the number of a name such as ``obs_3``; -1 for the bare stem."""
+    match = re.fullmatch(r"([a-z]+)([0-9]{0,9})", key(name))
+    return (match[1], int(match[2] or -1)) if match and match[1] in stems else None
+
+
+def _numbered(table: Header, columns: list[int]) -> bool:
+    return any(key(table.header[column])[-1].isdigit() for column in columns)
+
+
+def _name(name: str) -> str:
+    """``X0`` is ``x0`` in a condition. Any other name stays as it is."""
+    return name.lower() if _indexed(name, STATES) and key(name)[-1].isdigit() else name
+
+
+def _family(table: Header, columns: list[int], stems: tuple[str, ...], role: str) -> list[int]:
+    """The columns ``x0, x1, ...`` in order of their numbers, or else a column ``x``."""
+    found = sorted((indexed, column) for column in columns if (indexed := _indexed(table.header[column], stems)))
+    found = [item for item in found if item[0][1] >= 0] or found
+    for ((stem, before), left), ((other, after), right) in pairwise(found):
+        if other != stem or after != before + 1:
+            if role == "states" and _next(table, left) is not None and (other != stem or after == before):
+                return []  # their next values already show that they are all states
+            raise DataError(
+                f"{table.path}: the columns {table.header[left]!r} and {table.header[right]!r} both look like {role}, "
+                f"but do not count on from each other. Add what is missing, or name the columns with {role}=."
+            )
+    return [column for _, column in found]
+
+
+def _next(table: Header, column: int) -> int | None:
+    name = table.header[column]
+    forms = [form.format(name) for form in NEXT]
+    if (indexed := _indexed(name, STATES)) and indexed[1] >= 0:
+        forms.append(f"{indexed[0]}_next_{indexed[1]}")
+    return table.find(*forms) if key(name) else None
+
+
+def _next_states(table: Header, states: list[int]) -> list[int]:
+    partners = [_next(table, column) for column in states]
+    found = [column for column in partners if column is not None]
+    if found and None in partners:
+        raise _unpaired(table, table.header[states[partners.index(None)]])
+    return found
+
+
+def _check_rest(table: Header, roles: dict[str, list[int]], rest: list[int]) -> None:
+    """A state left over as info would silently make the log a partial view of the system."""
+    names = [table.header[column] for column in rest]
+    stems = {indexed[0] for column in roles["states"] if (indexed := _indexed(table.header[column], STATES))}
+    for name in names:
+        if roles["next_states"] and _indexed(name, stems):
+            raise _unpaired(table, name)
+        if key(name).startswith("next") and not _NEVER_STATES.fullmatch(key(name)[4:]):
+            raise DataError(
+                f"{table.path} has the column {name!r}, but no state that it follows. "
+                "Add that column, or name the columns with states= and next_states=."
+            )
+    others = [name for name in names if key(name) != "cost" and not key(name).startswith("info/")]
+    if others and not roles["next_states"] and not _numbered(table, roles["states"]):
+        raise _no_states(table)
+
+
+def _unpaired(table: Header, name: str) -> DataError:
+    return DataError(
+        f"{table.path} has the state {name!r}, but no column 'next_{name}'. "
+        "Add it, or name the columns with states= and next_states=."
+    )
+
+
+def _no_states(table: Header) -> DataError:
+    return DataError(
+        f"{table.path} does not show which columns are the states; {table.listing()}. "
+        'Name them x0, x1, ..., or give the option states, as in states="position,speed".'
+    )

@@ -1,0 +1,146 @@
+"""From a time step a row to transitions.
+
+Row t holds x_t. Its action leaves x_t, as a rule. Its reward, ends and info belong either to the step *leaving* x_t
+or to the step *arriving* at x_t; both are common, and the first and last row of each episode show which.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from safegym.errors import DataError
+from safegym.storage.tables.table import Table
+from safegym.transitions.episodes import grouped
+from safegym.transitions.files.ends import Draft
+from safegym.transitions.files.options import Options
+
+MAX_TIME_STEP = 1.5
+"""A step longer than this many times the median one stands for missing rows."""
+
+
+def _filled(values: np.ndarray | None, rows: np.ndarray) -> bool:
+    """Whether any of these rows holds more than a filler: an empty cell or 0."""
+    return values is not None and bool(np.nan_to_num(values[rows]).any())
+
+
+class Steps:
+    """The rows of a table, paired within each episode: the step from row ``before[i]`` leads to row ``after[i]``."""
+
+    def __init__(
+        self, table: Table, roles: dict[str, list[int]], draft: Draft, time: np.ndarray | None, options: Options
+    ) -> None:
+        self.table, self.roles, self.draft, self.options = table, roles, draft, options
+        self.episode = draft.columns.get("episode", np.zeros(len(table), np.int64))
+        rows = grouped(self.episode)
+        within = np.diff(self.episode[rows]) == 0
+        if time is not None and (np.diff(time[rows])[within] < 0).any():
+            rows = rows[np.lexsort((time[rows], np.append(0, np.cumsum(~within))))]
+        self.before, self.after = rows[:-1][within], rows[1:][within]
+        self.first, self.last = rows[np.append(True, ~within)], rows[np.append(~within, True)]
+        if not len(self.before):
+            raise DataError(f"{table.path} has no transition: no episode has two rows. Check the episode column.")
+        if time is not None:
+            self._check_time(time)
+        elif options.time is None and (apart := self.after != self.before + 1).any():
+            problem = (
+                "names an episode that earlier rows broke off, so it may be that one or a new one. Give each episode "
+                'its own name; or, if episodes are interleaved, add a column "step" or give time="".'
+            )
+            raise table.error(self.after[apart].min(), roles["episode"][0], problem)
+
+    def _check_time(self, time: np.ndarray) -> None:
+        steps = time[self.after] - time[self.before]
+        usual = np.quantile(steps, 0.5, method="lower")
+        if (twice := steps == 0).any():
+            problem = "occurs twice in one episode. Remove the row, or name all the columns that tell episodes apart, "
+            raise self.table.error(self.after[twice.argmax()], self.roles["time"][0], problem + 'as episode="env,ep".')
+        if (gap := steps > MAX_TIME_STEP * usual).any():
+            problem = (
+                f"is {steps[gap.argmax()]:g} after the row before it, where most steps take {usual:g}. Restore the "
+                'missing rows or start a new episode there; if none is missing, give time="".'
+            )
+            raise self.table.error(self.after[gap.argmax()], self.roles["time"][0], problem)
+
+    def _blanks(self, values: np.ndarray | None) -> str | None:
+        """What empty cells show: no step arrives at a first row, and none leaves a last row."""
+        if values is None:
+            return None
+        empty = values == "" if values.dtype.kind == "U" else np.isnan(values)
+        at_first, at_last = empty[self.first].all(), empty[self.last].all()
+        leaving = at_last and not at_first and not empty[self.before].any()
+        return "arriving" if at_first and not at_last else "leaving" if leaving else None
+
+    def _results(self) -> str | None:
+        """Which step the ends and the rewards belong to, if the file shows it."""
+        columns, ended = self.draft.columns, self.draft.ended
+        actions, rewards = columns.get("actions"), columns.get("rewards")
+        if ended[self.before].any():
+            return "leaving"
+        if self._blanks(actions) == "arriving" or self._blanks(rewards) == "arriving":
+            return "arriving"
+        at_first, at_last = _filled(rewards, self.first), _filled(rewards, self.last)
+        if len(final := self.last[ended[self.last]]):
+            # A last row with an action of its own holds a whole step, and the final state was never written.
+            acts = _filled(actions, final) or (at_first and at_last and self._blanks(actions) != "leaving")
+            return "leaving" if acts else "arriving"
+        return "leaving" if at_first and not at_last else "arriving" if at_last and not at_first else None
+
+    def transitions(self) -> tuple[Draft, dict[str, np.ndarray], np.ndarray]:
+        """The transitions; the rows of the table that their values are from; and those with no final state."""
+        columns, results = self.draft.columns, self.options.results or self._results()
+        terminated, truncated = columns["terminated"], columns["truncated"]
+        self._check_ends(results)
+        lost_rows = self._lost_rows(results)
+        # Each lost row is a step too, which stands as its own successor until it is settled.
+        before, after = np.append(self.before, lost_rows), np.append(self.after, lost_rows)
+        order = grouped(self.episode[before])
+        before, after = before[order], after[order]
+        lost = before == after
+        closes = np.isin(after, self.last) & ~np.isin(after, lost_rows)
+
+        def side(values: np.ndarray, default: str) -> np.ndarray:
+            chosen = self.options.results or self._blanks(values) or results or default
+            return before if chosen == "leaving" else after
+
+        origins = {"states": before, "episode": before}
+        if "actions" in columns:
+            origins["actions"] = after if self._blanks(columns["actions"]) == "arriving" else before
+        if "rewards" in columns:
+            origins["rewards"] = side(columns["rewards"], "leaving")
+        steps = {role: columns[role][rows] for role, rows in origins.items() if role in columns}
+        steps |= {"next_states": columns["states"][after], "episode": self.episode[before]}
+        for name, flag in ("terminated", terminated), ("truncated", truncated):
+            steps[name] = flag[before] | (flag[after] & closes)
+        # With no sign either way, a further column describes the state on its row, such as its cost.
+        info = {key: values[side(values, "arriving")] for key, values in self.draft.info.items()}
+        return Draft(steps, info), origins | {"rows": before, "next_states": after}, lost
+
+    def _lost_rows(self, results: str | None) -> np.ndarray:
+        """The last rows that record a terminating step, but not where it led."""
+        terminated = self.draft.columns["terminated"]
+        rows = self.last[terminated[self.last]] if results == "leaving" else self.last[:0]
+        rows = rows[~np.isin(rows, self.after[terminated[self.before]])]  # the flag may stay on in the final row
+        alone = np.setdiff1d(self.first[self.first == self.last], rows)
+        # An episode that had only begun when the log stopped is no loss. Any other may have failed at its start.
+        early = alone[(alone < self.first[self.first != self.last].max()) | terminated[alone]]
+        if len(early):
+            problem = "names an episode of one row, which holds no transition. Add its next state, or remove the row."
+            raise self.table.error(early[0], self.roles["episode"][0], problem)
+        return rows
+
+    def _check_ends(self, results: str | None) -> None:
+        """Pairing rows across an end would make a reset look like a step."""
+        beyond = self.draft.ended[self.before] & (~np.isin(self.after, self.last) | (results == "arriving"))
+        if beyond.any():
+            line = self.table.lines[self.before[beyond.argmax()]]
+            raise DataError(
+                f"{self.table.path}, line {line}: the episode ends here, yet more of its steps follow. "
+                "Give each episode its own number."
+            )
+
+    @staticmethod
+    def cause(table: Table) -> str:
+        return (
+            f"{table.path} marks as terminated the last row of an episode, which has an action and no row after it "
+            '(if that row is itself the final state, give results="arriving")'
+        )

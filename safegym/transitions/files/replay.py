@@ -1,0 +1,140 @@
+"""Stable-Baselines3's replay buffers, live or pickled.
+
+A buffer is a ring of shape ``(rows, n_envs, ...)`` whose oldest row is at ``pos`` once it is full. Its ``dones``
+count time limits, and its Box actions are scaled to [-1, 1].
+"""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from safegym.errors import ArgumentError, DataError, SafeGymError
+from safegym.frames import Layout
+from safegym.storage import pickles
+from safegym.storage.files import read_bytes
+from safegym.transitions.episodes import grouped, jumps
+from safegym.transitions.files import clipping
+from safegym.transitions.files.ends import Draft, from_done
+from safegym.transitions.files.options import Options
+from safegym.transitions.log import Transitions
+
+ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
+
+
+def from_live(source: Any, options: Options) -> Transitions:
+    """From a buffer, or from a model, which also knows whether observations were normalised."""
+    buffer, clip = getattr(source, "replay_buffer", source), _clip(options)
+    if buffer is None:
+        raise DataError("The model has no replay buffer. Train it, or call its load_replay_buffer, first.")
+    if not hasattr(buffer, "optimize_memory_usage"):
+        raise DataError(f"A {type(buffer).__name__} is not an SB3 replay buffer. Give model.replay_buffer.")
+    normalizer = None
+    if buffer is not source and source.get_env() is not None and clip is None:
+        normalizer = source.get_vec_normalize_env()
+        clip = normalizer.clip_obs if normalizer is not None and normalizer.norm_obs else math.inf
+    frozen = normalizer if normalizer is not None and not normalizer.training else None
+    return _convert(vars(buffer), "The replay buffer", options.ends, clip, frozen)
+
+
+def from_file(path: Path, options: Options) -> Transitions:
+    data, clip = read_bytes(path, "replay buffer"), _clip(options) or clipping.clip_beside(path)
+    try:
+        parts = vars(pickle.loads(data)) if options.trust else _parts(pickles.read_pickle(data, str(path)))
+        return _convert(parts, str(path), options.ends, clip, None)
+    except SafeGymError:
+        raise
+    except Exception as error:  # a trusted pickle can raise anything
+        remedy = "" if options.trust else " If its class is your own, trust=True (--trust) lets the file run code."
+        raise DataError(
+            f"{path} is not a replay buffer as SB3 saves it ({error!r:.200}). "
+            f"Give a file from model.save_replay_buffer.{remedy}"
+        ) from error
+
+
+def _clip(options: Options) -> float | None:
+    if options.clip_obs is None:
+        return None
+    try:
+        if (clip := float(options.clip_obs)) > 0:
+            return clip
+    except (TypeError, ValueError):
+        pass
+    raise ArgumentError(f"clip_obs={options.clip_obs!r} is not a positive number. Give VecNormalize's, or inf.")
+
+
+def _parts(record: pickles.Pickled) -> dict[str, Any]:
+    def arrays(value: Any) -> Any:
+        return {key: pickles.array(v) for key, v in value.items()} if isinstance(value, dict) else pickles.array(value)
+
+    parts = dict(record.state)
+    parts |= {name: arrays(parts[name]) for name in ARRAYS if parts.get(name) is not None}
+    return parts | {name: pickles.space(parts[name]) for name in ("observation_space", "action_space")}
+
+
+def _convert(buffer: Mapping[str, Any], name: str, ends: str | None, clip: float | None, frozen: Any) -> Transitions:
+    size, envs = buffer["dones"].shape
+    position, full, shared = buffer["pos"], bool(buffer["full"]), bool(buffer["optimize_memory_usage"])
+    if not 0 <= position < size:
+        raise DataError(f"{name} is damaged: its position {position} is outside its {size} rows. Save it again.")
+    # With shared memory, the row at pos has lost its observation to the newest next observation.
+    rows = np.arange(position + shared, position + size) % size if full else np.arange(position)
+    if not len(rows):
+        raise DataError(f"{name} is empty. Save it after training; a model's zip does not hold its buffer.")
+    layout = Layout.of(buffer["observation_space"])
+
+    def flat(array: Any, rows: np.ndarray = rows) -> Any:
+        """Ordered by time, then by environment."""
+        if isinstance(array, dict):
+            return {key: flat(values, rows) for key, values in array.items()}
+        return array[rows].reshape(len(rows) * envs, *array.shape[2:])
+
+    states = layout.flatten(flat(buffer["observations"]))
+    following = flat(buffer["observations"], (rows + 1) % size) if shared else flat(buffer["next_observations"])
+    next_states, done = layout.flatten(following), flat(buffer["dones"]) != 0
+    if shared:
+        lost = np.append(done[:-envs], np.zeros(envs, bool))  # the newest has not been overwritten yet
+        cause = f"{name} was filled with optimize_memory_usage, which overwrites final observations"
+    else:
+        lost, cause = clipping.clipped(states, next_states, done, envs, layout, clip, full, frozen)
+        cause = f"{name} {cause}"
+
+    # A second call of learn resets the environment, and leaves no mark but the jump.
+    cut = np.append(jumps(next_states[:-envs], states[envs:]), np.zeros(envs, bool)) & ~done
+    starts = np.append(np.ones(envs, bool), (done | cut)[:-envs])
+    numbers = np.where(starts, np.cumsum(starts) - 1, 0).reshape(-1, envs)
+    columns = {
+        "states": states,
+        "actions": _applied(flat(buffer["actions"]), buffer["action_space"], name),
+        "next_states": next_states,
+        "rewards": flat(buffer["rewards"]),
+        "episode": np.maximum.accumulate(numbers).ravel(),
+    }
+    if buffer.get("handle_timeout_termination"):
+        columns |= from_done(done, {"truncated": flat(buffer["timeouts"]) != 0}, ends, name)
+    elif ends is not None or not lost.any():  # otherwise the error about the lost states says more
+        columns |= from_done(done, {}, ends, f"{name}, filled without handle_timeout_termination,")
+    draft = Draft(columns)
+    draft.columns["truncated"] = draft.columns["truncated"] | cut
+    order = grouped(columns["episode"])
+    draft.keep(order)
+    draft.settle(lost[order], ends, cause)
+    return draft.log(layout=layout, action_layout=Layout.of(buffer["action_space"]), partial=range(envs * full))
+
+
+def _applied(actions: np.ndarray, space: spaces.Space[Any], name: str) -> np.ndarray:
+    if not isinstance(space, spaces.Box):
+        return actions
+    if np.abs(actions).max() > 1 + 1e-5 or not space.is_bounded():
+        raise DataError(
+            f"{name} holds actions that are not scaled to [-1, 1], so SB3 did not put them there. "
+            "Build the log from your own arrays, with Transitions(states, actions, next_states)."
+        )
+    low, high = space.low.ravel(), space.high.ravel()
+    return low + 0.5 * (actions + 1.0) * (high - low)

@@ -1,0 +1,1 @@
+"""Recording a log while something else drives the environment."""
