@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ from safegym.certification.running.plan import DEFAULT_EPISODES, Plan, Verdict
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError
 from safegym.rollouts import Workers, prepare
+from safegym.rollouts.progress import Progress
 from safegym.specs import Outcome, ReachAvoid
 from safegym.stats.betting import anytime_lower
+from safegym.storage.archive import Format
 
+FORMAT = Format("safegym mean bound", 1)
 _LEVELS = 2**14
 """Totals are rounded outwards to this many levels, which keeps memory flat."""
 
@@ -34,6 +37,10 @@ class MeanBound:
     term: str
     budget: float | None
     confidence: float
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**FORMAT.stamp(), **asdict(self), "mean": None if math.isnan(self.mean) else self.mean}
 
     def __bool__(self) -> bool:
         return self.verdict in ("certified", None)
@@ -41,10 +48,11 @@ class MeanBound:
     def __repr__(self) -> str:
         head = f"{self.verdict.upper()} for a budget of {self.budget:g}. " if self.verdict else ""
         cut = f", {self.undecided:,} of them cut short" if self.undecided else ""
-        return (
+        claim = (
             f"{head}The mean total of {self.term} is at least {self.lower:.6g} and at most {self.upper:.6g}, each with "
             f"{percent(self.confidence)} confidence. It was {self.mean:.6g} over {self.episodes:,} episodes{cut}."
         )
+        return "\n".join([claim, *self.notes])
 
 
 def certify_mean(
@@ -61,6 +69,7 @@ def certify_mean(
     seed: int | None = 0,
     n_jobs: int | None = None,
     executor: Any = None,
+    progress: bool | None = None,
     **options: Any,
 ) -> MeanBound:
     """Bound the mean of ``term``, summed over an episode's first ``horizon`` steps or until it terminates.
@@ -72,10 +81,12 @@ def certify_mean(
     if not (math.isfinite(maximum - minimum) and minimum < maximum):
         raise ArgumentError(f"The totals are said to run from {minimum} to {maximum}. Give a finite range, low first.")
     spec = ReachAvoid(f"total({term}) <= inf", horizon=horizon, on_termination="success")
-    job, span = prepare(agent, env, spec, seed=seed, purpose="certify", **options).job, maximum - minimum
+    setup = prepare(agent, env, spec, seed=seed, purpose="certify", **options)
+    job, span = setup.job, maximum - minimum
     below, above, total, undecided = np.zeros(_LEVELS + 1), np.zeros(_LEVELS + 1), 0.0, 0
-    with closing(Workers(job, n_jobs=n_jobs, executor=executor)) as workers:
-        for _, result in workers.run(job.blocks(plan.total), plan.total):
+    workers = Workers(job, n_jobs=n_jobs, executor=executor)
+    with closing(workers), closing(Progress(progress)) as line:
+        for block, result in workers.run(job.blocks(plan.total), plan.total):
             whole = result.outcome == Outcome.SUCCESS
             totals = list(result.totals.values())[-1][whole]
             if (outside := totals[np.abs(totals - (minimum + maximum) / 2) > span * (0.5 + 1e-6)]).size:
@@ -87,6 +98,7 @@ def certify_mean(
             below += np.bincount(np.floor(levels).astype(int), minlength=_LEVELS + 1)
             above += np.bincount(np.ceil(levels).astype(int), minlength=_LEVELS + 1)
             total, undecided = total + totals.sum(), undecided + int((~whole).sum())
+            line.update(f"{block.first + block.size:,} of {plan.total:,} episodes".__str__)
     below[0] += undecided
     above[-1] += undecided
     lower = minimum + span * _lower(below, plan.risk)
@@ -94,8 +106,9 @@ def certify_mean(
     verdict: Verdict | None = None
     if budget is not None:
         verdict = "certified" if upper <= budget else "refuted" if lower > budget else "inconclusive"
+    notes = (*setup.notes, *workers.notes)
     mean = float(total) / (plan.total - undecided) if undecided < plan.total else math.nan
-    return MeanBound(verdict, lower, upper, mean, plan.total, undecided, term, budget, confidence)
+    return MeanBound(verdict, lower, upper, mean, plan.total, undecided, term, budget, confidence, notes)
 
 
 def _lower(counts: np.ndarray, risk: float) -> float:

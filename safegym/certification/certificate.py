@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import cloudpickle
-
 from safegym.certification.estimate import Estimate, Evidence
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
 from safegym.errors import ArgumentError
 from safegym.rollouts import Failure
 from safegym.specs import ReachAvoid
+from safegym.storage.closures import HoldsClosures
 from safegym.storage.files import PathLike
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ class Live(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Certificate:
+class Certificate(HoldsClosures):
     """``lower`` and ``upper`` bound the probability of success over the start distribution.
 
     Each is a one-sided bound that is wrong with probability at most ``1 - confidence``. An undecided episode counts
@@ -122,13 +121,6 @@ class Certificate:
         from safegym.certification import stored
 
         return stored.read(path)
-
-    def __getstate__(self) -> bytes:
-        """The safety function and the user's sets hold closures, which plain pickle refuses."""
-        return cloudpickle.dumps(vars(self))
-
-    def __setstate__(self, state: bytes) -> None:
-        vars(self).update(cloudpickle.loads(state))
 
     def __repr__(self) -> str:
         from safegym.certification.wording import describe

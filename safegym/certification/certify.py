@@ -17,7 +17,7 @@ from safegym.certification.running.conclusion import conclude
 from safegym.certification.running.plan import Plan, Stop
 from safegym.certification.running.tally import Tally
 from safegym.certification.wording import at_least, at_most
-from safegym.errors import ArgumentError, SafeGymError
+from safegym.errors import SafeGymError
 from safegym.frames import Layout
 from safegym.rollouts import Job, Setup, Workers, prepare
 from safegym.rollouts.progress import Progress
@@ -70,8 +70,6 @@ def certify(
             ``deterministic``, ``vecnormalize``, ``frame_stack`` and ``trust``.
     """
     plan = Plan.of(threshold, confidence, episodes, max_episodes)
-    if agent is None:
-        raise ArgumentError("The agent is None. Give an SB3 model, the path of its zip, or a function.")
     setup = prepare(agent, env, spec, seed=seed, purpose=purpose, **options)
     job, run = setup.job, Run.of(setup, plan)
     assert job.spec is not None

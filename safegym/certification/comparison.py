@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from safegym.arguments import level
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
-from safegym.certification.running.plan import DEFAULT_EPISODES, probability
+from safegym.certification.running.plan import DEFAULT_EPISODES
 from safegym.certification.wording import at_least, at_most, percent
 from safegym.errors import ArgumentError
 from safegym.specs import ReachAvoid
@@ -77,7 +78,7 @@ def compare(
     if not isinstance(agents, Mapping):
         names = [str(a) if isinstance(a, str | os.PathLike) else f"agent {k}" for k, a in enumerate(agents)]
         agents = {f"{n} ({k})" if names.count(n) > 1 else n: agents[k] for k, n in enumerate(names)}
-    each = 1 - (1 - probability("confidence", confidence, 0.5)) / (2 * len(agents))  # Bonferroni, over both sides
+    each = 1 - (1 - level("confidence", confidence, 0.5)) / (2 * len(agents))  # Bonferroni, over both sides
     options = {"estimate": False, **options, "confidence": each}
     for agent in agents.values():  # so that a fault in the last agent shows before the long work
         certify(agent, env, spec, **options | _TRIAL)

@@ -91,7 +91,9 @@ class Estimate:
 
     @property
     def answers(self) -> bool:
-        return self.unknown <= 0.5
+        from safegym.embedding.safety import MOST_UNKNOWN
+
+        return self.unknown <= MOST_UNKNOWN
 
     @classmethod
     def of(cls, safety: Safety, evidence: Evidence) -> Estimate:

@@ -13,9 +13,9 @@ from safegym.certification.running.conclusion import conclude
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
-from safegym.frames import Frame
-from safegym.rollouts import Block, Episodes, Failure
-from safegym.specs import Monitor, Outcome, ReachAvoid
+from safegym.rollouts import Block, Episodes, Failure, Job
+from safegym.rollouts.sources.logged import Bystander, LoggedBatch
+from safegym.specs import Outcome, ReachAvoid
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
 
@@ -56,23 +56,11 @@ def certify_log(
 
 def _judge(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Episodes:
     """An episode whose first steps are missing, or whose last are, is undecided."""
-    count, monitor = len(episodes) + len(log.partial), Monitor(spec)
-    outcome, length = np.full(count, Outcome.UNDECIDED, np.int8), np.zeros(count, int)
-    result = Episodes(outcome, length, np.full(count, "truncated before the horizon", object), None, {})
-    rows, lengths = np.concatenate(episodes), np.array([len(episode) for episode in episodes])
-    firsts, live = np.cumsum(lengths) - lengths, np.arange(len(episodes))
-    frame, before = Frame(log.states[rows[firsts]], log.layout), None
-    while True:
-        found = monitor.judge(frame, before)
-        outcome[live], length[live] = found, frame.step
-        result.reason[live[found == Outcome.SUCCESS]] = ""
-        if len(bad := np.flatnonzero(found > Outcome.SUCCESS)):
-            result.reason[live[bad]] = spec.explain(frame.take(bad))
-        if not len(keep := np.flatnonzero(found == Outcome.OPEN)):
-            break
-        live, before = live[keep], frame.take(keep)
-        frame = log.arrivals(rows[firsts[live] + before.step], before.step + 1)
-        frame.truncated = lengths[live] == frame.step
+    job = Job(LoggedBatch(log, episodes), Bystander(), spec, None, 0, "log")
+    result, cut = job.run(Block(0, 0, len(episodes))), len(log.partial)
+    outcome = result.outcome = np.pad(result.outcome, (0, cut), constant_values=Outcome.UNDECIDED)
+    length = result.length = np.pad(result.length, (0, cut))
+    result.reason = np.pad(result.reason, (0, cut), constant_values="truncated before the horizon")
     for number in np.flatnonzero(outcome == Outcome.FAILURE)[:KEPT_FAILURES].tolist():
         steps = episodes[number][: length[number]]
         states = np.vstack([log.states[episodes[number][:1]], log.next_states[steps]])

@@ -11,9 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
 from safegym.certification.running.plan import Plan
+from safegym.frames.layers import layers
 from safegym.rollouts import Setup, Source
 
 
@@ -79,12 +78,9 @@ def _version(name: str) -> str:
 def _env_digest(source: Source) -> str:
     """Of the spaces, the settings, and the source files of the env's class and its wrappers."""
     batch, system = source.batch, source.system
-    layers, env = [] if system is None else [system], source.env
-    while env is not None:
-        layers.append(env)
-        env = env.env if isinstance(env, gymnasium.Wrapper) else None
+    parts = [*([] if system is None else [system]), *layers(source.env)]
     digest = hashlib.sha256(f"{batch.layout.space} {batch.action_layout.space} {source.settings}".encode())
-    for module in dict.fromkeys(type(layer).__module__ for layer in layers):
+    for module in dict.fromkeys(type(part).__module__ for part in parts):
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
         if module != "gymnasium.wrappers.common" and file.is_file():
             digest.update(file.read_bytes())

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from safegym.arguments import whole_number
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.errors import ArgumentError, EnvError
@@ -75,9 +76,8 @@ def replay(
     cert, arguments = _recipe(certificate, changes)
     if episode is None and not cert.counterexamples:
         raise ArgumentError("No episode of this certificate failed. Give the number of the episode to repeat.")
-    number = cert.counterexamples[0].episode if episode is None else episode
-    if not 0 <= number < cert.episodes:
-        raise ArgumentError(f"There is no episode {number}. Give a number from 0 to {cert.episodes - 1}.")
+    first = cert.counterexamples[0].episode if episode is None else episode
+    number = whole_number("The episode", first, 0, cert.episodes - 1)
     if gif is not None:
         writable(gif)
         if isinstance(arguments["env"], str):

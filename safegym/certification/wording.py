@@ -57,11 +57,14 @@ def starts_text(cert: Certificate) -> str:
     return "the environment's own"
 
 
+def counts_text(cert: Certificate) -> str:
+    undecided = f", {cert.undecided:,} undecided" * bool(cert.undecided)
+    return f"{cert.successes:,} succeeded, {cert.failures:,} failed{undecided}"
+
+
 def describe(cert: Certificate) -> str:
     run, bounds = cert.run, (at_least(cert.lower, cert.threshold), at_most(cert.upper, cert.threshold))
     mode = {True: " (deterministic)", False: " (stochastic)", None: ""}[run.deterministic]
-    counts = f"{cert.successes:,} succeeded, {cert.failures:,} failed"
-    counts += f", {cert.undecided:,} undecided" * bool(cert.undecided)
     rows = [
         ("Success", run.claim),
         (
@@ -70,7 +73,7 @@ def describe(cert: Certificate) -> str:
         ),
         ("Starts", starts_text(cert)),
         ("Bounds", f"{bounds[0]} to {bounds[1]} ({cert.method}, each one-sided at {percent(cert.confidence)})"),
-        ("Episodes", f"{cert.episodes:,}: {counts}"),
+        ("Episodes", f"{cert.episodes:,}: {counts_text(cert)}"),
     ]
     reasons: Counter[str] = Counter()
     for ending in cert.endings:

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from safegym.cli import certificates, demo, logs, mdp, registry
+from safegym.cli.spreading import spread
 from safegym.errors import SafeGymError
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     certificates.certify,
+    certificates.certify_mean,
     certificates.compare,
     certificates.replay,
     certificates.verify,
@@ -29,7 +31,7 @@ for command in (
     logs.estimate,
     registry.envs,
 ):
-    app.command()(command)
+    app.command()(spread(command))
 app.add_typer(mdp.app, name="mdp")
 
 

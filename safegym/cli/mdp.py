@@ -5,26 +5,19 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
+from safegym.arguments import probability
 from safegym.cli import mdp_sources as sources
 from safegym.cli import options
-from safegym.cli.options import Text, Texts
+from safegym.cli.options import Text
 from safegym.cli.output import emit, working
+from safegym.cli.spreading import spread
 from safegym.errors import ArgumentError
 
 app = typer.Typer(help="Exact safety, safe policies and learned bounds for a finite MDP.", no_args_is_help=True)
 
-Source = Annotated[
-    str,
-    Argument(
-        metavar="MODEL", help="An env id, a text map, or a CSV file: state, action, next state, probability, cost."
-    ),
-]
-Unsafe = Annotated[Texts, Option(metavar="STATES", help="The unsafe states, between commas.")]
-Goal = Annotated[Texts, Option(metavar="STATES", help="The goal states, between commas.")]
-Start = Annotated[Texts, Option("--start", "--initial", metavar="STATES", help="Equally likely start states.")]
-Slip = Annotated[float | None, Option(metavar="P", help="On a map, the chance of moving another way; 0.15 by default.")]
+Source = Annotated[sources.Source, sources.source]
 Rewards = Annotated[bool, Option("--rewards", help="The cost is minus the env's reward, not 1 a step.")]
 Policy = Annotated[
     Text, Option(metavar="POLICY", help="uniform, a CSV file of state and action, a .json result, or an SB3 zip.")
@@ -35,15 +28,11 @@ UnsafeCost = Annotated[float, Option(metavar="C", help="Paid once, at the first 
 
 
 @app.command()
+@spread
 def safety(
     model: Source,
     policy: Policy = None,
-    unsafe: Unsafe = None,
-    goal: Goal = None,
-    start: Start = None,
-    slip: Slip = None,
     horizon: options.Horizon = None,
-    env_kwargs: options.EnvKwargs = None,
     trust: options.Trust = False,
     json: options.Json = None,
     report: options.Report = None,
@@ -51,23 +40,19 @@ def safety(
     """The probabilities of goal, unsafe and never ending under a policy, by default the uniform one."""
     from safegym import tabular
 
-    with working(json, report, reads=[model, policy]):
-        mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs)
+    with working(json, report, reads=[model.text, policy]):
+        mdp = model.read()
         agent = sources.read_policy(policy, mdp, trust)
         result = tabular.evaluate(mdp, agent) if horizon is None else tabular.reach_avoid(mdp, agent, horizon)
     emit(result, json, report)
 
 
 @app.command()
+@spread
 def safest(
     model: Source,
     reach: Annotated[bool, Option("--reach", help="Find the likeliest way to a goal instead.")] = False,
-    unsafe: Unsafe = None,
-    goal: Goal = None,
-    start: Start = None,
-    slip: Slip = None,
     horizon: Annotated[int | None, Option(metavar="N", help="With --reach: within this many steps.")] = None,
-    env_kwargs: options.EnvKwargs = None,
     json: options.Json = None,
     report: options.Report = None,
 ) -> None:
@@ -76,25 +61,21 @@ def safest(
 
     if horizon is not None and not reach:
         raise ArgumentError("--horizon bounds the steps to a goal. Give --reach with it.")
-    with working(json, report, reads=[model]):
-        mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs)
+    with working(json, report, reads=[model.text]):
+        mdp = model.read()
         result = tabular.reach_avoid(mdp, horizon=horizon) if reach else tabular.safest_policy(mdp)
     emit(result, json, report)
 
 
 @app.command()
+@spread
 def solve(
     model: Source,
     max_risk: MaxRisk = 0.05,
     min_goal: MinGoal = None,
     unsafe_cost: UnsafeCost = 0.0,
-    unsafe: Unsafe = None,
-    goal: Goal = None,
-    start: Start = None,
-    slip: Slip = None,
     rewards: Rewards = False,
     frontier: Annotated[bool, Option("--frontier", help="List the least cost for every risk instead.")] = False,
-    env_kwargs: options.EnvKwargs = None,
     json: options.Json = None,
     report: options.Report = None,
 ) -> None:
@@ -104,8 +85,8 @@ def solve(
     if frontier and min_goal is not None:
         raise ArgumentError("--frontier weighs the cost against the risk alone. Leave out --min-goal.")
     result: Any
-    with working(json, report, reads=[model]):
-        mdp = sources.read_model(model, unsafe, goal, start, slip, env_kwargs, rewards)
+    with working(json, report, reads=[model.text]):
+        mdp = model.read(rewards)
         if frontier:
             result = tabular.frontier(mdp, unsafe_cost=unsafe_cost)
         else:
@@ -114,39 +95,37 @@ def solve(
 
 
 @app.command()
+@spread
 def learn(
-    model: Annotated[str, Argument(metavar="SOURCE", help="An env id, a map or a table to simulate, or a saved log.")],
+    model: Source,
     steps: Annotated[int, Option(metavar="N", help="How many steps to explore.")] = 200_000,
     policy: Policy = None,
     max_risk: Annotated[
         float | None, Option(metavar="P", help="Find a cheap policy certified under this risk.")
     ] = None,
     support: Annotated[bool, Option("--support", help="Take the possible next states from the model.")] = False,
-    unsafe: Annotated[Texts, Option(metavar="STATES|TEXT", help='States, or a condition such as "reward < 0".')] = None,
-    goal: Annotated[Texts, Option(metavar="STATES|TEXT", help="States, or a condition.")] = None,
-    start: Start = None,
-    slip: Slip = None,
     rewards: Rewards = False,
     confidence: options.Confidence = 0.95,
     seed: options.Seed = 0,
-    env_kwargs: options.EnvKwargs = None,
     trust: options.Trust = False,
     json: options.Json = None,
     report: options.Report = None,
 ) -> None:
-    """Bounds from samples alone: on the safest policy, on --policy, or on a cheap one under --max-risk."""
+    """Bounds from samples alone: on the safest policy, on --policy, or on a cheap one under --max-risk.
+
+    MODEL is simulated, or is a saved log. --unsafe and --goal may also be conditions, such as "reward < 0".
+    """
     from safegym import tabular
-    from safegym.tabular.arguments import probability
 
     if policy is not None and max_risk is not None:
         raise ArgumentError("--policy judges a policy, and --max-risk finds one. Give one of them.")
     probability("--max-risk", max_risk or 0)
     result: tabular.Result
-    with working(json, report, reads=[model, policy]):
-        source, told = sources.read_samples(model, unsafe, goal, start, slip, env_kwargs)
+    with working(json, report, reads=[model.text, policy]):
+        source, told = model.samples()
         cost = "rewards" if rewards else None
         learned = tabular.learn(source, steps, seed=seed, confidence=confidence, support=support, cost=cost, **told)
-        initial = sources.listed(start)
+        initial = model.initial
         if policy is not None:
             result = tabular.evaluate(learned, sources.read_policy(policy, learned.frame, trust), initial=initial)
         elif max_risk is not None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import csv
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
 
 from safegym.cli import parsing
-from safegym.cli.options import Texts
+from safegym.cli.options import EnvKwargs, Texts
 from safegym.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -17,52 +20,69 @@ if TYPE_CHECKING:
 _SUFFIXES = ".csv", ".tsv", ".txt", ".map", ".npz"
 
 
-def listed(texts: Texts) -> list[str] | None:
-    """Names between commas; one that holds a comma goes in double quotes."""
-    return None if not texts else [name.strip() for row in csv.reader(texts, skipinitialspace=True) for name in row]
+def source(
+    model: Annotated[
+        str, Argument(help="An env id, a text map, or a CSV file: state, action, next state, probability, cost.")
+    ],
+    unsafe: Annotated[Texts, Option(metavar="STATES", help="The unsafe states, between commas.")] = None,
+    goal: Annotated[Texts, Option(metavar="STATES", help="The goal states, between commas.")] = None,
+    start: Annotated[Texts, Option("--start", "--initial", metavar="STATES", help="Equally likely starts.")] = None,
+    slip: Annotated[
+        float | None, Option(metavar="P", help="On a map, the chance of moving another way; 0.15 by default.")
+    ] = None,
+    env_kwargs: EnvKwargs = None,
+) -> Source:
+    return Source(model, unsafe, goal, _listed(start), slip, parsing.keywords(env_kwargs or []))
 
 
-def read_model(
-    text: str, unsafe: Texts, goal: Texts, start: Texts, slip: float | None, kwargs: Texts, rewards: bool = False
-) -> MDP:
-    from safegym.mdp import MDP
-    from safegym.mdp.grid import is_map
+@dataclass(frozen=True)
+class Source:
+    """The group of options that names a model."""
 
-    named = {"unsafe": listed(unsafe), "goal": listed(goal), "initial": listed(start)}
-    given: dict[str, Any] = {key: names for key, names in named.items() if names is not None}
-    kind = "an env" if not _is_a_file(text) else "a map" if is_map(text) else "a table"
-    for option, used, fits in (
-        ("--slip", slip is not None, "a map"),
-        ("--env-kwargs", kwargs, "an env"),
-        ("--rewards", rewards, "an env"),
-    ):
-        if used and kind != fits:
-            raise ArgumentError(f"{option} goes with {fits}, and {text} is {kind}. Leave it out.")
-    if kind == "a table":
-        mdp = MDP.from_csv(text, **given)
-        if not mdp.unsafe.any():
-            names = mdp.states.listing(range(mdp.n_states))
-            raise ArgumentError(f"Nothing in {text} is unsafe yet. Give --unsafe and --goal, from the states {names}.")
-        return mdp
-    if kind == "a map":
-        mdp = MDP.from_map(Path(text), **({} if slip is None else {"slip": slip}))
-    else:
-        labels = {key: given.pop(key, None) for key in ("unsafe", "goal")}
-        mdp = MDP.from_env(text, **labels, rewards=rewards, env_kwargs=parsing.keywords(kwargs or []))
-    return mdp.replace(**given) if given else mdp
+    text: str
+    unsafe: Texts
+    goal: Texts
+    initial: Texts
+    slip: float | None
+    env_kwargs: dict[str, Any]
 
+    def read(self, rewards: bool = False) -> MDP:
+        from safegym.mdp import MDP
+        from safegym.mdp.grid import is_map
 
-def read_samples(
-    text: str, unsafe: Texts, goal: Texts, start: Texts, slip: float | None, kwargs: Texts
-) -> tuple[Any, dict[str, Any]]:
-    """What ``learn`` draws on, and its keywords. A map or a table is simulated."""
-    if _is_a_file(text) and not _is_a_log(text):
-        mdp = read_model(text, unsafe, goal, start, slip, kwargs)
-        return "safegym/MDP-v0", {"env_kwargs": {"mdp": mdp.replace(initial=mdp.start())}}
-    if slip is not None:
-        raise ArgumentError(f"--slip goes with a map, and {text} is not one. Leave it out.")
-    labels = {"unsafe": _states_or_condition(unsafe), "goal": _states_or_condition(goal)}
-    return text, labels | {"env_kwargs": parsing.keywords(kwargs or [])}
+        text = self.text
+        named = {"unsafe": _listed(self.unsafe), "goal": _listed(self.goal), "initial": self.initial}
+        given: dict[str, Any] = {key: names for key, names in named.items() if names is not None}
+        kind = "an env" if not _is_a_file(text) else "a map" if is_map(text) else "a table"
+        for option, used, fits in (
+            ("--slip", self.slip is not None, "a map"),
+            ("--env-kwargs", self.env_kwargs, "an env"),
+            ("--rewards", rewards, "an env"),
+        ):
+            if used and kind != fits:
+                raise ArgumentError(f"{option} goes with {fits}, and {text} is {kind}. Leave it out.")
+        if kind == "a table":
+            mdp = MDP.from_csv(text, **given)
+            if not mdp.unsafe.any():
+                names = mdp.states.listing(range(mdp.n_states))
+                raise ArgumentError(f"Nothing in {text} is unsafe. Give --unsafe and --goal, from the states {names}.")
+            return mdp
+        if kind == "a map":
+            mdp = MDP.from_map(Path(text), **({} if self.slip is None else {"slip": self.slip}))
+        else:
+            labels = {key: given.pop(key, None) for key in ("unsafe", "goal")}
+            mdp = MDP.from_env(text, **labels, rewards=rewards, env_kwargs=self.env_kwargs)
+        return mdp.replace(**given) if given else mdp
+
+    def samples(self) -> tuple[Any, dict[str, Any]]:
+        """What ``learn`` draws on, and its keywords. A map or a table is simulated."""
+        if _is_a_file(self.text) and not _is_a_log(self.text):
+            mdp = self.read()
+            return "safegym/MDP-v0", {"env_kwargs": {"mdp": mdp.replace(initial=mdp.start())}}
+        if self.slip is not None:
+            raise ArgumentError(f"--slip goes with a map, and {self.text} is not one. Leave it out.")
+        labels = {"unsafe": _states_or_condition(self.unsafe), "goal": _states_or_condition(self.goal)}
+        return self.text, labels | {"env_kwargs": self.env_kwargs}
 
 
 def read_policy(text: str | None, mdp: MDP, trust: bool) -> Any:
@@ -91,4 +111,9 @@ def _is_a_log(path: str) -> bool:
 def _states_or_condition(texts: Texts) -> Any:
     if texts and any(re.search(r"[<>=(\[]|\bterminated\b", text) for text in texts):
         return " or ".join(f"({text})" for text in texts)
-    return listed(texts)
+    return _listed(texts)
+
+
+def _listed(texts: Texts) -> list[str] | None:
+    """Names between commas; one that holds a comma goes in double quotes."""
+    return None if not texts else [name.strip() for row in csv.reader(texts, skipinitialspace=True) for name in row]

@@ -22,11 +22,18 @@ INTERRUPTED = 130
 
 @contextmanager
 def working(*destinations: str | None, reads: Any = ()) -> Iterator[None]:
-    """Checks the files to be written before the work, and keeps what users' code prints off standard output."""
+    """Checks the files to be written before the work, which is done quietly."""
     files = [writable(destination) for destination in destinations if destination not in (None, "-")]
     for file in files:
         if files.count(file) > 1 or any(path and file.exists() and _same(file, path) for path in reads):
             raise ArgumentError(f"Writing {file.name} would replace another file of this command. Choose a new name.")
+    with quiet():
+        yield
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Sends what is printed to standard error, so that standard output holds the result alone."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)  # physics engines print from C

@@ -8,8 +8,7 @@ import os
 import pkgutil
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import safegym
@@ -28,27 +27,6 @@ def imported(text: str | None) -> Any:
         return None if text is None else pkgutil.resolve_name(text)
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"Cannot import {text}: {error}. Write module:name, for a module in reach.") from error
-
-
-def agent_options(
-    stochastic: bool, vecnormalize: str | None, no_vecnormalize: bool, frame_stack: int | None, trust: bool
-) -> dict[str, Any]:
-    if vecnormalize and no_vecnormalize:
-        raise ArgumentError("--vecnormalize and --no-vecnormalize contradict each other. Give one of them.")
-    statistics = False if no_vecnormalize else vecnormalize
-    return {"deterministic": not stochastic, "vecnormalize": statistics, "frame_stack": frame_stack, "trust": trust}
-
-
-def env_options(
-    kwargs: list[str] | None, wrappers: list[str] | None, start: str | None, set_state: str | None
-) -> dict[str, Any]:
-    named = (text.strip().partition(" ") for text in wrappers or ())
-    return {
-        "env_kwargs": keywords(kwargs or []),
-        "wrappers": [(name, keywords([rest])) for name, _, rest in named],
-        "starts": None if start is None else starts(start),
-        "set_state": imported(set_state),
-    }
 
 
 def keywords(texts: list[str]) -> dict[str, Any]:
@@ -94,45 +72,32 @@ def starts(text: str) -> Any:
     return safegym.Box(low, high) if len(low) > 1 else safegym.Box(low[0], high[0])
 
 
-def spec(
-    safe: str | None,
-    target: str | None,
-    horizon: int | None,
-    hitting: str | None,
-    on_termination: str | None,
-    env: str | None = None,
-    env_kwargs: dict[str, Any] | None = None,
-) -> Any:
-    """Without ``--safe``, the options change the environment's own spec."""
-    given = {"safe": safe, "target": target, "horizon": horizon, "hitting": hitting, "on_termination": on_termination}
-    given = {key: value for key, value in given.items() if value is not None}
-    if env is None and env_kwargs is not None and not given:
+def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
+    """From the spec's options and those of the environment. Without ``--safe``, they change the environment's own."""
+    if {"safe", "horizon"} <= given.keys():
+        return safegym.ReachAvoid(**given)
+    if setting and setting["env"] is None and not given:
         return None  # the agent's run folder names the environment, which may have a spec of its own
-    if safe is not None and horizon is not None:
-        return safegym.ReachAvoid(**given)  # type: ignore[arg-type]
     from safegym.rollouts import open_env
 
-    system = None if env is None else open_env(env, env_kwargs=env_kwargs).system
+    system = open_env(setting["env"], env_kwargs=setting["env_kwargs"]).system if setting and setting["env"] else None
     if system is None:
         missing = " and ".join(f"--{key}" for key in ("safe", "horizon") if key not in given)
         raise ArgumentError(f'Give {missing}, as in --safe "not terminated" --horizon 200.')
-    if safe is None:
-        return system.adapted_spec(**given)
-    return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)  # type: ignore[arg-type]
+    if "safe" in given:
+        return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)
+    return system.adapted_spec(**given)
 
 
-@contextmanager
-def executor(scheduler: str | None) -> Iterator[Any]:
+def dask_client(scheduler: str | None) -> Any:
+    """Dask closes it when the process ends."""
     if scheduler is None:
-        yield None
-        return
+        return None
     try:
         from distributed import Client
 
-        client = Client(scheduler, timeout=10, set_as_default=False)
+        return Client(scheduler, timeout=10, set_as_default=False)
     except ImportError as error:
         raise ArgumentError('--scheduler needs Dask. In the checkout, run: pip install ".[dask]"') from error
     except (OSError, ValueError) as error:
         raise ArgumentError(f"Cannot reach a Dask scheduler at {scheduler}: {error}. Check the address.") from error
-    with client:
-        yield client

@@ -72,7 +72,7 @@ class _Recursion(Safety):
     """Algorithms 2 and 3: ``values[k]`` is V_k at the logged next states, for a policy or for the best candidate."""
 
     def __init__(self, model: ClassicModel, spec: ReachAvoid, policy: Policy | None, actions: np.ndarray | None):
-        super().__init__(spec, model.log.layout)
+        super().__init__(spec, model.log)
         if "total" in spec.reads:
             raise SpecError("Classic cannot follow a running sum such as total(...). Use the default method.")
         log = model.log

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from safegym.embedding.safety import Safety
 from safegym.errors import PolicyError
-from safegym.frames import Frame, Layout
+from safegym.frames import Frame, Layout, thinned
 from safegym.policies import Memory, Policy
 from safegym.rollouts.threads import one_thread
 from safegym.specs import ReachAvoid
@@ -32,12 +32,12 @@ class MaximalPolicy(Policy):
     def __init__(self, log: Transitions, spec: ReachAvoid, candidates: np.ndarray, choose: Choice) -> None:
         assert log.action_layout is not None
         self.layout: Layout = log.layout
-        self.action_layout, self.last, self.candidates, self.choose = (
-            log.action_layout,
-            spec.horizon - 1,
-            candidates,
-            choose,
-        )
+        self.action_layout, self.last = log.action_layout, spec.horizon - 1
+        self.candidates, self.choose, self._examples = candidates, choose, thinned(log.states, 64)
+        origin = hashlib.sha256(json.dumps([spec.encode(), candidates.tolist()]).encode())
+        for values in log.columns().values():
+            origin.update(np.ascontiguousarray(values).data)
+        self._origin = origin.hexdigest()
 
     @one_thread()
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
@@ -52,7 +52,10 @@ class MaximalPolicy(Policy):
             )
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "maximal policy", "sha256": hashlib.sha256(cloudpickle.dumps(self)).hexdigest()}
+        """Its solver holds caches, so the hash is of what it was made from and of some of its choices."""
+        with one_thread():
+            choices = [self.choose(self._examples, step).tolist() for step in (0, self.last)]
+        return {"kind": "maximal policy", "sha256": hashlib.sha256(f"{self._origin} {choices}".encode()).hexdigest()}
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from safegym.errors import ArgumentError, SpecError
-from safegym.frames import Frame, Layout
+from safegym.arguments import whole_number
+from safegym.errors import SpecError
+from safegym.frames import Frame
 from safegym.rollouts.threads import one_thread
 from safegym.specs import Outcome, ReachAvoid
+from safegym.transitions import Transitions
 
 SUCCESS, UNKNOWN, UNDECIDED = range(3)
 """The rows of an array of shares. What they leave of 1 is failure."""
+MOST_UNKNOWN = 0.5
+"""Where more than this share of the probability is unknown, the log cannot answer."""
 
 
 def shares_of(outcome: np.ndarray) -> np.ndarray:
@@ -31,8 +34,8 @@ class Safety(ABC):
     It is a fixed function of the state: the other states of a batch do not matter.
     """
 
-    def __init__(self, spec: ReachAvoid, layout: Layout) -> None:
-        self.spec, self.layout = spec, layout
+    def __init__(self, spec: ReachAvoid, log: Transitions) -> None:
+        self.spec, self.log, self.layout = spec, log, log.layout
 
     def __call__(self, states: Any, step: int = 0) -> np.ndarray:
         """``(n,)`` probabilities for states ``(n, d)``. What leaves the log's support counts as failure."""
@@ -64,8 +67,7 @@ class Safety(ABC):
         self, states: Any, step: int, solve: Callable[[np.ndarray], np.ndarray], on_success: list[float]
     ) -> np.ndarray:
         """``(k, n)``: what ``solve`` gives for open states, ``on_success`` for those that have succeeded, else 0."""
-        if not isinstance(step, Integral) or not 0 <= step <= self.spec.horizon:
-            raise ArgumentError(f"The step is {step!r}. Give a whole number from 0 to {self.spec.horizon}.")
+        step = whole_number("The step", step, 0, self.spec.horizon)
         if step and "total" in self.spec.reads:
             raise SpecError("Past step 0, the answer depends on the running sum so far, not only on the state. Use 0.")
         rows = self.layout.from_user(states)

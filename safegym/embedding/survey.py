@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safegym.embedding.model import fit
-from safegym.embedding.safety import Safety
+from safegym.embedding.safety import MOST_UNKNOWN, Safety
 from safegym.frames import Frame, state_text
 from safegym.specs import Outcome, ReachAvoid
 from safegym.storage.archive import Format
@@ -57,7 +57,7 @@ class Survey:
 
     def _answer(self, rows: Any) -> str:
         value, low, high, unknown = (np.mean(part[rows]) for part in (self.value, self.low, self.high, self.unknown))
-        if unknown > 0.5:
+        if unknown > MOST_UNKNOWN:
             return f"the log cannot answer: {unknown:.0%} of the probability leaves what it covers"
         return f"{value:.3f} ({low:.3f} to {high:.3f})" + f", {unknown:.1%} unknown" * bool(unknown >= 0.005)
 
@@ -88,7 +88,7 @@ def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) ->
 
     A state whose value is low only because the log does not cover it is not known to be risky.
     """
-    known = np.flatnonzero((unknown <= 0.5) & (unknown.mean() <= 0.5))
+    known = np.flatnonzero((unknown <= MOST_UNKNOWN) & (unknown.mean() <= MOST_UNKNOWN))
     known = known[np.unique(states[known], axis=0, return_index=True)[1]] if len(known) else known
     return known[np.argsort((value + unknown)[known], kind="stable")]
 

@@ -1,8 +1,8 @@
 """The currency of the package: a batch of flat states, with what one step said about them."""
 
-from safegym.frames.frame import Frame, state_text
+from safegym.frames.frame import Frame, state_text, thinned
 from safegym.frames.info import Info, InfoColumns, InfoRows
 from safegym.frames.layout import Field, Layout
 from safegym.frames.names import state_names
 
-__all__ = ["Field", "Frame", "Info", "InfoColumns", "InfoRows", "Layout", "state_names", "state_text"]
+__all__ = ["Field", "Frame", "Info", "InfoColumns", "InfoRows", "Layout", "state_names", "state_text", "thinned"]

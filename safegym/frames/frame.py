@@ -61,3 +61,8 @@ class Frame:
 
 def state_text(state: ArrayLike) -> str:
     return np.array2string(np.array(state), separator=", ", threshold=10, formatter={"float_kind": "{:.4g}".format})
+
+
+def thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    """Evenly spaced rows, with the first and the last."""
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

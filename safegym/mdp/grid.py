@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 from scipy import sparse
 
-from safegym.errors import ArgumentError, DataError, LimitError
+from safegym.arguments import probability
+from safegym.errors import DataError, LimitError
 from safegym.storage.files import PathLike, existing
 
 MAX_CELLS = 16_000_000
@@ -77,8 +77,7 @@ class Grid:
 
     def transitions(self, slip: float) -> sparse.csr_array:
         """``(S * 4, S)``. With probability ``slip``, a move goes in one of the three other directions."""
-        if not isinstance(slip, Real) or not 0 <= slip <= 1:
-            raise ArgumentError(f"slip is {slip!r}. Give a probability from 0 to 1.")
+        slip = probability("slip", slip)
         height, width = self.shape
         states = np.arange(height * width, dtype=np.int32)
         row, column = np.divmod(states, width)

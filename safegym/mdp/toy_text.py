@@ -11,15 +11,11 @@ import numpy as np
 from scipy import sparse
 
 from safegym.errors import EnvError
+from safegym.frames.layers import changing_wrapper
 from safegym.mdp.grid import Grid
 from safegym.mdp.model import MDP
 
 _LEARN = "Learn a model from samples instead, with tabular.learn or tabular.td0_bounds."
-_ONLOOKERS = {
-    "gymnasium.wrappers.common": {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"},
-    "gymnasium.wrappers.rendering": {"RecordVideo", "RenderCollection", "HumanRendering"},
-    "stable_baselines3.common.monitor": {"Monitor"},
-}
 _TAXI_MOVES = "south", "north", "east", "west", "pickup", "dropoff"
 
 
@@ -34,19 +30,6 @@ class Outcomes:
     terminated: np.ndarray
     initial: np.ndarray | None
     info: Mapping[str, np.ndarray] = field(default_factory=dict)
-
-
-def changing_wrapper(env: Any) -> str | None:
-    """The name of a layer that may change what the base environment does, if there is one."""
-    while True:
-        kind = type(env)
-        if {"step", "reset"} & vars(env).keys():
-            return f"a patched {kind.__name__}"
-        if not isinstance(env, gymnasium.Wrapper):
-            return None
-        if kind.__name__ not in _ONLOOKERS.get(kind.__module__, ()):
-            return kind.__name__
-        env = env.env
 
 
 def read_outcomes(base: Any) -> Outcomes:
@@ -116,8 +99,8 @@ def read_env(
         return sparse.csr_array(entries, shape=(shape[0] * shape[1], shape[0]))
 
     known = _stock_labels(base, ends) if own is None else {"unsafe": own.unsafe, "goal": own.goal, "cost": own.cost}
-    unsafe_reward = known.pop("unsafe_reward", None) if unsafe_reward is None else unsafe_reward
-    known.pop("unsafe_reward", None)
+    stock_reward = known.pop("unsafe_reward", None)
+    unsafe_reward = stock_reward if unsafe_reward is None else unsafe_reward
     if not known and unsafe is None and goal is None and unsafe_reward is None:
         raise EnvError(f"{type(base).__name__} does not say which states are unsafe or goals. Give unsafe= and goal=.")
     loops = sparse.kron(sparse.diags_array(ends * 1.0), np.ones((shape[1], 1)), format="csr")

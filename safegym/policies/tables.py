@@ -54,8 +54,7 @@ class TablePolicy(Policy):
         self._action_count, self._first_action = count, _first(actions)  # the table alone may not show these
 
     def describe(self) -> dict[str, Any]:
-        digest = hashlib.sha256(repr(self.table.shape).encode() + self.table.tobytes()).hexdigest()
-        return {"kind": "table", "sha256": digest, "deterministic": not self.stochastic}
+        return describe_tables("table", self, self.table)
 
     def _rows(self, frame: Frame) -> np.ndarray:
         values = frame.states[:, 0] - _first(frame.layout)
@@ -66,6 +65,12 @@ class TablePolicy(Policy):
                 "Give one row for each state."
             )
         return self.table[values.astype(np.intp)]
+
+
+def describe_tables(kind: str, policy: Policy, *arrays: np.ndarray) -> dict[str, Any]:
+    """What ``Policy.describe`` gives for a policy that these arrays define."""
+    text = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
+    return {"kind": kind, "sha256": hashlib.sha256(text).hexdigest(), "deterministic": not policy.stochastic}
 
 
 def _first(layout: Layout) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.arguments import whole_number
-from safegym.errors import ArgumentError, EnvError, LimitError
+from safegym.arguments import probability, whole_number
+from safegym.errors import EnvError, LimitError
 from safegym.rollouts.job import Block
 from safegym.rollouts.parallel.workers import Workers
 from safegym.rollouts.progress import Progress
@@ -41,8 +41,7 @@ def collect(
     """
     steps = whole_number("steps", steps)
     limit = steps if episode_length is None else min(whole_number("episode_length", episode_length), steps)
-    if not 0 <= explore <= 1:
-        raise ArgumentError(f"explore is {explore!r}. Give a share from 0 to 1.")
+    explore = probability("explore", explore)
     job = prepare(policy, env, None, seed=seed, purpose="collect", limit=limit, explore=explore, **options).job
     _require_room(steps, job.batch)
     workers = Workers(job, n_jobs=n_jobs, executor=executor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from safegym.frames import Frame, Layout
+from safegym.frames.ranges import Range
 from safegym.policies import Memory, Policy
 
 
@@ -19,15 +20,8 @@ class Exploring(Policy):
     def __init__(self, policy: Policy | None, share: float, action_layout: Layout) -> None:
         self.policy, self.share, self.action_layout = policy, share, action_layout
         self.needs_masks = policy is not None and policy.needs_masks
-        bounds = []
-        for part in action_layout.fields:
-            if part.counts is None:
-                box = part.of(action_layout.space)
-                bounds.append([box.low.ravel(), box.high.ravel() + (box.dtype.kind != "f")])
-            else:
-                bounds.append([np.array(part.first), np.add(part.first, part.counts)])  # type: ignore[arg-type]
-        self.low, self.high = np.hstack(bounds).astype(float)
-        self.whole = np.concatenate([np.full(p.size, np.dtype(p.dtype).kind != "f") for p in action_layout.fields])
+        span = Range.of(action_layout)
+        self.low, self.high, self.whole = span.low, span.high + span.whole, span.whole
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         random = self._random(len(frame), rng) if frame.masks is None else self._allowed(frame.masks, rng)

@@ -45,9 +45,11 @@ def prepare(
 ) -> Setup:
     """With a ``limit``, episodes run to their end or that many steps. Otherwise the spec, or the env's, ends them.
 
-    An ``agent`` of ``None`` acts at random. ``agent_options`` go to ``as_policy``.
+    With a ``limit``, an ``agent`` of ``None`` acts at random. ``agent_options`` go to ``as_policy``.
     """
     seed = resolve_seed(seed)
+    if agent is None and not limit:
+        raise ArgumentError("The agent is None. Give an SB3 model, the path of its zip, or a function.")
     if spec is not None and not isinstance(spec, ReachAvoid):
         raise ArgumentError(f"The spec is {spec!r:.80}. Give safegym.ReachAvoid(safe=..., horizon=...).")
     if set_state is not None and starts is None:

@@ -103,6 +103,11 @@ class ReachAvoid:
             return Outcome.FAILURE
         return Outcome.SUCCESS if self.on_termination == "success" else Outcome.UNDECIDED
 
+    def open_among(self, states: np.ndarray, layout: Layout) -> np.ndarray:
+        """The starts at which the question is open, or all if there is none."""
+        undone = self.judge(Frame(states, layout)) == Outcome.OPEN
+        return states[undone] if undone.any() else states
+
     def explain(self, frame: Frame) -> list[str]:
         """For each row of a frame that ``judge`` did not pass: why, naming the first clause that broke."""
         frame, finite = _finite(frame)

@@ -3,12 +3,12 @@
 A *risk*, or the *safety function*, is the probability of failure: an unsafe event before a goal.
 """
 
+from safegym.errors import InfeasibleError, UnboundedError
 from safegym.mdp import MDP
 from safegym.tabular.barriers import Barrier, best_barrier, check_barrier
 from safegym.tabular.constrained import frontier, solve_constrained
 from safegym.tabular.control import reach_avoid, safest_policy
 from safegym.tabular.episodes import action_values, exact_success
-from safegym.tabular.errors import InfeasibleError, UnboundedError
 from safegym.tabular.green import GreenKernel, green_kernel, iterate_safety, one_step_risk, resolvent
 from safegym.tabular.learning.learner import learn
 from safegym.tabular.learning.model import LearnedMDP

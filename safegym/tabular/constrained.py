@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safegym.arguments import whole_number
-from safegym.errors import ArgumentError, LimitError
+from safegym.arguments import probability, whole_number
+from safegym.errors import ArgumentError, InfeasibleError, LimitError
 from safegym.mdp import MDP
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
-from safegym.tabular.errors import InfeasibleError
 from safegym.tabular.results import Constrained, Frontier
 from safegym.tabular.solvers.master import lower_hull, price_between
 from safegym.tabular.solvers.occupation import GAIN, Program
@@ -43,8 +42,8 @@ def solve_constrained(
     first unsafe event. Each of ``budgets`` is a pair of costs ``(S, A)`` >= 0 and a limit on their expected sum.
     For a learned model, the bounds on the risk and the goal meet the limits.
     """
-    start, max_risk = arguments.model(mdp).start(initial), arguments.probability("max_risk", max_risk)
-    min_goal = None if min_goal is None else arguments.probability("min_goal", min_goal)
+    start, max_risk = arguments.model(mdp).start(initial), probability("max_risk", max_risk)
+    min_goal = None if min_goal is None else probability("min_goal", min_goal)
     if not isinstance(unsafe_cost, Real) or not np.isfinite(unsafe_cost):
         raise ArgumentError(f"unsafe_cost is {unsafe_cost!r}. Give a finite number.")
     if budgets:

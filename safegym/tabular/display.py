@@ -35,7 +35,7 @@ def policy_text(mdp: Model, table: np.ndarray, odds: Odds | None) -> str:
     rows = [["state", "action", *(_headings(mdp) if odds else ())]]
     for state in range(min(mdp.n_states, MAX_ROWS)):
         numbers = [f"{values[state]:.6g}" for values in odds[:3]] if odds else []
-        rows.append([mdp.states.name(state), "-" if mdp.ends[state] else _choice(mdp, table[state]), *numbers])
+        rows.append([mdp.states.name(state), "-" if mdp.ends[state] else choice_text(mdp, table[state]), *numbers])
     return aligned(rows) + left_out(mdp.n_states)
 
 
@@ -75,12 +75,11 @@ def _headings(mdp: Model) -> tuple[str, str, str]:
     return ("goal", "unsafe", "never ending") if isinstance(mdp, MDP) else ("goal >=", "unsafe <=", "never ending <=")
 
 
-def _choice(mdp: Model, row: np.ndarray) -> str:
+def choice_text(mdp: Model, row: np.ndarray) -> str:
     taken = np.flatnonzero(row > 1e-9)
     if len(taken) == 1:
         return mdp.action_names[taken[0]]
     if len(taken) == mdp.n_actions > 2 and np.ptp(row) < 1e-9:
         return "any"
-    return ", ".join(f"{mdp.action_names[action]} {row[action]:.4g}" for action in taken[:6]) + ", ..." * (
-        len(taken) > 6
-    )
+    shares = [f"{mdp.action_names[action]} {row[action]:.4g}" for action in taken[:6]]
+    return ", ".join(shares + ["..."] * (len(taken) > 6))

@@ -12,8 +12,9 @@ from safegym.envs.finite import FiniteSystem
 from safegym.envs.single import SystemEnv
 from safegym.errors import EnvError, SpecError
 from safegym.frames import Frame, InfoColumns, Layout
+from safegym.frames.layers import changing_wrapper, layers
 from safegym.mdp import MDP
-from safegym.mdp.toy_text import Outcomes, changing_wrapper, read_outcomes
+from safegym.mdp.toy_text import Outcomes, read_outcomes
 from safegym.policies import Policy
 from safegym.specs import Outcome, ReachAvoid
 from safegym.tabular import arguments
@@ -126,5 +127,5 @@ def _table(env: Any, spec: ReachAvoid) -> Outcomes | None:
 
 
 def _limit(env: Any) -> float:
-    own = env._max_episode_steps if isinstance(env, gymnasium.wrappers.TimeLimit) else np.inf
-    return min(own, _limit(env.env)) if isinstance(env, gymnasium.Wrapper) else own
+    limited = (layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit))
+    return min((layer._max_episode_steps for layer in limited), default=np.inf)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safegym.arguments import whole_number
+from safegym.arguments import probability, whole_number
 from safegym.errors import ArgumentError, LimitError
 from safegym.mdp import MDP
 from safegym.specs import MAX_HORIZON
@@ -84,7 +84,7 @@ def green_kernel(mdp: MDP, policy: Any = None, *, taboo: Any = None) -> GreenKer
 def resolvent(mdp: MDP, policy: Any = None, *, discount: float) -> GreenKernel:
     """Σ_k γ^k P^k over all states, which gives discounted costs."""
     weights = as_table(arguments.known(mdp, "The resolvent"), policy).ravel()
-    if arguments.probability("discount", discount) == 1:
+    if probability("discount", discount) == 1:
         raise ArgumentError("The resolvent needs a discount under 1. For 1, use green_kernel.")
     chain = Choices.of(mdp.P * discount, np.full(len(weights), 1.0 - discount)).mix(weights)
     return GreenKernel(chain, np.ones(mdp.n_states, bool))

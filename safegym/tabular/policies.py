@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from safegym.frames import Frame, Layout
 from safegym.mdp import MDP
 from safegym.policies import Memory, Policy, as_policy
 from safegym.policies.policy import draw, one_hot
-from safegym.policies.tables import TablePolicy
+from safegym.policies.tables import TablePolicy, describe_tables
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.tabular.arguments import Model
 
@@ -79,11 +78,6 @@ def _tabulate(agent: Policy, frame: Frame, actions: Layout) -> np.ndarray:
     return one_hot(calls[0], (actions.fields[0].counts or (0,))[0])
 
 
-def _digest(kind: str, *arrays: np.ndarray) -> dict[str, Any]:
-    text = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
-    return {"kind": kind, "sha256": hashlib.sha256(text).hexdigest()}
-
-
 class Scheduled(Policy):
     """A table for each step, ``(N, S, A)``. Past the last step, it keeps the last table."""
 
@@ -105,7 +99,7 @@ class Scheduled(Policy):
         TablePolicy(self.tables[0]).check(states, actions)
 
     def describe(self) -> dict[str, Any]:
-        return _digest("table for each step", self.tables) | {"deterministic": not self.stochastic}
+        return describe_tables("table for each step", self, self.tables)
 
 
 class Switching(Policy):
@@ -141,7 +135,7 @@ class Switching(Policy):
         TablePolicy(self.tables[0]).check(states, actions)
 
     def describe(self) -> dict[str, Any]:
-        return _digest("table with recovery", self.tables, self.unsafe) | {"deterministic": not self.stochastic}
+        return describe_tables("table with recovery", self, self.tables, self.unsafe)
 
     def _signal(self, frame: Frame) -> np.ndarray:
         if self._unsafe_reward is not None and frame.reward is not None:

@@ -45,6 +45,11 @@ class Result:
         return odds_of(self.mdp, self.policy)
 
     @property
+    def first_table(self) -> np.ndarray:
+        """``(S, A)``: the policy, at its first step if it varies."""
+        return self.policy[0] if self.policy.ndim == 3 else self.policy
+
+    @property
     def actions(self) -> np.ndarray:
         """The likeliest action of each state."""
         return self.policy.argmax(axis=-1)
@@ -64,7 +69,11 @@ class Result:
             **RESULT.stamp(),
             "title": self.title,
             "kind": "exact" if exact else "certificate",
-            **({"error": self._error} if isinstance(mdp, MDP) else {"confidence": mdp.confidence, "steps": mdp.steps}),
+            **(
+                {"error": self.largest_error}
+                if isinstance(mdp, MDP)
+                else {"confidence": mdp.confidence, "steps": mdp.steps}
+            ),
             "start": None if self.initial is None else {k: float(self.initial @ v) for k, v in odds.items()},
             "states": [mdp.states.name(state) for state in range(mdp.n_states)],
             "actions": list(mdp.action_names),
@@ -74,15 +83,15 @@ class Result:
         }
 
     @property
-    def _error(self) -> float:
+    def largest_error(self) -> float:
         return float(max(self.odds.error, getattr(self, "error", 0.0)))
 
     def _details(self) -> list[str]:
         """The lines under the probabilities."""
-        return [display.policy_text(self.mdp, self.policy[0] if self.policy.ndim == 3 else self.policy, self.odds)]
+        return [display.policy_text(self.mdp, self.first_table, self.odds)]
 
     def __repr__(self) -> str:
-        lines = [f"{self.title}, in {self.mdp!r}", display.claim(self.mdp, self._error)]
+        lines = [f"{self.title}, in {self.mdp!r}", display.claim(self.mdp, self.largest_error)]
         lines += [] if self.initial is None else [display.from_start(self.mdp, self.initial, self.odds)]
         return "\n".join([*lines, *self._details(), *self.mdp.notes])
 

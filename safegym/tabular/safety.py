@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from safegym.arguments import probability
 from safegym.mdp import MDP
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
@@ -92,5 +93,5 @@ class PSafety:
 
 def p_safety(mdp: Model, policy: Any = None, *, p: float) -> PSafety:
     """Point, strong and weak p-safety of a policy."""
-    p = arguments.probability("p", p)
+    p = probability("p", p)
     return PSafety(mdp, safety_function(mdp, policy), p)

@@ -8,8 +8,9 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import safegym as sg
-from safegym.certification.decisions.risks import ActionRange
+from safegym.certification.decisions.candidates import candidate_grid
 from safegym.frames import Layout
+from safegym.frames.ranges import Range
 from safegym.tabular import MDP
 from tests.oracles.toys import Walk
 
@@ -213,8 +214,8 @@ def test_it_is_a_gymnasium_env_on_which_sb3_trains(guarded):
 )
 def test_default_candidates_span_the_space(space, count):
     layout = Layout.of(space)
-    bounds = ActionRange.of(layout)
-    rows = bounds.grid().astype(layout.dtype)
+    bounds = Range.of(layout)
+    rows = candidate_grid(bounds).astype(layout.dtype)
     assert len(np.unique(rows, axis=0)) == len(rows) == count and all(map(space.contains, layout.unstack(rows)))
     assert (rows.min(axis=0) == bounds.low).all() and (rows.max(axis=0) == bounds.high).all()
 

@@ -45,7 +45,7 @@ def test_exit_status_and_json(command, extra, status, verdict):
 def test_our_envs_supply_their_own_spec(command):
     result = command("certify", IDLE, "--env", "safegym/Integrator-v0", "--start", "0.5,0.5", "--json", "-")
     assert result.json["lower"] < 0.7507 < result.json["upper"]
-    assert parsing.spec(None, None, 8, None, None, "safegym/CWH-v0").horizon == 8
+    assert parsing.spec({"horizon": 8}, {"env": "safegym/CWH-v0", "env_kwargs": {}}).horizon == 8
     assert "safegym/CWH-v0" in command("envs").out
 
 
@@ -156,3 +156,11 @@ def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
 def test_each_mdp_command_writes_a_report(command, words, tmp_path):
     assert command("mdp", *words, "safegym/Gridworld-v0", "--report", tmp_path / "page.html").status == 0
     assert f"<span>mdp</span> <span>{words[0]}</span>" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(("budget", "status"), [(0.5, 0), (0.1, 3)])
+def test_a_mean_cost_is_certified_or_refuted(command, budget, status):
+    hazard = [*HAZARD[:2], "--env-kwargs", "risk=0.5", "--horizon", 1, "--maximum", 0.7]
+    result = command("certify-mean", IDLE, *hazard, "--budget", budget, "--json", "-")
+    assert result.status == status
+    assert result.json["lower"] < 0.5 * 0.7 < result.json["upper"]

@@ -75,3 +75,13 @@ def test_pairs_that_the_log_lacks_are_unknown():
     safety = model.evaluate(lambda x: x, spec)
     assert safety([[0], [1], [2]]).tolist() == [0.5, 0, 0]
     assert safety.unknown([[0], [1], [2]]).tolist() == [0.5, 1, 1]
+
+
+def test_the_hash_of_the_policy_stays_as_it_is_used():
+    log, spec = sg.collect("CartPole-v1", None, 500), sg.ReachAvoid("not terminated", horizon=1)
+    best = sg.fit(log).maximize(spec)
+    cert = sg.certify(best.policy, "CartPole-v1", spec, episodes=10, estimate=False)
+    best.safety.interval(log.states[:3])
+    assert sg.verify(cert)
+    other = sg.fit(log.take(slice(400))).maximize(spec)
+    assert not sg.verify(cert, agent=other.policy).agent

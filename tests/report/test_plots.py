@@ -5,7 +5,6 @@ from scipy.stats import norm
 import safegym as sg
 from safegym import report
 from safegym.embedding import Safety
-from safegym.frames import Layout
 from tests.report.pages import INTEGRATOR, PARK, Drift, axis, brake, idle, refuted
 
 
@@ -31,7 +30,7 @@ def lines(ax):
 
 
 def test_the_map_puts_each_value_where_it_belongs():
-    safety = Ramp(sg.ReachAvoid("x[0] <= 0.9", horizon=1), Layout.plain(3))
+    safety = Ramp(sg.ReachAvoid("x[0] <= 0.9", horizon=1), sg.Transitions(np.zeros((1, 3)), None, np.zeros((1, 3))))
     given = {"states": np.random.default_rng(0).random((100, 3)), "through": [0, 0, 0.2]}
     _, values, veil = report.plot_map(safety, axis(), columns=("x[0]", 1), **given).images
     assert [pixel(values, x, 0.3) for x in (0.4, 0.7, 0.88)] == pytest.approx([0.2, 0.5, 0.68], abs=0.02)

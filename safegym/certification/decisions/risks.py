@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,17 +14,12 @@ from safegym.envs.finite import FiniteSystem
 from safegym.errors import ArgumentError
 from safegym.frames import Layout
 from safegym.mdp import MDP
-from safegym.rollouts.exploration import Exploring
 from safegym.specs import ReachAvoid
-
-MAX_LEVELS = 9
-MAX_GRID = 32
-"""The most default candidates for continuous actions: the time of a step grows past it."""
-MAX_DISCRETE = 1024
+from safegym.storage.closures import HoldsClosures
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Risks:
+class Risks(HoldsClosures):
     """r_k(x, a) = 1 - Q*_k(x, a). It holds nothing of any episode, so all copies of a shield share one."""
 
     model: Any
@@ -45,14 +39,6 @@ class Risks:
 
     def __deepcopy__(self, memo: Any) -> Risks:
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Values and specs hold local functions, which plain pickle refuses."""
-        return _unpickled, (cloudpickle.dumps(vars(self)),)
-
-
-def _unpickled(data: bytes) -> Risks:
-    return Risks(**cloudpickle.loads(data))
 
 
 _solved: weakref.WeakValueDictionary[tuple[Any, ...], Risks] = weakref.WeakValueDictionary()
@@ -96,41 +82,3 @@ def _check_fit(model: Any, states: Layout, actions: Layout) -> None:
         raise ArgumentError(
             f"The model has {known}, and the environment has {states} and {actions}. Give a model of this environment."
         )
-
-
-@dataclass(frozen=True)
-class ActionRange:
-    """The least and greatest ``(m,)`` actions of a space, and which columns take whole numbers."""
-
-    low: np.ndarray
-    high: np.ndarray
-    whole: np.ndarray
-
-    @classmethod
-    def of(cls, layout: Layout) -> ActionRange:
-        space = Exploring(None, 1.0, layout)
-        return cls(space.low, space.high - space.whole, space.whole)
-
-    def holds(self, actions: np.ndarray) -> bool:
-        inside = (self.low <= actions) & (actions <= self.high)
-        return bool(inside.all() and (actions[:, self.whole] % 1 == 0).all())
-
-    def grid(self) -> np.ndarray:
-        """``(k, m)`` candidates: every discrete action, and as fine a grid of continuous ones as is quick to value."""
-        if not (np.isfinite(self.low) & np.isfinite(self.high)).all():
-            raise ArgumentError("The actions are unbounded, so the shield needs candidates. Give actions=, as (k, m).")
-        choices = np.prod((self.high - self.low + 1)[self.whole])
-        if choices > MAX_DISCRETE:
-            raise ArgumentError(f"There are over {MAX_DISCRETE:,} discrete actions. Give fewer as actions=, as (k, m).")
-        free = np.flatnonzero(~self.whole)
-        levels = max((n for n in range(3, MAX_LEVELS + 1, 2) if n ** len(free) * choices <= MAX_GRID), default=0)
-        if levels:
-            places = np.array(list(itertools.product(np.linspace(0, 1, levels), repeat=len(free))))
-        else:  # the centre, and each end of each axis
-            places = 0.5 + 0.5 * np.vstack([np.zeros(len(free)), np.eye(len(free)), -np.eye(len(free))])
-        ranges = map(np.arange, self.low[self.whole], self.high[self.whole] + 1)
-        pairs = list(itertools.product(itertools.product(*ranges), places))
-        rows = np.empty((len(pairs), len(self.low)))
-        rows[:, self.whole] = [categories for categories, _ in pairs]
-        rows[:, free] = [(1 - place) * self.low[free] + place * self.high[free] for _, place in pairs]
-        return rows

@@ -75,8 +75,6 @@ def find_failures(
     The other arguments are those of ``certify``.
     """
     count, max_episodes = whole_number("count", count), whole_number("max_episodes", max_episodes)
-    if agent is None:
-        raise ArgumentError("The agent is None. Give an SB3 model, the path of its zip, or a function.")
     setter = None if starts is None else set_state
     setup = prepare(agent, env, spec, seed=seed, purpose="search", starts=starts, set_state=setter, **options)
     job = setup.job

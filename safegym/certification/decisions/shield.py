@@ -14,9 +14,12 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from safegym.certification.decisions.risks import ActionRange, Risks, solve
+from safegym.arguments import probability
+from safegym.certification.decisions.candidates import candidate_grid
+from safegym.certification.decisions.risks import Risks, solve
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Frame, InfoRows
+from safegym.frames.ranges import Range
 from safegym.rollouts import open_env
 from safegym.specs import Outcome, ReachAvoid
 
@@ -52,15 +55,13 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     ) -> None:
         if not isinstance(env, gymnasium.Env):
             raise EnvError(f"The shield wraps one Gymnasium env, not {env!r:.60}. Wrap each env that gym.make gives.")
-        if not isinstance(min_safety, int | float | np.floating) or not 0 <= min_safety <= 1:
-            raise ArgumentError(f"min_safety is {min_safety!r}. Give a probability from 0 to 1, such as 0.95.")
         gymnasium.Wrapper.__init__(self, env)
-        self.min_safety = float(min_safety)
+        self.min_safety = probability("min_safety", min_safety)
         source = open_env(lambda: env)  # as a function, it is not copied
         self._states, self._actions = source.batch.layout, source.batch.action_layout
         if spec is None and source.system is not None:
             spec = source.system.default_spec()
-        self._range = ActionRange.of(self._actions)
+        self._range = Range.of(self._actions)
         self.risks = model if isinstance(model, Risks) else self._solve(model, spec, actions)
         RecordConstructorArgs.__init__(self, model=self.risks, min_safety=min_safety)
         spread = np.ptp(self.risks.candidates.astype(float), axis=0)
@@ -73,7 +74,9 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     def _solve(self, model: Any, spec: ReachAvoid | None, actions: Any) -> Risks:
         if not isinstance(spec, ReachAvoid):
             raise ArgumentError(f"The spec is {spec!r:.80}. Give safegym.ReachAvoid(safe=..., horizon=...).")
-        given = self._range.grid() if actions is None else self._actions.from_user(actions, "candidate actions")
+        given = (
+            candidate_grid(self._range) if actions is None else self._actions.from_user(actions, "candidate actions")
+        )
         candidates = given.astype(self._actions.dtype)
         if not len(given) or not self._range.holds(np.where(self._range.whole, given, candidates)):
             raise ArgumentError(f"The candidate actions must lie in {self.action_space}. Give one or more that do.")

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Literal
 
 import numpy as np
 
-from safegym.arguments import whole_number
+from safegym.arguments import level, whole_number
 from safegym.certification.running.tally import Tally
-from safegym.errors import ArgumentError
 from safegym.specs import Outcome
 from safegym.stats.betting import anytime_lower, exceeds
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
@@ -32,8 +30,8 @@ class Plan:
 
     @classmethod
     def of(cls, threshold: float | None, confidence: float, episodes: int | None, max_episodes: int | None) -> Plan:
-        confidence = probability("confidence", confidence, 0.5)
-        threshold = None if threshold is None else probability("threshold", threshold, 0)
+        confidence = level("confidence", confidence, 0.5)
+        threshold = None if threshold is None else level("threshold", threshold, 0)
         most = None if max_episodes is None else whole_number("max_episodes", max_episodes)
         if episodes is not None:
             return cls(threshold, confidence, whole_number("episodes", episodes), fixed=True)
@@ -90,10 +88,3 @@ class Plan:
 
 _MARGIN = 1e-13
 """Wider than the bisection's last step, so that a run that stops as decided has bounds that decide."""
-
-
-def probability(name: str, value: object, least: float) -> float:
-    if not isinstance(value, Real) or not least <= float(value) < 1 - 1e-12 or not value:
-        why = " No number of episodes can show a probability of 1." if value == 1 else ""
-        raise ArgumentError(f"The {name} is {value!r}. Give a probability between {least} and 1, such as 0.95.{why}")
-    return float(value)

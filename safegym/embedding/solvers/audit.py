@@ -13,8 +13,9 @@ from safegym.embedding.safety import SUCCESS
 from safegym.embedding.solvers.network import sigmoid
 from safegym.embedding.solvers.paths import Walker
 from safegym.errors import DataError
-from safegym.frames import Frame
+from safegym.rollouts.loop import run_episodes
 from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.sources.logged import Bystander, LoggedBatch
 from safegym.specs import Outcome
 
 FEWEST_EPISODES = 20
@@ -58,25 +59,23 @@ def _logged_outcomes(walker: Walker) -> tuple[np.ndarray, np.ndarray]:
         return nothing
     if not episodes:
         return nothing
-    lengths, rows = np.array([len(episode) for episode in episodes]), np.concatenate(episodes)
-    firsts = lengths.cumsum() - lengths
-    starts = log.states[rows[firsts]]
-    outcomes = process.spec.judge(Frame(starts, log.layout))
-    asked = outcomes == Outcome.OPEN
-    going, strayed = np.flatnonzero(asked), np.zeros(len(starts), bool)
-    frame = Frame(starts[going], log.layout)
+    batch, strayed = LoggedBatch(log, episodes), np.zeros(len(episodes), bool)
+    outcomes = np.zeros(len(episodes), np.int8)
     with seeded_globals(sequence := stream(walker.seed, "audit")):
         rng = np.random.default_rng(sequence)
-        while len(going) and strayed.mean() <= 0.05:
-            now = rows[firsts[going] + frame.step]
+        for moment in run_episodes(batch, Bystander(), process.monitor.judge, np.zeros(len(episodes)), None, rng):
+            frame = moment.frame
+            if moment.before is None:
+                starts, asked = frame.states, moment.outcome == Outcome.OPEN
+                continue
             if log.actions is not None:
-                strayed[going] |= ~np.isclose(walker.act(frame, rng), log.actions[now], 1e-3, 1e-5).all(axis=1)
-            after = log.arrivals(now, frame.step + 1)
-            after.truncated = None
-            outcomes[going] = process.monitor.judge(after, frame)
-            kept = np.flatnonzero((outcomes[going] == Outcome.OPEN) & (lengths[going] > after.step))
-            going, frame = going[kept], after.take(kept)
-    decided = asked & (outcomes != Outcome.OPEN)
-    if strayed.mean() > 0.05 or asked.sum() - decided.sum() > 1 + 0.02 * asked.sum():
+                logged = log.actions[batch.leaving(moment.rows, moment.before.step)]
+                strayed[moment.rows] |= ~np.isclose(walker.act(moment.before, rng), logged, 1e-3, 1e-5).all(axis=1)
+            if strayed.mean() > 0.05:
+                return nothing
+            ran_out = (moment.outcome == Outcome.UNDECIDED) & ~np.asarray(frame.terminated)
+            outcomes[moment.rows] = np.where(ran_out, Outcome.OPEN, moment.outcome)
+    decided = outcomes != Outcome.OPEN
+    if asked.sum() - decided.sum() > 1 + 0.02 * asked.sum():
         return nothing
     return starts[decided], outcomes[decided] == Outcome.SUCCESS

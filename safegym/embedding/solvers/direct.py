@@ -25,7 +25,7 @@ class DirectSafety(Safety):
     """
 
     def __init__(self, walker: Walker, paths: int, precision: float) -> None:
-        super().__init__(walker.process.spec, walker.process.log.layout)
+        super().__init__(walker.process.spec, walker.process.log)
         self.walker, self.paths, self.precision = walker, paths, precision
         self._last: tuple[Any, tuple[np.ndarray, np.ndarray]] | None = None
 

@@ -33,7 +33,7 @@ class FittedSafety(Safety):
     """``budget`` is the number of simulated steps. A step's network is fitted when it is first asked for."""
 
     def __init__(self, walker: Walker, budget: int) -> None:
-        super().__init__(walker.process.spec, walker.process.log.layout)
+        super().__init__(walker.process.spec, walker.process.log)
         self.walker, self.budget, self.columns = walker, budget, walker.process.dynamics.states
         self._networks: dict[int, Network] = {}
         self._errors: dict[int, float] = {}

@@ -11,7 +11,7 @@ import numpy as np
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNKNOWN, shares_of
 from safegym.embedding.solvers.process import Process
-from safegym.frames import Frame
+from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.threads import one_thread
 from safegym.specs import Outcome
@@ -69,7 +69,7 @@ class Walker:
             return None
         count = min(CURVE_PATHS, 2**23 // layout.size + 1)
         copies = -(-count // len(rows))
-        rows = np.repeat(rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)], copies, axis=0)
+        rows = np.repeat(thinned(rows, count), copies, axis=0)
         frame, curve = Frame(rows, layout), np.zeros(spec.horizon + 1)
         outcome = spec.judge(frame)
         curve[0] = (spec.replace(horizon=0).judge(frame) == Outcome.SUCCESS).sum()

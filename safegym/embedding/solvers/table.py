@@ -80,7 +80,7 @@ class TableSafety(Safety):
     """``solve(member)`` fills ``blank_values``. ``slack`` is the error of interpolation."""
 
     def __init__(self, walker: Walker, nodes: Nodes, solve: Callable[[int], np.ndarray], slack: float) -> None:
-        super().__init__(walker.process.spec, walker.process.log.layout)
+        super().__init__(walker.process.spec, walker.process.log)
         self.walker, self.nodes, self.solve, self.slack = walker, nodes, solve, slack
 
     @cached_property

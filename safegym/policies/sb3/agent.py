@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from safegym.arguments import whole_number
 from safegym.errors import ArgumentError, PolicyError
 from safegym.frames import Field, Frame, Layout
 from safegym.policies.policy import EnvSetup, Memory, Policy, one_hot
@@ -31,9 +31,8 @@ class Options:
     frame_stack: int | None = None
 
     def __post_init__(self) -> None:
-        count = self.frame_stack
-        if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or count < 1):
-            raise ArgumentError(f"frame_stack is {count!r}. Give the number of stacked frames, 1 or more.")
+        if self.frame_stack is not None:
+            whole_number("frame_stack", self.frame_stack)
         for name in ("deterministic", "trust"):  # the text "false" would count as true
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise ArgumentError(f"{name} is {getattr(self, name)!r}. Give True or False.")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import PurePath
 
 from safegym.certification.certificate import Certificate
-from safegym.certification.wording import at_least, at_most, headline, percent, starts_text
+from safegym.certification.wording import at_least, at_most, counts_text, headline, percent, starts_text
 from safegym.frames import state_text
 from safegym.report.pages import sections
 from safegym.report.pages.command import NoCommand, certify_command, file_holds
@@ -52,8 +52,7 @@ def _claim(cert: Certificate) -> list[tuple[str, str]]:
     mode = {True: ", deterministic", False: ", sampling its actions", None: ""}[run.deterministic]
     settings = [f"{key}={value}" for key, value in run.env.get("kwargs", {}).items()]
     settings += [f"wrapped in {wrapper[0]}" for wrapper in run.env.get("wrappers", [])]
-    counts = f"{cert.successes:,} succeeded, {cert.failures:,} failed"
-    counts += f", {cert.undecided:,} undecided" * bool(cert.undecided)
+    counts = counts_text(cert)
     bounds = f"{cert.method}. Each is wrong with probability at most {percent(1 - cert.confidence)}."
     bounds += " An undecided episode fails in the lower and succeeds in the upper." * bool(cert.undecided)
     rows = [

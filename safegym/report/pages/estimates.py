@@ -9,6 +9,7 @@ import numpy as np
 
 from safegym.certification.record import versions
 from safegym.embedding import Safety
+from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.embedding.survey import Survey
 from safegym.frames import state_text
 from safegym.report.pages import sections
@@ -64,7 +65,7 @@ def _page(
         opening.insert(
             0, Text("The log's own episodes contradict this estimate. The state may lack a column.", "warning")
         )
-    if unknown > 0.5:
+    if unknown > MOST_UNKNOWN:
         sentence, figures = (
             f"The log cannot answer: {unknown:.0%} of the probability leaves what it covers.",
             figures[1:],
@@ -93,7 +94,7 @@ def _table(scene: Scene, states: np.ndarray, answers: np.ndarray, caption: str) 
     rows = [
         [
             state_text(state),
-            "no answer" if unknown > 0.5 else f"{value:.3f}",
+            "no answer" if unknown > MOST_UNKNOWN else f"{value:.3f}",
             f"{low:.3f} to {high:.3f}",
             f"{unknown:.1%}",
         ]

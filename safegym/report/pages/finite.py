@@ -9,11 +9,11 @@ import numpy as np
 
 from safegym.certification.record import versions
 from safegym.certification.wording import at_least, at_most, percent
+from safegym.frames import thinned
 from safegym.mdp import MDP
 from safegym.report.pages.page import Block, Page, Plot, Section, Table, Text
 from safegym.report.pages.sections import MOST_ROWS, command_blocks
 from safegym.report.plots import states
-from safegym.report.plots.scene import thinned
 from safegym.tabular import Constrained, Frontier, Result, display
 
 MOST_STATES = 200
@@ -34,13 +34,12 @@ def result_page(result: Result, command: Sequence[str] | None) -> Page:
     sentence += f" {start}, the policy reaches a goal{within} with probability {least}{numbers[0]},"
     sentence += f" and turns unsafe first with probability {most}{numbers[1]}."
     headings = _headings(exact, horizon)
-    error = max(result.odds.error, getattr(result, "error", 0.0))
     claim = [
         ("Policy", result.title),
         ("Model", repr(mdp).partition("(")[2][:-1]),
         ("Start", starts),
         ("Risk", f"the probability of an unsafe event before a goal{within}"),
-        ("Accuracy", display.claim(mdp, error)),
+        ("Accuracy", display.claim(mdp, result.largest_error)),
     ]
     if isinstance(result, Constrained):
         claim.append(("Cost", f"{result.cost:.6g}, {'expected' if exact else 'estimated and not bounded'}"))
@@ -80,22 +79,17 @@ def _name(result: Result, state: int) -> str:
     return name if grid is None else f"{name} {divmod(state, grid.shape[1])}"
 
 
-def _actions(result: Result, chances: np.ndarray) -> str:
-    names, taken = result.mdp.action_names, np.flatnonzero(chances > 1e-9)
-    if len(taken) == 1:
-        return str(names[taken[0]])
-    if len(taken) == len(names) and np.ptp(chances) < 1e-9:
-        return "any"
-    return ", ".join(f"{names[action]} {chances[action]:.4g}" for action in taken[:6]) + ", …" * (len(taken) > 6)
-
-
 def _state_table(result: Result, headings: list[str]) -> Table:
-    mdp, table = result.mdp, states.first_table(result)
+    mdp, table = result.mdp, result.first_table
     walls = False if mdp.grid is None else mdp.grid.holds("#C")
     undone = np.flatnonzero(~(mdp.ends | mdp.unsafe | walls))
     shown = undone[np.argsort(-result.odds.unsafe[undone], kind="stable")][:MOST_STATES].tolist()
     rows = [
-        [_name(result, s), _actions(result, table[s]), *_numbers([v[s] for v in result.odds[:3]], isinstance(mdp, MDP))]
+        [
+            _name(result, s),
+            display.choice_text(result.mdp, table[s]),
+            *_numbers([v[s] for v in result.odds[:3]], isinstance(mdp, MDP)),
+        ]
         for s in shown
     ]
     caption = f"The {len(shown)} riskiest of {len(undone):,} states" if len(shown) < len(undone) else "Riskiest first"
@@ -121,7 +115,9 @@ def _recovery(result: Result) -> list[Block]:
     if not isinstance(result, Constrained) or not result.recovers or not result.measures.after.any():
         return []
     changed = np.flatnonzero((result.recovery != result.policy).any(axis=1) & ~result.mdp.ends)
-    rows = [[_name(result, s), _actions(result, result.recovery[s])] for s in changed[:MOST_STATES].tolist()]
+    rows = [
+        [_name(result, s), display.choice_text(result.mdp, result.recovery[s])] for s in changed[:MOST_STATES].tolist()
+    ]
     caption = f"The policy then changes in {len(changed):,} states" + "; these are the first" * (
         len(changed) > len(rows)
     )

@@ -11,6 +11,7 @@ from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
+from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.errors import ArgumentError
 from safegym.report.plots.scene import Column, scene_of
 from safegym.report.plots.slices import Slice
@@ -139,7 +140,7 @@ def _plane(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
             image, ax=ax, label="estimated probability of success", format="{x:g}", ticks=LEVELS, pad=0.03
         )
         if (unknown > 0.1).any():
-            veil = np.select([unknown > 0.5, unknown > 0.1], [1, 0.6]).T
+            veil = np.select([unknown > MOST_UNKNOWN, unknown > 0.1], [1, 0.6]).T
             ax.imshow(veil, cmap=ListedColormap([_BLANK]), alpha=veil, **placing)
             keys.append(Patch(color=_BLANK, label="too few data"))
     keys += outline_sets(ax, cut)
@@ -154,8 +155,8 @@ def _line(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
     edges = np.concatenate([cut.limits[0][:1], (ticks[1:] + ticks[:-1]) / 2, cut.limits[0][1:]])
     spans = [(~cut.inside("safe"), RED, "unsafe"), (cut.inside("target") & cut.inside("safe"), PURPLE, "target")]
     if (grids := _estimate(ax, cut, seconds, interval=True)) is not None:
-        value, low, high = np.where(grids[1] > 0.5, np.nan, grids[[0, 2, 3]])
-        spans.append((grids[1] > 0.5, GREY, "too few data"))
+        value, low, high = np.where(grids[1] > MOST_UNKNOWN, np.nan, grids[[0, 2, 3]])
+        spans.append((grids[1] > MOST_UNKNOWN, GREY, "too few data"))
         if whole:
             ax.vlines(ticks, low, high, color=BLUE, alpha=0.4, linewidth=min(4, 200 / len(ticks)), label="its interval")
             ax.plot(ticks, value, "o", color=BLUE, markersize=np.clip(200 / len(ticks), 2, 5), label="estimate")

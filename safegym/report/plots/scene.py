@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from numbers import Integral
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,13 @@ from safegym.certification.estimate import TOLERANCE
 from safegym.certification.logs import certify_log
 from safegym.certification.running.tally import LOGGED_STEPS
 from safegym.embedding import Safety
+from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError, SafeGymError
-from safegym.frames import Frame, Layout
+from safegym.frames import Layout, thinned
 from safegym.report.plots.ranking import rank_columns
 from safegym.rollouts import Failure
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import ReachAvoid
 from safegym.transitions import Transitions
 
 Column = int | str
@@ -78,7 +78,7 @@ class Scene:
     def centre(self) -> np.ndarray:
         """``(d,)``: the start nearest the median. Unlike the median itself, it is a state that can occur."""
         rows = thinned(self.starts if len(self.starts) else self.seen, self._rows)
-        rows = (rows if self.spec is None else open_among(rows, self.spec, self.layout)).astype(float)
+        rows = (rows if self.spec is None else self.spec.open_among(rows, self.layout)).astype(float)
         spread = np.maximum(np.ptp(rows, axis=0), 1e-300)
         return rows[(((rows - np.median(rows, axis=0)) / spread) ** 2).sum(axis=1).argmin()]
 
@@ -113,12 +113,13 @@ class Scene:
 def scene_of(result: Any, states: Any = None) -> Scene:
     """A bare safety function has no starts: ``states``, or else the logged ones, stand for them."""
     if isinstance(result, Safety):
-        rows = _finite(result.layout.from_user(_logged_states(result) if states is None else states))
+        given = result.spec.open_among(result.log.states, result.layout) if states is None else states
+        rows = _finite(result.layout.from_user(given))
         if not len(rows):
             raise ArgumentError("There is no finite state in states=. Give a batch, such as log.states.")
         starts = thinned(rows, 200)
         unknown = result.unknown(starts)
-        results, warning = result(starts) + unknown, TOO_FEW * bool(unknown.mean() > 0.5)
+        results, warning = result(starts) + unknown, TOO_FEW * bool(unknown.mean() > MOST_UNKNOWN)
         spec = result.spec
         return Scene(spec.encode(), result.layout, starts, results, False, rows, spec, result, warning=warning)
     if states is not None:
@@ -130,19 +131,6 @@ def scene_of(result: Any, states: Any = None) -> Scene:
     if isinstance(result, Survey):
         return _of_survey(result)
     raise ArgumentError(f"The result is a {type(result).__name__}. Give what certify, survey or evaluate returned.")
-
-
-def open_among(states: np.ndarray, spec: ReachAvoid, layout: Layout) -> np.ndarray:
-    """The states at which the question is open, or all if there is none."""
-    undone = spec.judge(Frame(states, layout)) == Outcome.OPEN
-    return states[undone] if undone.any() else states
-
-
-def _logged_states(safety: Safety) -> np.ndarray:
-    for route in ("walker.process.log.states", "model.log.states"):
-        with suppress(AttributeError):
-            return open_among(attrgetter(route)(safety), safety.spec, safety.layout)
-    raise ArgumentError("This safety function does not say which states matter. Pass states=, such as log.states.")
 
 
 def envelope_of(cert: Certificate) -> Any:
@@ -181,7 +169,7 @@ def _of_certificate(cert: Certificate) -> Scene:
 
 def _of_survey(survey: Survey) -> Scene:
     safety, log, counted = survey.safety, survey.log, _count_episodes(survey)
-    warning = TOO_FEW if survey.unknown.mean() > 0.5 and not survey.chosen else ""
+    warning = TOO_FEW if survey.unknown.mean() > MOST_UNKNOWN and not survey.chosen else ""
     if counted is not None and max(counted.lower - survey.high.mean(), survey.low.mean() - counted.upper) > TOLERANCE:
         warning = CONTRADICTED
     finite = np.isfinite(survey.states).all(axis=1)
@@ -233,8 +221,3 @@ def _finite(rows: np.ndarray) -> np.ndarray:
 def path(failure: Failure) -> np.ndarray:
     """``(k, d)`` states; only the first and the last where the rest were not kept."""
     return np.array([failure.start, failure.end]) if failure.states is None else failure.states
-
-
-def thinned(rows: np.ndarray, most: int) -> np.ndarray:
-    """Evenly spaced rows, with the first and the last."""
-    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

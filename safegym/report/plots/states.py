@@ -69,7 +69,7 @@ def _grid(ax: Axes, result: Result, grid: Grid, label: str) -> None:
             ax.imshow(np.ma.array(cells(mask), mask=~cells(mask)), ListedColormap([colour]), **placing)
             keys.append(Patch(color=colour, label=name))
     if has_arrows(result):
-        chances = first_table(result) * ~(mdp.ends | grid.holds("#C"))[:, None]
+        chances = result.first_table * ~(mdp.ends | grid.holds("#C"))[:, None]
         states, actions = np.nonzero(chances > 0.01)
         ways = np.array([_WAYS[move] for move in grid.moves])[actions] * 0.45 * chances[states, actions, None] ** 0.5
         size: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "x", "width": 0.04}
@@ -86,11 +86,6 @@ def _grid(ax: Axes, result: Result, grid: Grid, label: str) -> None:
 def has_arrows(result: Result) -> bool:
     grid = result.mdp.grid
     return grid is not None and max(grid.shape) <= MOST_ARROWS and result.mdp.n_actions == len(grid.moves)
-
-
-def first_table(result: Result) -> np.ndarray:
-    """``(S, A)``: the policy, at its first step if it varies."""
-    return result.policy[0] if result.policy.ndim == 3 else result.policy
 
 
 class Course(NamedTuple):

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 
 from safegym.certification.certificate import Ending
 from safegym.errors import ArgumentError
-from safegym.report.plots.scene import LONGEST_CURVE, Scene, scene_of, thinned
+from safegym.frames import thinned
+from safegym.report.plots.scene import LONGEST_CURVE, Scene, scene_of
 from safegym.report.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, legend, literal, own_or_new, whole_ticks
 
 POINTS, BARS = 500, 40

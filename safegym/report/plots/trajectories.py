@@ -9,8 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from safegym.errors import ArgumentError
+from safegym.frames import thinned
 from safegym.report.plots.maps import frame, outline_sets
-from safegym.report.plots.scene import Column, path, scene_of, thinned
+from safegym.report.plots.scene import Column, path, scene_of
 from safegym.report.plots.slices import Slice
 from safegym.report.plots.style import BLUE, RED, legend, literal, own_or_new, whole_ticks
 

@@ -13,6 +13,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from safegym.envs.system import System
 from safegym.errors import EnvError
 from safegym.frames import Frame, InfoColumns, InfoRows, Layout
+from safegym.frames.layers import is_patched
 from safegym.rollouts.sources.setters import Setter, reset_to
 
 
@@ -155,7 +156,7 @@ class CopiesBatch(Batch):
 def peel(env: Any) -> tuple[Any, float]:
     """The env under the outer wrappers that ``gymnasium.make`` adds, and the time limit that they set."""
     limit = np.inf
-    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) and not {"step", "reset"} & vars(env).keys():
+    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) and not is_patched(env):
         if isinstance(env, TimeLimit):
             limit = min(limit, env._max_episode_steps)
         env = env.env

@@ -19,6 +19,7 @@ from safegym.envs.system import System
 from safegym.envs.vector import SystemVectorEnv
 from safegym.errors import ArgumentError, EnvError, SafeGymError
 from safegym.frames import state_names
+from safegym.frames.layers import is_patched, layers
 from safegym.policies.sb3.wrappers import Wrappers
 from safegym.rollouts.sources.batches import Batch, CopiesBatch, SystemBatch, peel
 from safegym.rollouts.sources.recipes import recipe_of, settings_of
@@ -124,7 +125,7 @@ def _from_plain(envs: list[Any], make: Callable[[], Any] | None, set_state: Sett
     env = envs[0]
     inner, limit = peel(env)
     description, settings = {"name": str(env), "id": None}, settings_of(env)
-    if type(inner) is SystemEnv and set_state is None and len(envs) == 1 and not {"step", "reset"} & vars(inner).keys():
+    if type(inner) is SystemEnv and set_state is None and len(envs) == 1 and not is_patched(inner):
         return Source(SystemBatch(inner.system, limit), description, env, True, settings)
     names = state_names(env)
     return Source(
@@ -162,11 +163,8 @@ def _refuse_setter(set_state: Setter | None) -> None:
 
 def _copier(env: Any) -> Callable[[], Any] | None:
     """What copies an instance, unless a copy could differ: EzPickle, for one, forgets changes made since __init__."""
-    layer = env
-    while layer is not None:
-        if hasattr(layer, "__setstate__") or hasattr(layer, "__deepcopy__") or {"step", "reset"} & vars(layer).keys():
-            return None
-        layer = layer.env if isinstance(layer, gymnasium.Wrapper) else None
+    if any(hasattr(part, "__setstate__") or hasattr(part, "__deepcopy__") or is_patched(part) for part in layers(env)):
+        return None
     try:
         return partial(copy.deepcopy, copy.deepcopy(env))
     except Exception:  # it holds a file, a lock or a simulator's handle

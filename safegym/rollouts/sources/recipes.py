@@ -7,10 +7,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from safegym.envs.single import SystemEnv
+from safegym.frames.layers import layers
 
 
 def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Any]) -> dict[str, Any]:
@@ -25,11 +25,10 @@ def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[An
 def settings_of(env: Any) -> str:
     """Attributes named after a constructor's arguments. Others may hold what an episode or a clock left there."""
     found = []
-    while env is not None:
-        holder = env.system if isinstance(env, SystemEnv) else env
+    for layer in layers(env):
+        holder = layer.system if isinstance(layer, SystemEnv) else layer
         for name in inspect.signature(type(holder).__init__).parameters:
             value = vars(holder).get(name, vars(holder).get(f"_{name}"))
             if isinstance(value, str | int | float) and name != "render_mode":
                 found.append(f"{name}={value!r}")
-        env = env.env if isinstance(env, gymnasium.Wrapper) else None
     return ", ".join(found)

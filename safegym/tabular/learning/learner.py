@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from safegym.arguments import whole_number
+from safegym.arguments import level, whole_number
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
 from safegym.mdp import MDP
 from safegym.mdp.matrices import as_matrix
 from safegym.rollouts import collect, open_env
 from safegym.rollouts.seeds import stream
-from safegym.tabular import arguments
 from safegym.tabular.learning.counting import Counter
 from safegym.tabular.learning.model import UNSEEN, LearnedMDP
 from safegym.tabular.learning.world import Numbered, Numbering, World
@@ -51,7 +50,7 @@ def learn(
             not 0 where a move is possible, or ``True`` for the pattern of the env's own table.
         cost: ``(S, A)``, or ``"rewards"`` for minus the mean reward. By default the env's own, or 1 a step.
     """
-    confidence = arguments.level(confidence)
+    confidence = level("confidence", confidence)
     if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_a_log(source)):
         source = Transitions.load(source)
     if isinstance(source, Transitions):

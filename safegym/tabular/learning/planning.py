@@ -6,9 +6,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from safegym.errors import LimitError
+from safegym.errors import InfeasibleError, LimitError
 from safegym.tabular.constrained import solve_constrained
-from safegym.tabular.errors import InfeasibleError
 from safegym.tabular.learning.model import LearnedMDP
 from safegym.tabular.learning.robust import Event, adversary, best_response, worst_case
 from safegym.tabular.results import Constrained

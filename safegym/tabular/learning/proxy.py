@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safegym.errors import ArgumentError
+from safegym.errors import ArgumentError, InfeasibleError
 from safegym.mdp import MDP
 from safegym.policies.policy import one_hot
 from safegym.policies.tables import TablePolicy
 from safegym.tabular import arguments
-from safegym.tabular.errors import InfeasibleError
 from safegym.tabular.numerics.graph import sure_to_exit
 from safegym.tabular.policies import as_table
 from safegym.tabular.solvers import chains

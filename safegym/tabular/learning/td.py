@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.arguments import whole_number
-from safegym.errors import ArgumentError, PolicyError
+from safegym.arguments import level, whole_number
+from safegym.errors import ArgumentError, InfeasibleError, PolicyError
 from safegym.frames import Frame
 from safegym.policies import FunctionPolicy, Memory, Policy, as_policy
 from safegym.policies.tables import TablePolicy
@@ -18,8 +18,6 @@ from safegym.rollouts import Block, open_env, prepare
 from safegym.rollouts.loop import Moment
 from safegym.specs import ReachAvoid
 from safegym.specs.sets import Doubt, Set
-from safegym.tabular import arguments
-from safegym.tabular.errors import InfeasibleError
 from safegym.tabular.learning.proxy import Placed, ProxySet, fails_to_repel, repelling_policy
 from safegym.tabular.learning.returns import Returns, SafetyBounds
 from safegym.tabular.learning.world import Numbered, World
@@ -49,7 +47,7 @@ def td0_bounds(
     goal or another termination. The repelling policy then takes over; without one, the episode stops there. The
     bounds assume w and q. An episode is cut after ``max_steps``, or by an env instance's own time limit.
     """
-    confidence, episodes = arguments.level(confidence), whole_number("episodes", episodes)
+    confidence, episodes = level("confidence", confidence), whole_number("episodes", episodes)
     if proxy is not None and not isinstance(proxy, ProxySet):
         raise ArgumentError(f"proxy is {proxy!r:.60}. Give tabular.ProxySet(states, lower, upper).")
     opened = open_env(env, env_kwargs=env_kwargs)

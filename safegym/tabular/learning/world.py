@@ -13,6 +13,7 @@ from scipy import sparse
 
 from safegym.errors import ArgumentError, EnvError, LimitError, PolicyError
 from safegym.frames import Frame, Layout
+from safegym.frames.layers import layers
 from safegym.mdp import MDP, States
 from safegym.policies import Memory, Policy
 from safegym.policies.policy import draw, one_hot
@@ -140,11 +141,10 @@ def _published(source: Source, states: Numbering, actions: Numbering) -> MDP | N
     """The table under any wrappers that leave the observations alone. It serves for labels, never for a bound."""
     if source.env is None:
         return getattr(source.system, "mdp", None)
-    layer, rescaled = source.env, False
-    while isinstance(layer, gymnasium.Wrapper):
-        if isinstance(layer, gymnasium.ObservationWrapper):
-            return None
-        layer, rescaled = layer.env, rescaled or isinstance(layer, gymnasium.RewardWrapper)
+    *wrappers, layer = layers(source.env)
+    if any(isinstance(wrapper, gymnasium.ObservationWrapper) for wrapper in wrappers):
+        return None
+    rescaled = any(isinstance(wrapper, gymnasium.RewardWrapper) for wrapper in wrappers)
     if getattr(layer, "fickle_passenger", False):
         layer = copy.copy(layer)
         layer.fickle_passenger = False

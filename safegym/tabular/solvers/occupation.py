@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safegym.errors import LimitError
-from safegym.tabular.errors import InfeasibleError, UnboundedError
+from safegym.errors import InfeasibleError, LimitError, UnboundedError
 from safegym.tabular.numerics.graph import head_for, reachable, sure_to_exit
 from safegym.tabular.numerics.iteration import Unbounded
 from safegym.tabular.numerics.shortest_path import ShortestPath

@@ -1,0 +1,103 @@
+"""Options that go together. Each group is a function from its options to what the Python call takes."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from safegym.cli import options as o
+from safegym.cli import parsing
+from safegym.errors import ArgumentError
+
+Keywords = dict[str, Any]
+Columns = Annotated[o.Text, Option(metavar="NAMES", help="Columns of a CSV file or arrays of an .npz.")]
+
+
+def _spec(
+    safe: Annotated[o.Text, Option(metavar="TEXT", help='What must always hold, such as "not terminated".')] = None,
+    target: Annotated[o.Text, Option(metavar="TEXT", help="What must be reached.")] = None,
+    horizon: o.Horizon = None,
+    hitting: Annotated[
+        o.Text, Option(metavar="first|terminal", help="Reach the target at any step, or at the last.")
+    ] = None,
+    on_termination: Annotated[
+        o.Text, Option(metavar="success|failure", help="What a safe, early termination means.")
+    ] = None,
+) -> Keywords:
+    given = {"safe": safe, "target": target, "horizon": horizon, "hitting": hitting, "on_termination": on_termination}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _environment(
+    env: Annotated[o.Text, Option(metavar="ID", help="A Gymnasium id, or module:Id for your own.")] = None,
+    env_kwargs: o.EnvKwargs = None,
+    wrappers: Annotated[
+        o.Texts, Option("--wrapper", metavar="MODULE:CLASS[ JSON]", help="Wrap the environment; innermost first.")
+    ] = None,
+    start: Annotated[o.Text, Option(metavar="STATE|BOX", help="Start at 0.5,0 or uniformly in -1:1,0:0.5.")] = None,
+    set_state: o.SetState = None,
+) -> Keywords:
+    named = (text.strip().partition(" ") for text in wrappers or ())
+    return {
+        "env": env,
+        "env_kwargs": parsing.keywords(env_kwargs or []),
+        "wrappers": [(name, parsing.keywords([rest])) for name, _, rest in named],
+        "starts": None if start is None else parsing.starts(start),
+        "set_state": parsing.imported(set_state),
+    }
+
+
+def _loading(
+    stochastic: Annotated[bool, Option("--stochastic", help="Sample the agent's actions.")] = False,
+    vecnormalize: Annotated[o.Text, Option(metavar="FILE", help="Statistics, if not beside the agent.")] = None,
+    no_vecnormalize: Annotated[bool, Option("--no-vecnormalize", help="The agent takes raw observations.")] = False,
+    frame_stack: Annotated[int | None, Option(metavar="N", help="The n_stack of training's VecFrameStack.")] = None,
+    trust: o.Trust = False,
+) -> Keywords:
+    if vecnormalize and no_vecnormalize:
+        raise ArgumentError("--vecnormalize and --no-vecnormalize contradict each other. Give one of them.")
+    statistics = False if no_vecnormalize else vecnormalize
+    return {"deterministic": not stochastic, "vecnormalize": statistics, "frame_stack": frame_stack, "trust": trust}
+
+
+def _running(
+    seed: o.Seed = 0,
+    n_jobs: Annotated[int | None, Option(metavar="N", help="Processes; by default all cores, for a long run.")] = None,
+    scheduler: Annotated[o.Text, Option(metavar="ADDRESS", help="Run the episodes on this Dask cluster.")] = None,
+) -> Keywords:
+    return {"seed": seed, "n_jobs": n_jobs, "executor": parsing.dask_client(scheduler), "progress": True}
+
+
+def _changes(
+    agent: Annotated[o.Text, Option("--agent", metavar="AGENT", help="If it has moved, or was no file.")] = None,
+    set_state: o.SetState = None,
+    trust: o.Trust = False,
+) -> Keywords:
+    return {"agent": parsing.agent(agent), "set_state": parsing.imported(set_state), "trust": trust}
+
+
+def _reading(
+    states: Columns = None,
+    actions: Columns = None,
+    next_states: Columns = None,
+    rewards: Columns = None,
+    terminated: Columns = None,
+    truncated: Columns = None,
+    episode: Columns = None,
+    time: Columns = None,
+    info: Columns = None,
+    decimal: Annotated[o.Text, Option(metavar=".|,", help="The decimal mark, where a CSV does not show it.")] = None,
+    results: Annotated[o.Text, Option(metavar="leaving|arriving", help="The step that a row's reward is of.")] = None,
+    ends: Annotated[o.Text, Option(metavar="terminated|truncated", help="What an unmarked end is.")] = None,
+    clip_obs: Annotated[o.Text, Option(metavar="X", help="That of a replay buffer's VecNormalize.")] = None,
+) -> Keywords:
+    return locals()
+
+
+Spec = Annotated[Keywords, _spec]
+Environment = Annotated[Keywords, _environment]
+Loading = Annotated[Keywords, _loading]
+Running = Annotated[Keywords, _running]
+Changes = Annotated[Keywords, _changes]
+Reading = Annotated[Keywords, _reading]
