@@ -48,6 +48,7 @@ class Workers:
         self._parcel: Parcel
         self._helpers = 0
         self._hello: Future[Reply] | None = None
+        self._newest: Future[Reply] | None = None
         self._spent, self._done, self._long = 0.0, 0, False
         if self._asked and not job.portable and job.repeatable:
             self.notes.append("The environment cannot be copied to workers, so all episodes ran in this process.")
@@ -82,6 +83,11 @@ class Workers:
     def close(self) -> None:
         """End the processes that it started, which may be busy with blocks that nobody needs, and the job's envs."""
         if self.given is None and self._pool is not None:
+            # Loky's thread raises if it is shut down between a submission and its turn to pass that on.
+            for _ in range(200):
+                time.sleep(0.002)
+                if self._newest is None or self._newest.running() or self._newest.done():
+                    break
             self._pool.shutdown(kill_workers=True)
         self.job.batch.close()
 
@@ -106,7 +112,7 @@ class Workers:
             self._open_pool()
             if self._helpers:
                 self._parcel = Parcel.of(self.job)
-                self._hello = self._pool.submit(serve, self._parcel, None)
+                self._hello = self._newest = self._pool.submit(serve, self._parcel, None)
             self._alone = not self._helpers
         except Exception as error:  # the user's objects may refuse to be pickled, each in its own way
             self._give_up(f"the run cannot be sent to workers ({error})")
@@ -149,7 +155,8 @@ class Workers:
         """A block travels with the parcel's token alone. A worker that lacks the run asks for it."""
         try:
             if not self._alone:
-                task.future = self._pool.submit(serve, self._parcel if whole else self._parcel.token, task.block)
+                parcel = self._parcel if whole else self._parcel.token
+                task.future = self._newest = self._pool.submit(serve, parcel, task.block)
                 return task
         except BrokenExecutor:
             if self.given is None:
