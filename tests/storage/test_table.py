@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from safegym.errors import DataError, LimitError, SafeGymError
 from safegym.storage.tables import table as tables
-from safegym.storage.tables.cells import ScannedCells
+from safegym.storage.tables.bulk import BulkCells
 from safegym.storage.tables.table import read_table, write_table
 
 CLEAN = "state,next state,cost\nhome,lake,0.5\nlake,home,-1234.25\n"
@@ -38,10 +38,10 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=["listed", "scanned"])
+@pytest.fixture(params=["listed", "bulk"])
 def read(request, tmp_path, monkeypatch):
     """Small and large files take different paths, which must agree."""
-    monkeypatch.setattr(tables, "SCAN_FROM_BYTES", 0 if request.param == "scanned" else 2**40)
+    monkeypatch.setattr(tables, "BULK_FROM_BYTES", 0 if request.param == "bulk" else 2**40)
 
     def read(text, **options):
         (tmp_path / "t.csv").write_bytes(text.encode() if isinstance(text, str) else text)
@@ -118,8 +118,8 @@ def test_names_that_differ_only_in_case_stay_apart(read):
     assert (table.find("V"), table.find("v")) == (0, 1)
 
 
-def test_the_scanner_rounds_as_python_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "SCAN_FROM_BYTES", 0)
+def test_a_large_table_rounds_as_python_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "BULK_FROM_BYTES", 0)
     rng = np.random.default_rng(0)
     values = rng.normal(size=5000) * 10.0 ** rng.integers(-300, 300, 5000)
     cells = [form % value for form in ("%.17g", "%.18e", "%.25g", "%.5g") for value in values]
@@ -128,8 +128,7 @@ def test_the_scanner_rounds_as_python_does(tmp_path, monkeypatch):
     cells += ["-0.0", "5e-324", "9999999999999999999", "18446744073709551617", ".5", "5.", "+1E+02"]
     (tmp_path / "t.csv").write_text("a\n" + "\n".join(cells))
     table = read_table(tmp_path / "t.csv")
-    assert isinstance(table.cells, ScannedCells)
-    assert np.isnan(table.cells.plain(0)[:5000]).mean() < 0.25  # it left only extreme powers to Python
+    assert isinstance(table.cells, BulkCells)
     assert table.numbers(0).tobytes() == np.array([float(cell) for cell in cells]).tobytes()
 
 
@@ -158,7 +157,7 @@ def test_both_paths_agree_on_any_text(tmp_path_factory, rows, separator):
     )
     with pytest.MonkeyPatch.context() as patch:
         listed = outcome(path)
-        patch.setattr(tables, "SCAN_FROM_BYTES", 0)
+        patch.setattr(tables, "BULK_FROM_BYTES", 0)
         assert outcome(path) == listed
 
 

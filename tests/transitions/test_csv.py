@@ -157,3 +157,49 @@ def test_names_that_would_read_back_wrongly_are_replaced(tmp_path, names):
     log = Transitions([[1, 2]], [3], [[4, 5]], rewards=[6], names=names)
     log.to_csv(tmp_path / "log.csv")
     assert_same(Transitions.load(tmp_path / "log.csv"), log)
+
+
+CLOCKS = {
+    "iso": ["2026-12-31T23:59:59", "2027-01-01T00:00:00", "2027-01-01T00:00:01"],
+    "zones": ["2026-10-25 02:59:59+02:00", "2026-10-25 02:00:00+01:00", "2026-10-25 02:00:01+01:00"],
+    "day first": ["31.01.2027 23:59", "01.02.2027 00:00", "01.02.2027 00:01"],
+    "month first": ["1/2/2027 11:59 AM", "1/2/2027 12:00 PM", "1/2/2027 12:01 PM"],
+    "either first": ["01/02/2027", "02/02/2027", "03/02/2027"],
+    "words": ["30 Jan 2027", "31 Jan 2027", "1 Feb 2027"],
+    "midnight": ["23:59:59.5", "00:00:00.0", "00:00:00.5"],
+    "excel": ["59:59.8", "59:59.9", "00:00.0"],
+    "coarse": ["10:00:00", "10:00:00", "10:00:01"],
+    "epoch": ["1798848000", "1798848001", "1798848002"],
+}
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+@pytest.mark.parametrize("name", ["time", "Timestamp"])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_dates_and_clock_times_order_the_rows(tmp_path, clock, name, direction):
+    rows = [f"0,{time},{x}" for x, time in enumerate(CLOCKS[clock])][::direction]
+    (tmp_path / "log.csv").write_text("\n".join([f"episode,{name},x0", *rows]))
+    log = Transitions.load(tmp_path / "log.csv")
+    assert (log.states.tolist(), log.next_states.tolist()) == ([[0], [1]], [[1], [2]])
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        ([f"10:00:{s:02}" for s in (*range(9), 20)], "line 11.*12 after the row before"),
+        (["01/02/2027", "02/01/2027"], "day or the month first"),
+        (["02:59", "02:00", "02:30", "02:59"], "occurs twice"),
+        (["10:00", "soon"], "not all dates"),
+    ],
+)
+def test_a_clock_that_does_not_show_the_steps_is_refused(tmp_path, times, message):
+    (tmp_path / "log.csv").write_text("episode,time,x0\n" + "".join(f"0,{t},{x}\n" for x, t in enumerate(times)))
+    with pytest.raises(DataError, match=message):
+        Transitions.load(tmp_path / "log.csv")
+    assert len(Transitions.load(tmp_path / "log.csv", time="")) == len(times) - 1
+
+
+def test_an_export_keeps_which_episodes_lack_their_start(tmp_path):
+    x = np.arange(4.0)[:, None]
+    Transitions(x, None, x + 1, episode=[3, 3, 5, 5]).take(slice(1, 4)).to_csv(tmp_path / "log.csv")
+    assert Transitions.load(tmp_path / "log.csv").partial == (3,)

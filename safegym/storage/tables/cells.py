@@ -9,12 +9,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 
 from safegym.errors import DataError
 
 _FORMULA = re.compile(r"'*[=+\-@]")
+
+
+class Cells(Protocol):
+    @property
+    def lines(self) -> np.ndarray: ...
+
+    def raw(self, column: int, rows: np.ndarray) -> list[str]: ...
+
+    def plain(self, column: int) -> np.ndarray:
+        """``(n,)`` numbers, with NaN wherever the text needs a closer look."""
 
 
 @dataclass(frozen=True)
@@ -29,29 +40,11 @@ class ListedCells:
         return [self.columns[column][row] for row in rows.tolist()]
 
     def plain(self, column: int) -> np.ndarray:
-        """``(n,)`` numbers, with NaN wherever the text needs a closer look."""
         cells = self.columns[column]
         if self.mark == "." and "_" not in "".join(cells):  # float() would read 1_0 as 10
             with suppress(ValueError):
                 return np.array([float(cell or "nan") for cell in cells])
         return np.full(len(cells), np.nan)
-
-
-@dataclass(frozen=True)
-class ScannedCells:
-    """A large and regular table, as ``scanner.scan`` splits it."""
-
-    lines: np.ndarray
-    data: bytes
-    offsets: np.ndarray
-    values: np.ndarray
-
-    def raw(self, column: int, rows: np.ndarray) -> list[str]:
-        spans = zip(self.offsets[rows, column].tolist(), self.offsets[rows, column + 1].tolist(), strict=True)
-        return [self.data[start : stop - 1].decode().strip('"') for start, stop in spans]
-
-    def plain(self, column: int) -> np.ndarray:
-        return self.values[column].copy()
 
 
 def inert(text: str) -> str:

@@ -18,12 +18,12 @@ import numpy as np
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
 from safegym.storage.tables import numerals
-from safegym.storage.tables.cells import ListedCells, ScannedCells, clean, inert, listed, split
+from safegym.storage.tables.cells import Cells, clean, inert, listed, split
 from safegym.storage.tables.header import MAX_TITLE_LINES, Header, key, locate
 
 MAX_BYTES = 2 * 2**30
-SCAN_FROM_BYTES = 4 * 2**20
-"""Below this size, the ``csv`` module is done before Numba has loaded."""
+BULK_FROM_BYTES = 4 * 2**20
+"""Below this size, the ``csv`` module is done before Polars has loaded."""
 SAMPLED_CELLS = 2_000
 """So many cells at the top decide the decimal mark."""
 
@@ -32,7 +32,7 @@ SAMPLED_CELLS = 2_000
 class Table(Header):
     """A header and n rows, none of them blank. Columns are given by index; ``find`` gives it."""
 
-    cells: ListedCells | ScannedCells
+    cells: Cells
     mark: str | None
     """The decimal mark, if the file shows it."""
 
@@ -117,13 +117,12 @@ def read_table(
         raise DataError(f"{path} is not a CSV file: {error}. Look for a quote that is never closed.") from error
     mark = shown.pop() if len(shown) == 1 else None if shown or separator == ";" else "."
 
-    cells: ListedCells | ScannedCells | None = None
-    if len(data) >= SCAN_FROM_BYTES:
-        from safegym.storage.tables.scanner import scan
+    cells: Cells | None = None
+    if len(data) >= BULK_FROM_BYTES:
+        from safegym.storage.tables.bulk import in_bulk
 
         start = len("".join(head[:top]).encode()) + len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
-        if scanned := scan(data, start, separator, mark, len(header)):
-            cells = ScannedCells(scanned[2] + top + 1, data, scanned[1], scanned[0])
+        cells = in_bulk(data[start:], top + 1, separator, mark, len(header))
     if cells is None:
         while not header[-1]:
             header.pop()

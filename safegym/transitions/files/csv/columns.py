@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from safegym.errors import DataError
 from safegym.storage.tables.header import Header, key
+from safegym.transitions.files.csv.timing import STAMPS
 from safegym.transitions.files.options import COLUMNS, Options
 
 SINGLES = {
@@ -17,6 +18,7 @@ SINGLES = {
     "truncated": ("truncated", "timeout", "timeouts", "truncation", "truncations"),
     "done": ("done", "dones"),
     "episode": ("episode", "episode_id", "episode_number", "episode_index", "ep", "trajectory", "trajectory_id"),
+    "partial": ("partial_episode",),
     "time": ("step", "time_step", "t", "time"),
 }
 STATES = "x", "s", "state", "states", "obs", "observation", "observations"
@@ -29,7 +31,7 @@ _NEVER_STATES = re.compile(r"u\d+|actions?\d*|rewards?|done|terminated|truncated
 @dataclass(frozen=True)
 class Roles:
     columns: dict[str, list[int]]
-    """By the name of the option, and "done". A role that the file lacks has no entry."""
+    """By the name of the option, and "done" and "partial". A role that the file lacks has no entry."""
     names: tuple[str, ...]
     """Of the states."""
 
@@ -143,7 +145,7 @@ def _check_rest(table: Header, roles: dict[str, list[int]], rest: list[int]) -> 
                 f"{table.path} has the column {name!r}, but no state that it follows. "
                 "Add that column, or name the columns with states= and next_states=."
             )
-    others = [name for name in names if key(name) != "cost" and not key(name).startswith("info/")]
+    others = [name for name in names if key(name) not in ("cost", *STAMPS) and not key(name).startswith("info/")]
     if others and not roles["next_states"] and not _numbered(table, roles["states"]):
         raise _no_states(table)
 

@@ -15,6 +15,7 @@ from safegym.transitions import checks
 from safegym.transitions.episodes import grouped
 from safegym.transitions.files.csv.columns import assign, expected
 from safegym.transitions.files.csv.steps import Steps
+from safegym.transitions.files.csv.timing import Timing
 from safegym.transitions.files.ends import Draft, from_done
 from safegym.transitions.files.options import Options
 from safegym.transitions.log import Transitions
@@ -43,22 +44,22 @@ def read_csv(path: PathLike, options: Options) -> Transitions:
         columns["rewards"] = table.numbers(roles["rewards"][0], blank=np.nan, finite=False)
     if "episode" in roles:
         columns["episode"] = _episodes(table, roles["episode"])
+    cut = table.numbers(roles["partial"][0], blank=0.0) != 0 if {"partial", "episode"} <= roles.keys() else None
+    partial = () if cut is None else np.unique(columns["episode"][cut])
     draft = Draft(columns | _ends(table, roles, options), _info(table, roles.get("info", [])))
-    time = _time(table, roles, options)
-
     if paired:
         _check(table, roles, draft.columns, np.arange(len(table)))
-        if time is not None and "episode" in columns and not _in_order(columns["episode"], time):
-            draft.keep(np.lexsort((time, columns["episode"])))
+        if "episode" in columns and (rows := _in_order(table, roles, options, columns["episode"])) is not None:
+            draft.keep(rows)
         draft.mend_resets(options.ends, str(path))
     else:
-        draft, lines, lost = Steps(table, roles, draft, time, options).transitions()
+        draft, lines, lost = Steps(table, roles, draft, options).transitions()
         _check(table, roles | {"next_states": roles["states"]}, draft.columns, **lines)
         draft.settle(lost, options.ends, Steps.cause(table))
     actions = draft.columns.get("actions")
     if actions is not None and _whole(actions):
         draft.columns["actions"] = actions.astype(np.int64)
-    return draft.log(names=assigned.names)
+    return draft.log(names=assigned.names, partial=partial)
 
 
 def _matrix(table: Table, columns: Sequence[int], blank: float | None) -> np.ndarray:
@@ -123,18 +124,15 @@ def _numbers(table: Table, column: int) -> np.ndarray | None:
         return None
 
 
-def _time(table: Table, roles: dict[str, list[int]], options: Options) -> np.ndarray | None:
-    """A column that only has the name of a time, and holds dates or clock times, leaves the rows in their order."""
-    if "time" not in roles:
+def _in_order(table: Table, roles: dict[str, list[int]], options: Options, episode: np.ndarray) -> np.ndarray | None:
+    """The rows in order of time, if they are not so already. Whole transitions can do without a clock."""
+    try:
+        timing = Timing.of(table, roles, options, episode)
+    except DataError:
+        if options.time:
+            raise
         return None
-    column = roles["time"][0]
-    is_clock = options.time is None and re.search(r"\d[:/-]\d", table.text(column, np.array([0]))[0])
-    return None if is_clock else table.numbers(column)
-
-
-def _in_order(episode: np.ndarray, time: np.ndarray) -> bool:
-    rows = grouped(episode)
-    return bool(((np.diff(time[rows]) >= 0) | (np.diff(episode[rows]) != 0)).all())
+    return None if timing is None or np.array_equal(rows := timing.order(episode), grouped(episode)) else rows
 
 
 def _info(table: Table, columns: Sequence[int]) -> dict[str, np.ndarray]:

@@ -11,11 +11,9 @@ import numpy as np
 from safegym.errors import DataError
 from safegym.storage.tables.table import Table
 from safegym.transitions.episodes import grouped
+from safegym.transitions.files.csv.timing import Timing
 from safegym.transitions.files.ends import Draft
 from safegym.transitions.files.options import Options
-
-MAX_TIME_STEP = 1.5
-"""A step longer than this many times the median one stands for missing rows."""
 
 
 def _filled(values: np.ndarray | None, rows: np.ndarray) -> bool:
@@ -26,40 +24,24 @@ def _filled(values: np.ndarray | None, rows: np.ndarray) -> bool:
 class Steps:
     """The rows of a table, paired within each episode: the step from row ``before[i]`` leads to row ``after[i]``."""
 
-    def __init__(
-        self, table: Table, roles: dict[str, list[int]], draft: Draft, time: np.ndarray | None, options: Options
-    ) -> None:
+    def __init__(self, table: Table, roles: dict[str, list[int]], draft: Draft, options: Options) -> None:
         self.table, self.roles, self.draft, self.options = table, roles, draft, options
         self.episode = draft.columns.get("episode", np.zeros(len(table), np.int64))
-        rows = grouped(self.episode)
+        timing = Timing.of(table, roles, options, self.episode)
+        rows = grouped(self.episode) if timing is None else timing.order(self.episode)
         within = np.diff(self.episode[rows]) == 0
-        if time is not None and (np.diff(time[rows])[within] < 0).any():
-            rows = rows[np.lexsort((time[rows], np.append(0, np.cumsum(~within))))]
         self.before, self.after = rows[:-1][within], rows[1:][within]
         self.first, self.last = rows[np.append(True, ~within)], rows[np.append(~within, True)]
         if not len(self.before):
             raise DataError(f"{table.path} has no transition: no episode has two rows. Check the episode column.")
-        if time is not None:
-            self._check_time(time)
+        if timing is not None:
+            timing.check(self.before, self.after)
         elif options.time is None and (apart := self.after != self.before + 1).any():
             problem = (
                 "names an episode that earlier rows broke off, so it may be that one or a new one. Give each episode "
                 'its own name; or, if episodes are interleaved, add a column "step" or give time="".'
             )
             raise table.error(self.after[apart].min(), roles["episode"][0], problem)
-
-    def _check_time(self, time: np.ndarray) -> None:
-        steps = time[self.after] - time[self.before]
-        usual = np.quantile(steps, 0.5, method="lower")
-        if (twice := steps == 0).any():
-            problem = "occurs twice in one episode. Remove the row, or name all the columns that tell episodes apart, "
-            raise self.table.error(self.after[twice.argmax()], self.roles["time"][0], problem + 'as episode="env,ep".')
-        if (gap := steps > MAX_TIME_STEP * usual).any():
-            problem = (
-                f"is {steps[gap.argmax()]:g} after the row before it, where most steps take {usual:g}. Restore the "
-                'missing rows or start a new episode there; if none is missing, give time="".'
-            )
-            raise self.table.error(self.after[gap.argmax()], self.roles["time"][0], problem)
 
     def _blanks(self, values: np.ndarray | None) -> str | None:
         """What empty cells show: no step arrives at a first row, and none leaves a last row."""

@@ -34,6 +34,8 @@ def _columns(log: Transitions, names: Sequence[str]) -> list[tuple[str, np.ndarr
     if log.rewards is not None:
         columns.append(("reward", log.rewards))
     columns += [("terminated", log.terminated), ("truncated", log.truncated)]
+    if log.partial and log.episode is not None:
+        columns.append(("partial_episode", np.isin(log.episode, log.partial)))
     for key, values in log.info.items():
         name = "info/" + " ".join(key.splitlines())
         parts = values.reshape(len(log), values.size // len(log)).T
