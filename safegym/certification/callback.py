@@ -16,7 +16,7 @@ from safegym.certification.certify import certify
 from safegym.certification.running.plan import Plan
 from safegym.errors import ArgumentError
 from safegym.specs import ReachAvoid
-from safegym.storage.files import PathLike, atomic_write
+from safegym.storage.files import PathLike, atomic_write, shareable
 from safegym.storage.models import save_model
 
 
@@ -34,7 +34,8 @@ class CertifyCallback(BaseCallback):
         save_to: A folder for the safest checkpoint: ``safest_model.zip``, ``vecnormalize.pkl``, ``certificate.json``.
         **options: Those of ``certify``.
 
-    ``certificates`` lists each look's time step and certificate. ``best`` is the one with the highest lower bound.
+    ``certificates`` lists each look's time step and certificate. ``best`` is the safest: a certified one if there
+    is any, and among those the one with the largest share of successes.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class CertifyCallback(BaseCallback):
         self.certificates: list[tuple[int, Certificate]] = []
         self.best: Certificate | None = None
 
-    def _on_training_start(self) -> None:
+    def _init_callback(self) -> None:
         training = self.training_env.unwrapped
         used = [training, *(env.unwrapped for env in getattr(training, "envs", ()))]
         if any(getattr(self.env, "unwrapped", None) is env for env in used):
@@ -104,7 +105,7 @@ class CertifyCallback(BaseCallback):
             self.logger.record(f"safety/{name}", getattr(cert, name))
         if self.verbose:
             print(f"At {self.num_timesteps:,} time steps: {cert}")
-        if self.best is None or cert.lower > self.best.lower:
+        if self.best is None or _rank(cert) > _rank(self.best):
             self.best = cert
             self._save(cert)
         return cert
@@ -123,5 +124,10 @@ class CertifyCallback(BaseCallback):
             "vecnormalize": False if statistics is None else None,
             "frame_stack": None if stack is None else stack.stacked_obs.n_stack,
         }
-        agent = {**cert.run.agent, "path": str(path), "options": options}
+        agent = {**cert.run.agent, "path": shareable(path), "options": options}
         replace(cert, run=replace(cert.run, agent=agent)).save(self.save_to / "certificate.json")
+
+
+def _rank(cert: Certificate) -> tuple[bool, float, int, float]:
+    """A look that stops once it is certified has a lower bound just over the threshold, however safe it is."""
+    return cert.certified, cert.successes / cert.episodes, cert.episodes, cert.lower

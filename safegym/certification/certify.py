@@ -170,7 +170,8 @@ def _with_estimate(cert: Certificate) -> Certificate:
 def _exact(setup: Setup) -> tuple[float, float] | None:
     job, env = setup.job, setup.source.env
     layout, starts = job.batch.layout, job.starts
-    if env is None or layout.size > 1 or not layout.discrete.all() or (starts and starts.states is None):
+    finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
+    if env is None or not finite or job.batch.renews:
         return None
     from safegym.tabular import exact_success
 

@@ -37,12 +37,14 @@ class Run:
     fixed: bool
     repeatable: bool
     versions: dict[str, str]
+    set_state: str | None = None
+    """The name of the user's function that put the env into its starts."""
 
     @classmethod
     def of(cls, setup: Setup, plan: Plan) -> Run:
         job, agent = setup.job, setup.policy.describe()
         assert job.spec is not None
-        stochastic = setup.policy.stochastic
+        stochastic, setter = setup.policy.stochastic, job.batch.setter
         return cls(
             agent=agent,
             env={**setup.source.description, "sha256": _env_digest(setup.source)},
@@ -56,6 +58,7 @@ class Run:
             fixed=plan.fixed,
             repeatable=job.repeatable,
             versions=versions(sb3=agent["kind"] == "sb3"),
+            set_state=setter and getattr(setter, "__name__", type(setter).__name__),
         )
 
     @property

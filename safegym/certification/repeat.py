@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import pkgutil
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import gymnasium
@@ -14,11 +13,11 @@ import numpy as np
 from safegym.arguments import whole_number
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
+from safegym.certification.recipe import recipe
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import state_text
 from safegym.rollouts import prepare
 from safegym.rollouts.loop import Moment
-from safegym.rollouts.starts import decode_starts
 from safegym.specs import Outcome
 from safegym.storage.files import PathLike, atomic_write, writable
 
@@ -73,7 +72,7 @@ def replay(
 
     ``changes`` are arguments of ``certify`` that a file cannot hold, such as a function as the ``agent``, or ``trust``.
     """
-    cert, arguments = _recipe(certificate, changes)
+    cert, arguments = recipe(certificate, changes)
     if episode is None and not cert.counterexamples:
         raise ArgumentError("No episode of this certificate failed. Give the number of the episode to repeat.")
     first = cert.counterexamples[0].episode if episode is None else episode
@@ -95,6 +94,8 @@ def replay(
                 images.append(_draw(job.batch, row))
 
     with closing(job.batch):
+        for earlier in islice(job.blocks(cert.run.planned), block.number if job.carries else 0):
+            job.run(earlier)
         result, at = job.run(block, watch), number - block.first
     outcome = Outcome(result.outcome[at]).name.lower()
     again = Replay(number, outcome, len(actions), result.reason[at], np.array(states), np.array(actions))
@@ -130,7 +131,7 @@ def _draw(batch: Any, row: int) -> Any:
 
 def verify(certificate: Certificate | PathLike, **changes: Any) -> Verification:
     """Run a certificate again, and say whether agent, environment and result still match. See ``replay``."""
-    cert, arguments = _recipe(certificate, changes)
+    cert, arguments = recipe(certificate, changes)
     if cert.stopped == "interrupted":
         raise ArgumentError("The run of this certificate was interrupted. Run it to its end, and verify that.")
     size: dict[str, Any] = {"episodes" if cert.run.fixed else "max_episodes": cert.run.planned}
@@ -144,50 +145,3 @@ def verify(certificate: Certificate | PathLike, **changes: Any) -> Verification:
     # With the same agent, other episodes can only come from the environment, whatever its files say.
     environment = cert.run.env.get("sha256") == fresh.run.env["sha256"] and (episodes or not agent)
     return Verification(agent, environment, episodes and claims[0] == claims[1] and bool(bounds), cert, fresh)
-
-
-def _recipe(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tuple[Certificate, dict[str, Any]]:
-    """The certificate, and the arguments of ``prepare`` that repeat its run."""
-    cert = certificate if isinstance(certificate, Certificate) else Certificate.load(certificate)
-    run, changes = cert.run, {key: value for key, value in changes.items() if value is not None}
-    if not run.repeatable:
-        raise ArgumentError(
-            f"The seed does not fix this certificate's episodes, so they cannot be repeated. {' '.join(cert.notes)}"
-        )
-    arguments = {"seed": run.seed, "purpose": run.stream, "spec": changes.get("spec") or cert.spec}
-    if cert.live is not None:
-        return cert, {**arguments, **cert.live.arguments, **changes}
-    stored = run.agent.get("options", {})
-    # Whether code may run is for the reader of the file to say, never for the file.
-    arguments |= {key: stored[key] for key in ("deterministic", "vecnormalize", "frame_stack") if key in stored}
-    if "agent" not in changes:
-        if not isinstance(run.agent.get("path"), str):
-            raise ArgumentError(f"The agent, {run.agent_name}, was not a file. Pass it again, as agent= or --agent.")
-        folder = Path() if isinstance(certificate, Certificate) else Path(certificate).parent
-        places = [Path(run.agent["path"]), folder / run.agent["path"], folder / Path(run.agent["path"]).name]
-        arguments["agent"] = next((place for place in places if place.exists()), places[0])
-    if "env" not in changes:
-        if not isinstance(run.env.get("id"), str):
-            raise ArgumentError(
-                f"The environment, {run.env['name']}, was not an id with plain arguments. Pass env= again."
-            )
-        wrappers = run.env.get("wrappers", [])
-        if not changes.get("trust"):
-            _require_wrappers(wrappers)
-        arguments |= {"env": run.env["id"], "env_kwargs": run.env.get("kwargs"), "wrappers": wrappers}
-    if "starts" not in changes:
-        arguments["starts"] = decode_starts(run.starts)
-    return cert, {**arguments, **changes}
-
-
-def _require_wrappers(wrappers: Any) -> None:
-    """A file must not be able to name any function that it likes, with arguments."""
-    for item in wrappers:
-        try:
-            found = pkgutil.resolve_name(item[0])
-        except (ImportError, AttributeError, ValueError, TypeError, LookupError) as error:
-            raise EnvError(f"The wrapper {item!r:.80} cannot be imported: {error}. Install its package.") from error
-        if not (isinstance(found, type) and issubclass(found, gymnasium.Wrapper)):
-            raise EnvError(
-                f"The certificate calls {item[0]}, which is not a wrapper class. trust=True or --trust allows it."
-            )

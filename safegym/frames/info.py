@@ -21,6 +21,10 @@ class Info(ABC):
         """
 
     @abstractmethod
+    def has(self, path: Path) -> np.ndarray:
+        """``(n,)`` booleans: the rows that have a value other than ``None`` under the key."""
+
+    @abstractmethod
     def take(self, rows: np.ndarray) -> Info:
         """The info of the rows with these indices."""
 
@@ -36,12 +40,19 @@ class InfoRows(Info):
     dicts: Sequence[Mapping[str, Any]]
 
     def column(self, path: Path, default: Any = None) -> np.ndarray:
-        values: Sequence[Any] = self.dicts
-        for key in path:
-            values = [value.get(key, default) if isinstance(value, Mapping) else default for value in values]
+        values = [default if value is None else value for value in self._values(path)]
         if any(value is None for value in values):
             raise KeyError(path)
-        return np.array(values)
+        return as_array(values)
+
+    def has(self, path: Path) -> np.ndarray:
+        return np.array([value is not None for value in self._values(path)], bool)
+
+    def _values(self, path: Path) -> Sequence[Any]:
+        values: Sequence[Any] = self.dicts
+        for key in path:
+            values = [value.get(key) if isinstance(value, Mapping) else None for value in values]
+        return values
 
     def take(self, rows: np.ndarray) -> Info:
         return InfoRows([self.dicts[row] for row in rows.tolist()])
@@ -62,21 +73,35 @@ class InfoColumns(Info):
     """Indices into the arrays."""
 
     def column(self, path: Path, default: Any = None) -> np.ndarray:
+        values, present = self._lookup(path)
+        if values.dtype != object and present.all():
+            return values
+        if default is None and not present.all():
+            raise KeyError(path)
+        if not present.any():
+            return np.full(len(values), default)
+        return self._as_rows(values, present).column(("",), default)
+
+    def has(self, path: Path) -> np.ndarray:
+        values, present = self._lookup(path)
+        return self._as_rows(values, present).has(("",)) if present.any() else np.zeros(len(values), bool)
+
+    def _lookup(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        """The values of its rows, and whether they are there."""
         parent, key = self.columns, "/".join(path)
         if key not in parent:
             for outer in path[:-1]:
                 parent = parent.get(outer, {}) if isinstance(parent, Mapping) else {}
             key = path[-1]
         if not isinstance(parent, Mapping) or key not in parent or isinstance(parent[key], Mapping):
-            if default is None:
-                raise KeyError(path)
-            return np.full(len(self.rows), default)
-        values = np.asarray(parent[key])[self.rows]
-        present = np.asarray(parent[f"_{key}"])[self.rows] if f"_{key}" in parent else np.True_
-        if values.dtype == object or not present.all():
-            rows = zip(values, np.broadcast_to(present, len(values)), strict=True)
-            return InfoRows([{key: value} if has else {} for value, has in rows]).column((key,), default)
-        return values
+            return np.zeros(len(self.rows)), np.zeros(1, bool)
+        mask = parent.get(f"_{key}")
+        return np.asarray(parent[key])[self.rows], np.ones(1, bool) if mask is None else np.asarray(mask)[self.rows]
+
+    @staticmethod
+    def _as_rows(values: np.ndarray, present: np.ndarray) -> InfoRows:
+        rows = zip(values, np.broadcast_to(present, len(values)), strict=True)
+        return InfoRows([{"": value} if has else {} for value, has in rows])
 
     def take(self, rows: np.ndarray) -> Info:
         return InfoColumns(self.columns, self.rows[rows])
@@ -84,6 +109,14 @@ class InfoColumns(Info):
     def paths(self) -> list[Path]:
         paths = list(_paths(self.columns))
         return [path for path in paths if not path[-1].startswith("_") and not path[0].startswith("final_")]
+
+
+def as_array(values: Sequence[Any]) -> np.ndarray:
+    """NumPy takes a subclass of ``str``, such as an enum's member, by how it prints. This takes it by its text."""
+    array = np.array(values)
+    if array.dtype.kind == "U":
+        return np.array([str.__str__(value) if isinstance(value, str) else value for value in values])
+    return array
 
 
 def _paths(info: Mapping[str, Any]) -> Iterator[Path]:

@@ -10,6 +10,7 @@ import gymnasium
 _ONLOOKERS = {
     "gymnasium.wrappers.common": {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"},
     "gymnasium.wrappers.rendering": {"RecordVideo", "RenderCollection", "HumanRendering"},
+    "gymnasium.wrappers.vector.common": {"RecordEpisodeStatistics"},
     "stable_baselines3.common.monitor": {"Monitor"},
 }
 

@@ -77,6 +77,16 @@ class Layout:
         """``(size,)`` booleans: the columns that hold categories."""
         return np.repeat([part.counts is not None for part in self.fields], [p.size for p in self.fields])
 
+    @cached_property
+    def whole(self) -> np.ndarray:
+        """``(size,)`` booleans: the columns whose type holds only whole numbers."""
+        return np.repeat([np.dtype(part.dtype).kind != "f" for part in self.fields], [p.size for p in self.fields])
+
+    def rounded(self, rows: np.ndarray) -> np.ndarray:
+        """``(n, size)`` floats, rounded where the column's own type is ``float32``."""
+        single = np.repeat([part.dtype == "float32" for part in self.fields], [p.size for p in self.fields])
+        return np.where(single, rows.astype(np.float32), rows)
+
     def column_names(self, prefix: str = "x") -> tuple[str, ...]:
         """A label for each column that is also valid in a condition."""
         if self.names:
@@ -107,7 +117,8 @@ class Layout:
         parts, start = [], 0
         for part in self.fields:
             values = rows[:, start : start + part.size].reshape(len(rows), *part.shape)
-            if part.counts is not None or (self.nested and np.dtype(part.dtype).kind == "f"):
+            fits = self.nested and (np.dtype(part.dtype).kind == "f" or _is_whole(values))
+            if part.counts is not None or fits:
                 values = values.astype(part.dtype, copy=False)
             parts.append((part.path, values))
             start += part.size
@@ -193,6 +204,10 @@ def _fields(space: spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[F
             f"The space{where} is a {type(space).__name__}, which is not a fixed number of numbers. "
             "Wrap the environment to drop or encode it, for example with gymnasium.wrappers.FilterObservation."
         )
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool((np.isfinite(values) & (values == np.floor(values))).all())
 
 
 def _nest(parts: list[tuple[tuple[str | int, ...], Any]]) -> Any:

@@ -28,7 +28,7 @@ class Range:
             else:
                 bounds.append([np.array(part.first), np.add(part.first, part.counts) - 1])
         low, high = np.hstack(bounds).astype(float)
-        return cls(low, high, np.concatenate([np.full(p.size, np.dtype(p.dtype).kind != "f") for p in layout.fields]))
+        return cls(low, high, layout.whole)
 
     def holds(self, values: np.ndarray) -> bool:
         """Whether all of ``(n, m)`` values lie in it."""

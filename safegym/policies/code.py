@@ -33,23 +33,25 @@ def is_torch(item: Any) -> bool:
     return str(getattr(type(item), "__module__", "")).partition(".")[0] == "torch"
 
 
-def referents(function: types.FunctionType) -> Iterator[Any]:
-    """Its defaults and closure and, for a user's function, the globals that it names."""
-    yield from (function.__defaults__, function.__kwdefaults__)
-    for cell in function.__closure__ or ():
+def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Its defaults and closure and, for a user's function, the globals that it names; each with its name."""
+    yield from (("", function.__defaults__), ("", function.__kwdefaults__))
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
+            yield name, cell.cell_contents
     if defined_by_user(function):
-        names = [name for code in _codes(function.__code__) for name in code.co_names]
-        for value in (function.__globals__.get(name) for name in names):
-            yield from (vars(value).get(name) for name in names) if is_users(value) else [value]
+        names = [name for code in codes(function.__code__) for name in code.co_names]
+        for name in names:
+            value = function.__globals__.get(name)
+            yield from ((inner, vars(value).get(inner)) for inner in names) if is_users(value) else [(name, value)]
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """It, and the code of the functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+            yield from codes(constant)
 
 
 def digest(value: Any) -> str | None:
@@ -77,11 +79,12 @@ class _Hasher(cloudpickle.Pickler):
         if isinstance(item, type):
             own = {key: value for key, value in vars(item).items() if key not in _BOOKKEEPING}
             return type, (item.__name__, item.__bases__, {}), own
-        codes = [
+        bodies = [
             (code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, types.CodeType)])
-            for code in _codes(item.__code__)
+            for code in codes(item.__code__)
         ]
-        return str, (), (codes, list(referents(item)))  # as state, which may refer to the function again
+        held = [value for _, value in referents(item)]
+        return str, (), (bodies, held)  # as state, which may refer to the function again
 
 
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}

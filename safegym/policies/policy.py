@@ -12,6 +12,7 @@ import numpy as np
 from safegym.errors import PolicyError
 from safegym.frames import Field, Frame, Layout
 from safegym.policies.code import digest
+from safegym.policies.guard import Guard
 
 Memory = dict[str, np.ndarray]
 """What a policy carries between steps. Each array is batch-first, so the loop can drop finished episodes."""
@@ -39,12 +40,21 @@ class Policy(ABC):
     time_varying: bool = False
     remembers: bool = False
     """Whether actions depend on earlier steps, as with a recurrent network or a frame stack."""
+    sequential: bool = False
+    """Whether it keeps an episode's state outside ``memory``, and so can act in only one at a time."""
     needs_masks: bool = False
     """Whether it reads ``frame.masks``."""
+    guard: Guard | None = None
+    """What watches a user's function, during one question. Between two, the function may be changed."""
     layout: Layout | None = None
     """The raw observations that it takes, where it knows them."""
     env_setup: EnvSetup | None = None
     """Its training environment, where its files describe one."""
+
+    @property
+    def foreign(self) -> bool:
+        """Whether the user's code acts in it, which may take chance from elsewhere than ``rng``."""
+        return not type(self).__module__.startswith("safegym.")
 
     @abstractmethod
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:

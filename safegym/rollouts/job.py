@@ -13,7 +13,7 @@ import numpy as np
 
 from safegym.frames import Frame
 from safegym.policies import Policy
-from safegym.rollouts.independence.generators import snapshot
+from safegym.policies.generators import snapshot
 from safegym.rollouts.loop import Judge, Moment, run_episodes
 from safegym.rollouts.recording import Failure, Recorder
 from safegym.rollouts.seeds import seeded_globals, stream
@@ -73,6 +73,8 @@ class Job:
     view: View | None = None
     repeatable: bool = True
     """False where the user's objects hold chance that the seed does not fix."""
+    carries: bool = False
+    """Whether the environment takes state from one episode to the next, so that a block follows from those before."""
     watched: list[Any] = field(default_factory=list)
     """Generators that the policy or the sampler holds. Once a block draws from one, the job is not repeatable."""
 
@@ -95,7 +97,7 @@ class Job:
     @contextmanager
     def waves(self, block: Block) -> Iterator[Iterator[tuple[int, Iterator[Moment]]]]:
         """The moments of each batch of the block, with the batch's offset in it."""
-        width = min(self.batch.width, block.size)
+        width = min(self.batch.rows, block.size)
         sequences = stream(self.seed, self.purpose, block.number).spawn(4)
         env_rng, start_rng, policy_rng = map(np.random.default_rng, sequences[1:])
 
@@ -136,7 +138,8 @@ class Job:
         with self.waves(block) as waves:
             for offset, moments in waves:
                 starts.append(self._run_batch(block, offset, moments, result, watch))
-        self.repeatable &= untouched == list(map(snapshot, self.watched))
+        hidden_chance = self.policy.guard is not None and self.policy.guard.hidden_chance
+        self.repeatable &= untouched == list(map(snapshot, self.watched)) and not hidden_chance
         result.starts = np.concatenate(starts) if block.keep_starts else None
         return result
 
@@ -149,7 +152,7 @@ class Job:
         watch: Callable[[int, Moment], None] | None,
     ) -> np.ndarray:
         """Writes the batch's episodes into ``result``, and returns their starts."""
-        spec, count = self.spec, min(self.batch.width, block.size - offset)
+        spec, count = self.spec, min(self.batch.rows, block.size - offset)
         log_steps, failures = block.log_steps - sum(map(len, result.logs)), block.failures - len(result.failures)
         recorded = count if log_steps > 0 or failures else 0
         paths = None if spec is None or self.view else spec.info_paths

@@ -10,7 +10,7 @@ from typing import Any
 from safegym.errors import ArgumentError
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.exploration import Exploring
-from safegym.rollouts.independence.trials import secure
+from safegym.rollouts.independence.securing import secure
 from safegym.rollouts.job import Job
 from safegym.rollouts.seeds import resolve_seed, seeded_globals, stream
 from safegym.rollouts.sources.opening import Source, open_env
@@ -48,6 +48,8 @@ def prepare(
     With a ``limit``, an ``agent`` of ``None`` acts at random. ``agent_options`` go to ``as_policy``.
     """
     seed = resolve_seed(seed)
+    paired = isinstance(wrappers, tuple | list) and len(wrappers) == 2 and isinstance(wrappers[1], Mapping)
+    wrappers = [wrappers] if paired or isinstance(wrappers, str) or callable(wrappers) else wrappers or ()
     if agent is None and not limit:
         raise ArgumentError("The agent is None. Give an SB3 model, the path of its zip, or a function.")
     if spec is not None and not isinstance(spec, ReachAvoid):

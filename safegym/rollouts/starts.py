@@ -44,7 +44,7 @@ class Starts:
         low, high = self.box.bounds(self.box.low.size if self.box.low.ndim else self.layout.size)
         if len(low) != self.layout.size:
             return rng.uniform(low, high, (count, len(low)))
-        whole = self.layout.discrete
+        whole = self.layout.whole
         draws = rng.uniform(np.where(whole, np.ceil(low), low), np.where(whole, high // 1 + 1, high), (count, len(low)))
         return np.where(whole, np.floor(draws), draws)
 
@@ -55,10 +55,11 @@ class Starts:
         names = [p.name for p in parameters if p.default is p.empty or p.name == "rng"][:2]
         at = next((k for k, name in enumerate(names) if name in ("rng", "generator")), 1)
         arguments = [rng if k == at else count for k in range(len(names))]
-        if all(argument is rng for argument in arguments):
-            rows = np.vstack([_rows(self.sampler(*arguments), self.layout) for _ in range(count)])
-        else:
-            rows = _rows(self.sampler(*arguments), self.layout)
+        try:
+            drawn = [self.sampler(*arguments) for _ in range(count if all(a is rng for a in arguments) else 1)]
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ArgumentError(f"The sampler of starts raised {error!r}. {_FORMS}") from error
+        rows = np.vstack([_rows(part, self.layout) for part in drawn])
         if len(rows) != count:
             raise ArgumentError(f"The sampler gave {len(rows)} starts for {count} episodes. {_FORMS}")
         return rows
@@ -82,6 +83,8 @@ def decode_starts(data: Mapping[str, Any] | None) -> Any:
 
 def _rows(value: Any, layout: Layout) -> np.ndarray:
     try:
+        if isinstance(value, list | tuple) and value and all(isinstance(part, Mapping) for part in value):
+            value = np.vstack([layout.from_user(part) for part in value])
         rows = layout.from_user(value) if isinstance(value, Mapping) else np.array(value, float)
     except (TypeError, ValueError):
         raise ArgumentError(f"The starts {value!r:.80} are not states. {_FORMS}") from None

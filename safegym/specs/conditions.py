@@ -58,8 +58,11 @@ class _Test(Set):
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         try:
             values = one_number(self.term, frame, self.text)
-        except OnlyStepsHaveIt:
-            return np.full(len(frame), doubt.skipped)
+        except OnlyStepsHaveIt as lack:
+            held = np.full(len(frame), doubt.skipped)
+            if lack.present is not None and 0 < len(rows := np.flatnonzero(lack.present)) < len(frame):
+                held[rows] = self.holds(frame.take(rows), doubt)
+            return held
         return values != 0 if doubt.undefined else np.abs(values) > 0  # NaN passes the first test only
 
     def encode(self) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class ReachAvoid:
             hitting=hitting,
             on_termination=on_termination,
         )
-        for part in self._walk():
+        for part in self.walk():
             if isinstance(part, Tube) and len(part.sets) != self.horizon + 1:
                 raise SpecError(
                     f"The tube has {len(part.sets)} sets, and a horizon of {horizon} needs {self.horizon + 1}: "
@@ -118,9 +118,12 @@ class ReachAvoid:
             if frame.terminated is not None:
                 before = "target" if self.target is not None and self.hitting == "first" else "horizon"
                 reasons[frame.terminated] = f"terminated before the {before}"
-        for clause in reversed(self.safe.clauses(frame.step)):
-            outside = np.flatnonzero(~clause.holds(frame, Doubt(skipped=True)))
-            reasons[outside] = [f"broke: {text}" for text in clause.breaches(frame.take(outside))]
+        rows = np.arange(len(frame))
+        for clause in self.safe.clauses(frame.step):
+            if len(rows):
+                held = clause.holds(frame.take(rows), Doubt(skipped=True))
+                reasons[rows[~held]] = [f"broke: {text}" for text in clause.breaches(frame.take(rows[~held]))]
+                rows = rows[held]
         reasons[~finite] = "diverged: the state is not finite"
         return list(reasons)
 
@@ -129,7 +132,7 @@ class ReachAvoid:
         example = np.zeros((1, layout.size), layout.dtype) if states is None else states
         # On a square batch, a function written for one state would return the right number of values.
         frame = _finite(Frame(example[np.arange(3 if layout.size == 2 else 2) % len(example)], layout))[0]
-        for part in self._walk():
+        for part in self.walk():
             if not part.children():
                 part.holds(frame, Doubt(skipped=True))
         for reference in self._references():
@@ -149,22 +152,23 @@ class ReachAvoid:
     @property
     def sums(self) -> dict[str, Term]:
         """The term inside each ``total(...)``, by its text."""
-        return {key: term for p in self._walk() if isinstance(p, Condition) for key, term in p.sums.items()}
+        return {key: term for p in self.walk() if isinstance(p, Condition) for key, term in p.sums.items()}
 
     @cached_property
     def time_varying(self) -> bool:
-        return any(isinstance(part, Tube) for part in self._walk())
+        return any(isinstance(part, Tube) for part in self.walk())
 
     def replace(self, **changes: Any) -> ReachAvoid:
         return replace(self, **changes)
 
-    def _walk(self) -> Iterator[Set]:
+    def walk(self) -> Iterator[Set]:
+        """Its sets, and all that they are made of."""
         yield from self.safe.walk()
         if self.target is not None:
             yield from self.target.walk()
 
     def _references(self) -> Iterator[Reference]:
-        return (r for part in self._walk() if isinstance(part, Condition) for r in part.references)
+        return (r for part in self.walk() if isinstance(part, Condition) for r in part.references)
 
     def encode(self) -> dict[str, Any]:
         return {

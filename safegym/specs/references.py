@@ -11,10 +11,15 @@ import numpy as np
 
 from safegym.errors import SpecError
 from safegym.frames import Frame
+from safegym.specs.sets import MissingValue
 
 
 class OnlyStepsHaveIt(Exception):
     """The frame holds no step, so the test that reads this value is skipped."""
+
+    def __init__(self, present: np.ndarray | None = None) -> None:
+        self.present = present
+        """``(n,)`` booleans: the rows whose reset gave it all the same."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class Reference:
             node = node.func.value
         while isinstance(node, ast.Subscript):
             indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            keys, node = [*map(_index, indices), *keys], node.value
+            group = tuple(map(_index, indices))
+            keys, node = [group if len(group) > 1 else group[0], *keys], node.value
         if not isinstance(node, ast.Name) or (default is not None and node.id != "info"):
             raise SpecError(
                 f'A condition cannot hold `{text}`. It may use x[i], x["key"][i], the names of the state\'s columns, '
@@ -65,12 +71,16 @@ class Reference:
 
     def _read(self, frame: Frame) -> np.ndarray:
         values, keys = self._root(frame)
-        for key in keys:
-            values = self._descend(values, key)
+        for group in keys:
+            axis = 1
+            for key in group if isinstance(group, tuple) else [group]:
+                values, axis = self._descend(values, key, axis), axis + isinstance(key, slice)
         if isinstance(values, dict | tuple):
             if keys:
                 raise SpecError(f"`{self.text}` has parts of its own. Name one of them.")
             values = frame.states
+        if len(frame) and not values.size:
+            raise SpecError(f"`{self.text}` is an empty list. Put a number in its place, such as its length.")
         return values.reshape(len(frame), values.size // max(len(frame), 1))
 
     def _root(self, frame: Frame) -> tuple[Any, tuple[Any, ...]]:
@@ -104,30 +114,31 @@ class Reference:
             return frame.info.column(self.info_path, self.default if frame.stepped else None)
         except KeyError:
             if not frame.stepped:
-                raise OnlyStepsHaveIt from None
+                raise OnlyStepsHaveIt(None if frame.info is None else frame.info.has(self.info_path)) from None
+        except ValueError:
+            raise SpecError(f"`{self.text}` is a list whose length varies. Put its length in info instead.") from None
         known = ", ".join("/".join(path) for path in frame.info.paths()) if frame.info is not None else ""
-        raise SpecError(
-            f"`{self.text}` is missing at step {frame.step}; info holds: {known or 'nothing'}. Check the key. "
+        raise MissingValue(
+            f"`{self.text}` is missing or None at step {frame.step}; info holds: {known or 'nothing'}. Check the key. "
             f'If only some steps have it, give a default: info.get("{self.info_path[-1]}", 0).'
         )
 
-    def _descend(self, values: Any, key: Any) -> Any:
+    def _descend(self, values: Any, key: Any, axis: int) -> Any:
         if isinstance(values, dict):
             if not isinstance(key, str) or key not in values:
                 raise SpecError(f"`{self.text}`: the state has no key {key!r}. Use one of: {', '.join(values)}.")
             return values[key]
         if isinstance(key, str):
             raise SpecError(f"`{self.text}`: the value has no key {key!r}. Index it by position, as in x[0].")
-        if isinstance(values, np.ndarray) and values.ndim == 1:
-            values = values[:, None]
-        size = len(values) if isinstance(values, tuple) else values.shape[1]
+        if isinstance(values, np.ndarray) and values.ndim == axis:
+            values = values[..., None]
+        size = len(values) if isinstance(values, tuple) else values.shape[axis]
         ends = (key.start or 0, (key.stop or 1) - 1) if isinstance(key, slice) else (key,)
         if not all(-size <= end < size for end in ends) or (isinstance(key, slice) and not range(size)[key]):
             raise SpecError(f"`{self.text}` is past the end: the size is {size}. Use an index from 0 to {size - 1}.")
         if isinstance(values, tuple):
             return np.column_stack(values[key]) if isinstance(key, slice) else values[key]
-        # A slice's axis moves last, so that the next index applies to the next axis, as in x[0:2, 1].
-        return np.moveaxis(values[:, key], 1, -1) if isinstance(key, slice) else values[:, key]
+        return values[(slice(None),) * axis + (key,)]
 
 
 def _literal(node: ast.expr) -> Any:

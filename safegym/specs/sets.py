@@ -5,13 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from safegym.errors import SpecError
 from safegym.frames import Frame, Layout
+
+
+class MissingValue(SpecError):
+    """Some row lacks a key of ``info``. That is no error if an ``and`` or an ``or`` has settled the row already."""
 
 
 class Doubt(NamedTuple):
@@ -111,6 +114,11 @@ class Predicate(Set):
             result = np.asarray(self.function(frame.layout.for_user(frame.states.copy())))
         except (IndexError, KeyError) as error:
             raise SpecError(f"The {self} does not fit states of {frame.layout}: {error}. Check its indices.") from error
+        except ValueError as error:
+            raise SpecError(
+                f"The {self} raised ValueError: {error}. It takes a batch of states (n, d): write x[:, 0] for x[0], "
+                "& for `and`, and (a < x) & (x < b) for a chain. A condition as text needs none of that."
+            ) from error
         if result.shape not in ((len(frame),), (len(frame), 1)) or not _is_boolean(result):
             raise SpecError(
                 f"The {self} returned {result.dtype} of shape {result.shape} for {len(frame)} states. It must "
@@ -141,10 +149,21 @@ class _Combination(Set):
     def children(self) -> Sequence[Set]:
         return self.parts
 
+    def _until(self, settling: bool, frame: Frame, doubt: Doubt) -> np.ndarray:
+        """``settling`` where some part gives that. As in Python, a later part need not have a value there."""
+        held, join = self.parts[0].holds(frame, doubt), np.logical_or if settling else np.logical_and
+        for part in self.parts[1:]:
+            try:
+                held = join(held, part.holds(frame, doubt))
+            except MissingValue:
+                if len(rows := np.flatnonzero(held != settling)):
+                    held[rows] = part.holds(frame.take(rows), doubt)
+        return held
+
 
 class Intersection(_Combination):
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return reduce(np.logical_and, (part.holds(frame, doubt) for part in self.parts))
+        return self._until(False, frame, doubt)
 
     def clauses(self, step: int) -> list[Set]:
         return [clause for part in self.parts for clause in part.clauses(step)]
@@ -158,7 +177,7 @@ class Intersection(_Combination):
 
 class Union(_Combination):
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return reduce(np.logical_or, (part.holds(frame, doubt) for part in self.parts))
+        return self._until(True, frame, doubt)
 
     def encode(self) -> dict[str, Any]:
         return {"any": [part.encode() for part in self.parts]}

@@ -33,20 +33,23 @@ class Box(Set):
             )
         return np.broadcast_to(self.low.ravel(), size), np.broadcast_to(self.high.ravel(), size)
 
-    def _sides(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _sides(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
         """``(n, d)`` booleans: where the low bounds hold, and where the high ones do."""
+        states, layout = frame.states, frame.layout
         low, high = self.bounds(states.shape[1])
         if states.dtype.kind == "f":  # float32(0.1) must lie in a box that ends at 0.1
             with np.errstate(over="ignore"):
                 low, high = low.astype(states.dtype), high.astype(states.dtype)
+                if layout.nested:  # each part has its own precision, as in a condition
+                    low, high, states = (layout.rounded(part) for part in (low[None], high[None], states))
         return low <= states, states <= high
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return np.logical_and.reduce(np.logical_and(*self._sides(frame.states)), axis=1)
+        return np.logical_and.reduce(np.logical_and(*self._sides(frame)), axis=1)
 
     def breaches(self, frame: Frame) -> list[str]:
         size, names = frame.layout.size, frame.layout.column_names()
-        limits, sides = np.concatenate(self.bounds(size)), np.hstack(self._sides(frame.states)).argmin(axis=1).tolist()
+        limits, sides = np.concatenate(self.bounds(size)), np.hstack(self._sides(frame)).argmin(axis=1).tolist()
         texts = {k: f"{names[k % size]} {'<=' if k >= size else '>='} {limits[k]:g}" for k in set(sides)}
         return [texts[side] for side in sides]
 

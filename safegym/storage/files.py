@@ -70,3 +70,9 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 def write_text(path: PathLike, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
+
+
+def shareable(path: PathLike) -> str:
+    """The full path, with ``~`` for the home folder: certificates and reports are published."""
+    full, home = Path(os.path.abspath(Path(path).expanduser())), Path(os.path.expanduser("~"))
+    return str("~" / full.relative_to(home)) if home != home.parent and full.is_relative_to(home) else str(full)

@@ -85,3 +85,20 @@ def test_the_callback_refuses_the_training_env():
     env = gym.make("CartPole-v1")
     with pytest.raises(sg.SafeGymError, match="training env"):
         trainee(env).learn(32, sg.CertifyCallback(env, ALIVE))
+
+
+def test_the_callback_keeps_the_safest_look_and_can_follow_an_evaluation():
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import EvalCallback
+    from stable_baselines3.common.env_util import make_vec_env
+
+    class Improving(Hazard):
+        def step(self, action):
+            self.risk = 0.06 if model.num_timesteps < 64 else 0.0
+            return super().step(0)
+
+    model = PPO("MlpPolicy", Hazard(finish_at=3), n_steps=64, n_epochs=1, seed=0)
+    callback = sg.CertifyCallback(Improving, ALIVE.replace(horizon=1), every=16, threshold=0.9, n_jobs=1)
+    model.learn(64, EvalCallback(make_vec_env(lambda: Hazard(finish_at=3)), None, callback, eval_freq=16, verbose=0))
+    assert len(callback.certificates) == 4 and callback.certificates[0][1].failures
+    assert callback.best.failures == 0

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from hypothesis import given
@@ -163,3 +164,67 @@ def test_a_live_certificate_pickles_with_its_safety_function():
     copy = pickle.loads(pickle.dumps(cert))
     assert str(copy) == str(cert)
     assert copy.safety([[0]]) == cert.safety([[0]])
+
+
+def test_a_checkpoint_notices_a_changed_function_or_setting(tmp_path):
+    class Configured(Hazard):
+        def __init__(self, config):
+            super().__init__()
+            self.config = config
+
+        def draw(self):
+            return 1 - 2 * (self.time > self.config["life"])
+
+    def run(limit, life):
+        spec = sg.ReachAvoid(lambda x: x[:, 0] <= limit, horizon=30)
+        return sg.certify(idle, Configured({"life": life}), spec, episodes=20, checkpoint=tmp_path / "run.npz")
+
+    assert run(99, 99).successes == run(99, 99).successes == 20
+    for changed, message in [((20, 99), "another function"), ((99, 20), "another setting")]:
+        with pytest.raises(sg.SafeGymError, match=message):
+            run(*changed)
+
+
+def test_a_tuple_among_the_arguments_is_repeated_as_a_tuple(tmp_path):
+    class Pit(Hazard):
+        def __init__(self, pit):
+            super().__init__(crash_at=1 if pit == (2, 2) else None)
+
+    spec = sg.ReachAvoid("not terminated", horizon=1)
+    gym.register("Pit-v0", Pit)
+    sg.certify(idle, "Pit-v0", spec, env_kwargs={"pit": (2, 2)}, episodes=5, estimate=False).save(tmp_path / "c.json")
+    again = sg.verify(tmp_path / "c.json", agent=idle)
+    assert again and again.fresh.failures == 5
+
+
+def test_a_setter_is_asked_for_again(tmp_path):
+    def halved(env, state):
+        env.state = state / 2
+        return np.float32(env.state)
+
+    options = {"starts": [4, 0, 0, 0], "set_state": halved, "episodes": 5, "estimate": False}
+    sg.certify(idle, "CartPole-v1", sg.ReachAvoid("not terminated", horizon=1), **options).save(tmp_path / "c.json")
+    with pytest.raises(sg.SafeGymError, match="halved"):
+        sg.replay(tmp_path / "c.json", 0, agent=idle)
+    assert sg.verify(tmp_path / "c.json", agent=idle, set_state=halved).fresh.successes == 5
+
+
+def test_a_normalised_agent_moves_with_its_statistics_and_names_no_home(tmp_path, monkeypatch):
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (old := tmp_path / "old").mkdir()
+    spec, env = sg.ReachAvoid("not terminated", horizon=20), VecNormalize(make_vec_env("CartPole-v1"))
+    PPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(64).save(old / "agent.zip")
+    env.save(old / "vecnormalize.pkl")
+    cert = sg.certify(old / "agent.zip", "CartPole-v1", spec, episodes=20, estimate=False)
+    cert.save(old / "cert.json")
+    sg.write_report(cert, old / "report.html")
+    assert str(tmp_path) not in (old / "cert.json").read_text() + (old / "report.html").read_text()
+    assert sg.verify(old / "cert.json")
+    assert sg.verify(old.rename(tmp_path / "new") / "cert.json")
+    forgetful = PPO.load(tmp_path / "new" / "agent.zip", env=VecNormalize(make_vec_env("CartPole-v1")))
+    with pytest.raises(sg.SafeGymError, match="made anew"):
+        sg.certify(forgetful, "CartPole-v1", spec)

@@ -115,3 +115,9 @@ def test_it_returns_to_the_risky_cell_of_a_finite_env():
 def test_bad_input_names_the_remedy(arguments, options, message):
     with pytest.raises(sg.SafeGymError, match=message):
         sg.find_failures(*arguments, **options)
+
+
+def test_observations_that_a_wrapper_has_scaled_are_not_taken_for_states():
+    scaled = (gym.wrappers.TransformObservation, {"func": lambda x: 5 * x, "observation_space": None})
+    with pytest.raises(sg.SafeGymError, match="Give starts="):
+        sg.find_failures(lambda x: x[:, 2] > 0, "CartPole-v1", sg.ReachAvoid("x[0] < 9", horizon=3), wrappers=scaled)

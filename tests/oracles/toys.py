@@ -81,11 +81,10 @@ class Mortal(Hazard):
 
     def __init__(self, marker, **options):
         super().__init__(**options)
-        self.marker, self.home, self.resets = marker, os.getpid(), 0
+        self.marker, self.home = marker, os.getpid()
 
     def reset(self, *, seed=None, options=None):
-        self.resets += 1
-        if os.getpid() != self.home and self.resets > 2 and not Path(self.marker).exists():
+        if os.getpid() != self.home and seed % 50 == 0 and not Path(self.marker).exists():
             Path(self.marker).touch()
             os._exit(1)
         return super().reset(seed=seed)

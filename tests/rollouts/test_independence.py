@@ -1,12 +1,18 @@
 import copy
+import ctypes
+import itertools
 import random
+import time
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from stable_baselines3.common.monitor import Monitor
 
 import safegym as sg
+from safegym.rollouts.independence import securing
 from tests.oracles.toys import GlobalHazard, Hazard, PrivateHazard, TableHazard, idle
 
 ONE_STEP = sg.ReachAvoid("not terminated", horizon=1)
@@ -118,3 +124,106 @@ def test_a_count_that_decides_a_rare_episode_is_found():
             return self.episodes % 100
 
     assert run(idle, lambda: EveryHundredth(risk=0.5)).failures == 10
+
+
+def test_a_count_too_slow_for_any_trial_still_decides_its_episodes():
+    class EveryThousandth(Hazard):
+        episodes = 0
+
+        def draw(self):
+            self.episodes += 1
+            return self.episodes % 1000
+
+    cert = run(idle, lambda: EveryThousandth(risk=0.5), episodes=3000)
+    assert cert.failures == 3
+    assert "`episodes`" in cert.notes[0]
+    assert sg.replay(cert).outcome == "failure"
+
+
+def test_a_rare_event_in_an_iterator_of_noise_is_met():
+    class Streaming(Hazard):
+        def __init__(self):
+            super().__init__(risk=0.5)
+            self.noise = itertools.cycle([1] * 499 + [0])
+
+        def draw(self):
+            return next(self.noise)
+
+    assert run(idle, Streaming).failures == 2
+
+
+def test_bookkeeping_that_nothing_reads_changes_nothing():
+    class Counting(Hazard):
+        made = 0
+
+        def __init__(self):
+            super().__init__()
+            self.steps, self.seen, self.stats, self.born = 0, [], {"steps": 0}, time.perf_counter()
+            self.start = self.np_random.random()
+
+        def reset(self, **options):
+            self.start = 0.0
+            return super().reset(**options)
+
+        def step(self, action):
+            self.steps += 1
+            self.stats["steps"] += 1
+            self.seen.append(action + self.start)
+            return super().step(action)
+
+    cert = run(idle, lambda: Monitor(gym.wrappers.RecordEpisodeStatistics(Counting())), episodes=10)
+    assert cert.run.repeatable and not cert.notes
+
+
+def test_a_closure_over_an_instance_is_not_shared_by_its_copies():
+    class Ruled(Hazard):
+        def __init__(self):
+            super().__init__(risk=0.5)
+            self.rule = lambda: self.level > 0.01
+
+        def draw(self):
+            self.level = self.np_random.random()
+            return self.rule()
+
+    cert = run(idle, Ruled(), episodes=3000)
+    assert cert.failures == pytest.approx(30, abs=18)
+    assert "share state" in cert.notes[0]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_copies_that_drive_one_simulator_run_in_turn(hidden):
+    simulator = ctypes.c_double() if hidden else SimpleNamespace(value=0.0)
+
+    class Client(Hazard):
+        def reset(self, **options):
+            simulator.value = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            simulator.value += 1 + np.random.normal(0, 0.01)
+            return np.array([simulator.value, 0]), 0.0, False, False, {}
+
+    cert = sg.certify(idle, Client, sg.ReachAvoid("x[0] < 3.5", horizon=3), episodes=50, estimate=False)
+    assert cert.successes == 50
+
+
+def test_a_constructor_that_draws_is_drawn_for_each_episode():
+    cert = run(idle, lambda: Hazard(risk=np.random.random() / 1e9), episodes=10)
+    assert "drawn anew" in cert.notes[0]
+    lake = {"map_name": None, "is_slippery": False}
+    cert = run(np.full(64, 2), "FrozenLake-v1", env_kwargs=lake, episodes=300)
+    assert cert.exact is None and 10 < cert.failures < 100  # a fifth of the cells are holes, less the maps with no way
+
+
+def test_large_copies_are_few(monkeypatch):
+    monkeypatch.setattr(securing, "COPIES_BYTES", 5 * 80_000)
+    made = []
+
+    class Heavy(Hazard):
+        def __init__(self):
+            super().__init__(risk=0.1)
+            self.prices = np.ones(10_000)
+            made.append(0)
+
+    assert run(idle, Heavy, n_jobs=1).digest == run(idle, Hazard(risk=0.1)).digest
+    assert len(made) <= 5

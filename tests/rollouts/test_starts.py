@@ -79,3 +79,35 @@ def test_samplers_and_boxes(sampler):
 def test_bad_starts_name_the_cause(env, starts, message):
     with pytest.raises(sg.SafeGymError, match=message):
         first_step(env, starts)
+
+
+def test_a_box_of_whole_numbers_draws_each_of_them():
+    class Board(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, 4, (2,), int), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.arange(5)[options["state"]], {}
+
+    spec = sg.ReachAvoid("x[0] != 4", horizon=0)
+    cert = sg.certify(lambda x: x[:, 0] * 0, Board, spec, starts=Board.observation_space, estimate=False)
+    assert cert.failures == pytest.approx(200, abs=45)
+
+
+def test_a_wrapper_that_moves_the_start_is_refused():
+    class Heavier(gym.Wrapper):
+        def reset(self, **options):
+            observation, info = self.env.reset(**options)
+            self.unwrapped.gravity = 20.0
+            return observation, info
+
+    class Upright(gym.Wrapper):
+        def reset(self, **options):
+            info = self.env.reset(**options)[1]
+            self.unwrapped.state = np.zeros(4)
+            return np.zeros(4, np.float32), info
+
+    arguments = lambda x: x[:, 2] > 0, "CartPole-v1", sg.ReachAvoid("not terminated", horizon=1)
+    options = {"starts": [2.39, 3, 0, 0], "episodes": 5, "estimate": False}
+    assert sg.certify(*arguments, wrappers=Heavier, **options).failures == 5
+    with pytest.raises(sg.SafeGymError, match="moved CartPoleEnv"):
+        sg.certify(*arguments, wrappers=Upright, **options)

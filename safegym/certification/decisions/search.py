@@ -12,6 +12,7 @@ import numpy as np
 from safegym.arguments import whole_number
 from safegym.certification.decisions.prospects import Prospects, estimated_risk
 from safegym.errors import ArgumentError, SafeGymError
+from safegym.frames import thinned
 from safegym.rollouts import Block, Failure, Job, prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.seeds import seeded_globals, stream
@@ -86,6 +87,8 @@ def find_failures(
                 agent, env, spec, seed=job.seed, purpose="search", starts=pool, set_state=set_state, **options
             ).job
         with closing(job.batch):
+            if starts is None:
+                _confirm(job, thinned(pool, 8))
             found = _search(job, pool, observed, count, max_episodes, line)
     return replace(found, notes=(*setup.notes, *found.notes))
 
@@ -107,6 +110,15 @@ def _pool(job: Job, *, as_observed: bool) -> tuple[np.ndarray, np.ndarray]:
     if as_observed and pool.shape[1] == job.batch.layout.size:
         return pool, pool
     return pool, _reset(_starting_at(job, pool), len(pool))
+
+
+def _confirm(job: Job, observations: np.ndarray) -> None:
+    """The env's own starts are known as observations. Under a wrapper that changes those, they are no states."""
+    if not np.allclose(_reset(_starting_at(job, observations), len(observations)), observations, 1e-4, 1e-6):
+        raise ArgumentError(
+            "Setting the environment to one of its first observations gives another, so a wrapper changes them. "
+            "Give starts=, as states of the unwrapped environment."
+        )
 
 
 def _reset(job: Job, count: int) -> np.ndarray:

@@ -16,7 +16,10 @@ from safegym.certification.running.plan import Plan, Stop
 from safegym.certification.running.tally import Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
+from safegym.policies.code import digest
+from safegym.policies.holdings import Contents
 from safegym.rollouts import Failure, Job
+from safegym.specs.sets import Predicate
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import Transitions
@@ -26,10 +29,11 @@ FORMAT = Format("safegym checkpoint", 1)
 
 class Checkpoint:
     def __init__(self, path: PathLike, run: Run, plan: Plan, empty: Tally, job: Job) -> None:
-        if not run.repeatable or run.agent["sha256"] is None:
+        functions = digest(_functions(job))
+        if not run.repeatable or run.agent["sha256"] is None or functions is None:
             raise ArgumentError(
-                "A checkpoint needs an agent that can be pickled and episodes that the seed fixes, or the run could "
-                "not go on where it stopped. Leave it out, or draw all chance from the seeded generators."
+                "A checkpoint needs an agent and functions that can be pickled, and episodes that their seeds fix, or "
+                "the run could not go on where it stopped. Leave it out, or draw all chance from the seeded generators."
             )
         self.path, self.empty = writable(path), empty
         claim = {
@@ -39,6 +43,10 @@ class Checkpoint:
             "estimate": [empty.logging, bool(job.view)],
         }
         claim["behaviour"] = hashlib.sha256(job.sample().tobytes()).hexdigest()
+        self._resumes = not job.carries  # what the env carried was lost with its process
+        contents = Contents.of(job.batch.members()[:1] * self._resumes)  # as the sample's episode has left it
+        claim["setting of the env"] = {name: value for name, value in contents.sums.items() if name in contents.read}
+        claim["function for a set or the starts"] = functions
         self._claim = json.loads(json.dumps(claim))
         self._due = 0.0
 
@@ -46,11 +54,11 @@ class Checkpoint:
         if not self.path.exists():
             return self.empty, None
         claim, tally, stop = read(self.path)
-        if changed := [key for key, value in self._claim.items() if claim.get(key) != value]:
+        if changed := [key for key, value in self._claim.items() if claim.get(key, value) != value]:
             raise DataError(
                 f"The checkpoint {self.path} is of a run with another {changed[0]}. Delete it, or choose another file."
             )
-        return tally, stop
+        return (tally, stop) if self._resumes else (self.empty, None)
 
     def save(self, tally: Tally, stop: Stop | None, *, now: bool) -> None:
         """Between blocks, it spends at most a twentieth of the time on writing."""
@@ -59,6 +67,13 @@ class Checkpoint:
             header, arrays = _encode(tally)
             FORMAT.save(self.path, {"claim": self._claim, "stop": stop, **header}, arrays)
             self._due = began + 20 * (time.monotonic() - began)
+
+
+def _functions(job: Job) -> list[Any]:
+    """The user's functions of which a certificate records only the names."""
+    assert job.spec is not None
+    sets = [part.function for part in job.spec.walk() if isinstance(part, Predicate)]
+    return [*sets, job.starts and job.starts.sampler, job.batch.setter, job.view and job.view.state]
 
 
 def read(path: PathLike) -> tuple[dict[str, Any], Tally, Stop | None]:

@@ -16,7 +16,7 @@ from safegym.policies.sb3.blueprint import FLAT_EXTRACTORS, Q_FAMILIES, Blueprin
 from safegym.policies.sb3.inputs import Parts, Step, arrange, is_image, parts_of
 from safegym.policies.sb3.numpy_actor import ACTING_KEYWORDS, numpy_actor
 from safegym.policies.sb3.predictor import PredictorPolicy
-from safegym.policies.sb3.statistics import given_statistics
+from safegym.policies.sb3.statistics import REMEDY, given_statistics
 from safegym.policies.sb3.trace import Trace
 from safegym.policies.sb3.wrappers import Wrappers
 
@@ -31,6 +31,7 @@ _PLAIN_MODULES = {
     "torch.nn.modules.activation.Hardtanh",
 }
 _PROBES = 96
+_FEW_SAMPLES = 100
 
 
 def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
@@ -90,6 +91,11 @@ def _steps(
     if source is not None:
         return arrange(space, given_statistics(source, options.trust), stack), None
     trace = Trace.of(vars(model).get, space) if model else None
+    if trace is not None and own.normalize and own.samples < min(model.num_timesteps / 10, _FEW_SAMPLES):
+        raise PolicyError(
+            f"The model has trained for {model.num_timesteps:,} steps, and its VecNormalize has seen next to none, "
+            f"so it was made anew. {REMEDY}"
+        )
     if trace is None or own.normalizer or (trace.off_policy and env):  # it last saw that env's own observations
         return arrange(space, own.normalize, stack), None
     trace.require_raw("The model")

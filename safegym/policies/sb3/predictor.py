@@ -23,7 +23,7 @@ class WrappedFunction(FunctionPolicy):
     def __init__(self, policy: FunctionPolicy, steps: tuple[Step, ...]) -> None:
         super().__init__(policy.function)
         self.steps, self.time_varying = steps, policy.time_varying
-        self.remembers = any(isinstance(step, Stack) for step in steps)
+        self.remembers |= any(isinstance(step, Stack) for step in steps)
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
         return self._call(joined(self._inputs(frame, memory)), frame.step)
@@ -50,7 +50,7 @@ class PredictorPolicy(WrappedFunction):
         self.name, self.deterministic = type(predictor).__name__, deterministic
         parameters = inspect.signature(predictor.predict).parameters
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        self._keywords = set(parameters)
+        self._keywords, self._has_state = set(parameters), False
         self.needs_masks = masked or "action_masks" in parameters
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
@@ -68,10 +68,14 @@ class PredictorPolicy(WrappedFunction):
             action, states[row] = self._predict(_rows(parts, row), states[row], starts[:1], masks)
             rows.append(np.atleast_1d(action))
         if any(state is not None for state in states):
-            memory["state"] = states
+            memory["state"], self._has_state = states, True
         return np.concatenate(rows)
 
+    def _acts_row_by_row(self) -> bool:
+        return self.sequential or self._has_state or not self.deterministic
+
     def check(self, states: Layout, actions: Layout | None) -> None:
+        super().check(states, actions)
         if states.space is None or self.needs_masks:
             return
         space = copy.deepcopy(states.space)

@@ -27,7 +27,7 @@ from safegym.policies.sb3.statistics import find_statistics, given_statistics
 from safegym.policies.sb3.trace import Trace
 from safegym.policies.sb3.zoo import Run, agent_in, read_run
 from safegym.storage.archive import open_zip
-from safegym.storage.files import PathLike, existing
+from safegym.storage.files import PathLike, existing, shareable
 
 _DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, *UNREADABLE)
 _TRAINING_KEYWORDS = ("optimizer_class", "optimizer_kwargs", "device")
@@ -63,7 +63,7 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
         saved.algorithm(family) or plan.policy_class,
         plan.digest(),
         exploration,
-        {"path": str(file), "options": again},
+        {"path": shareable(file), "options": again},
         run.env if run else None,
         trace if options.vecnormalize is None else None,
     )
@@ -83,17 +83,17 @@ def _statistics(saved: _Saved, trace: Trace, run: Run | None, options: Options) 
     if source is not None:
         normalize = given_statistics(source, options.trust)
         if isinstance(source, str | os.PathLike):
-            return normalize, os.path.abspath(Path(source).expanduser())
+            return normalize, shareable(source)
         return normalize, None if normalize else False
     found = find_statistics(saved.path, run.folder if run else saved.path.parent)
     if run and run.normalized:
         found = found or run.folder / "vecnormalize.pkl"
-        return given_statistics(found, options.trust), str(found)
+        return given_statistics(found, options.trust), shareable(found)
     if found is None:
         trace.require_raw(saved.path)
         return None, False
     normalize = trace.adopt(given_statistics(found, options.trust), saved.path, found)
-    return normalize, str(found) if normalize else False
+    return normalize, shareable(found) if normalize else False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,12 +44,17 @@ class Wrappers:
             env = env.venv
         return found
 
+    @property
+    def samples(self) -> float:
+        """How many observations its statistics rest on. Those that were set by hand count as many."""
+        moments = parts_of(self.normalizer.obs_rms).values() if self.normalize else ()
+        by_hand = (part.count < 1 and ((part.mean != 0).any() or (part.var != 1).any()) for part in moments)
+        return math.inf if any(by_hand) else min((part.count for part in moments), default=math.inf)
+
     def fill(self, options: Options) -> Options:
         """The options, with these wrappers in place of those that were left open."""
         # A VecNormalize that has seen nothing was made anew, and the agent's own statistics were forgotten.
-        moments = parts_of(self.normalizer.obs_rms).values() if self.normalize else ()
-        blank = bool(moments) and all((part.mean == 0).all() and (part.var == 1).all() for part in moments)
-        if options.vecnormalize is None and not blank:
+        if options.vecnormalize is None and self.samples >= 1:
             options = replace(options, vecnormalize=self.normalizer)
         if options.frame_stack is None and self.stack:
             options = replace(options, frame_stack=self.stack.count)

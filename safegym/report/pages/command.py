@@ -12,6 +12,7 @@ from safegym.envs.catalog import entries
 from safegym.envs.system import make_system
 from safegym.errors import SafeGymError
 from safegym.policies.functions import FunctionPolicy
+from safegym.rollouts.sources.recipes import arguments_of
 
 LONGEST_WORD = 20_000
 
@@ -37,8 +38,8 @@ def certify_command(cert: Certificate) -> list[str]:
 
 def file_holds(cert: Certificate) -> bool:
     """Whether its JSON alone is enough for ``safegym verify``."""
-    run, arguments = cert.run, cert.live.arguments if cert.live else {}
-    functions = '{"function":' in json.dumps(run.spec) or "sampler" in (run.starts or {}) or arguments.get("set_state")
+    run = cert.run
+    functions = '{"function":' in json.dumps(run.spec) or "sampler" in (run.starts or {}) or run.set_state
     saved = run.agent.get("path") and not _loose_statistics(run.agent)
     return bool(saved and run.env.get("id") and not functions and cert.stopped != "interrupted")
 
@@ -75,9 +76,10 @@ def _env(cert: Certificate) -> list[str]:
     env = cert.run.env
     if not isinstance(env.get("id"), str):
         raise NoCommand("the environment was not an id with plain arguments")
-    words = ["--env", env["id"]] + ["--env-kwargs", json.dumps(env.get("kwargs"))] * bool(env.get("kwargs"))
-    for name, keywords in env.get("wrappers", []):
-        words += ["--wrapper", f"{name} {json.dumps(keywords)}" if keywords else name]
+    (kwargs, wrappers), spell = arguments_of(env), repr if "literal" in env else json.dumps
+    words = ["--env", env["id"]] + ["--env-kwargs", spell(kwargs)] * bool(kwargs)
+    for name, keywords in wrappers:
+        words += ["--wrapper", f"{name} {spell(keywords)}" if keywords else name]
     return words
 
 
@@ -111,7 +113,7 @@ def _is_own_spec(cert: Certificate, changes: dict[str, Any]) -> bool:
 
 def _starts(cert: Certificate) -> list[str]:
     setter = cert.live and cert.live.arguments.get("set_state")
-    words = ["--set-state", _import_name(setter, "set_state")] if setter else []
+    words = ["--set-state", _import_name(setter, "set_state")] if cert.run.set_state else []
     match cert.run.starts:
         case None:
             return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -18,13 +19,25 @@ from safegym.rollouts.sources.setters import Setter, reset_to
 
 
 class Batch(ABC):
-    """Runs one episode in each of up to ``width`` rows. A row is never reset until all are."""
+    """Runs one episode in each of up to ``rows`` rows. A row is never reset until all are."""
 
     layout: Layout
     action_layout: Layout
     width: int
+    """The size of a full block. A stored certificate depends on it."""
+    most_rows: int = 2**62
+    """Where not all of those can run at once."""
+    setter: Setter | None = None
+    renews: bool = False
+    """Whether each episode gets a new environment."""
+    remote: bool = False
+    """Whether its environments live in other processes."""
     portable: bool = True
     """Whether a copy in another process gives the same episodes."""
+
+    @property
+    def rows(self) -> int:
+        return min(self.width, self.most_rows)
 
     def describe_spaces(self, observations: Any, actions: Any, names: Any = ()) -> None:
         self.layout, self.action_layout = Layout.of(observations), Layout.of(actions)
@@ -94,6 +107,8 @@ class CopiesBatch(Batch):
         self._envs, self._borrowed = list(given), 0 if owned else len(given)
         self._inner = [peel(env) for env in given]
         self.portable = make is not None
+        self.constructs = make is not None and getattr(make, "func", None) is not copy.deepcopy
+        """Whether ``make`` builds an environment, and does not copy the user's instance."""
         # A physics engine or an image makes each copy costly, and its step dwarfs the loop's overhead.
         heavy = isinstance(given[0].unwrapped, gymnasium.utils.EzPickle)
         self.width = len(given) if make is None else 8 if self.layout.size > 2048 else 32 if heavy else 256
@@ -106,7 +121,15 @@ class CopiesBatch(Batch):
             self._envs.append(self.make())
             self._inner.append(peel(self._envs[-1]))
 
+    def only(self, row: int) -> CopiesBatch:
+        """A batch of one of its environments."""
+        return CopiesBatch([self._envs[row]], None, owned=False, names=self.layout.names, setter=self.setter)
+
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        if self.renews:
+            self.close()
+            self._envs, self._inner, self._borrowed = [], [], 0
+            self.reserve(len(seeds))
         pairs = zip(self._envs, seeds.tolist(), strict=False)
         if starts is None:
             results = [env.reset(seed=seed) for env, seed in pairs]
@@ -119,7 +142,8 @@ class CopiesBatch(Batch):
         return Frame(self.layout.stack(observations), self.layout, info=InfoRows(infos))
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
-        inner, moves = self._inner, self.action_layout.unstack(actions.copy())  # an env may clip in place
+        layout, inner, copied = self.action_layout, self._inner, actions.copy()  # an env may clip in place
+        moves = layout.unstack(copied) if layout.nested else layout.unflatten(copied)
         results = [inner[row][0].step(move) for row, move in zip(rows.tolist(), moves, strict=True)]
         if len(results[0]) == 6:  # Safety-Gymnasium puts the cost third
             results = [(x, reward, *ends, {**info, "cost": cost}) for x, reward, cost, *ends, info in results]

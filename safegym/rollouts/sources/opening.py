@@ -98,10 +98,12 @@ def _from_id(
     source = _from_plain([_attempt(make, what)], make, set_state, owned=True)
     source.description = {"name": label, **recipe_of(name, kwargs, wrappers)}
     bare = peel(source.env)[0] is source.env.unwrapped
-    source.vetted |= bare and creator.__module__.startswith(_SEEDED)
+    given = {**spec.kwargs, **kwargs}
+    random_lake = given.get("map_name", "") is None and given.get("desc") is None  # its constructor draws the map
+    source.vetted |= bare and creator.__module__.startswith(_SEEDED) and not random_lake
     cart_pole = source.vetted and creator.__name__ == "CartPoleEnv"
     if bare and spec.vector_entry_point and set_state is None and (cart_pole or not (plain or source.vetted)):
-        arguments = {k: v for k, v in {**spec.kwargs, **kwargs}.items() if k != "render_mode"}
+        arguments = {k: v for k, v in given.items() if k != "render_mode"}
         native = _native(spec, creator, {**arguments, "max_episode_steps": limit}, source.batch, cart_pole)
         source.batch = native or source.batch
     return source

@@ -11,6 +11,8 @@ from gymnasium import spaces
 from safegym.envs.single import SystemEnv
 from safegym.errors import EnvError, SafeGymError
 from safegym.frames import Layout
+from safegym.frames.layers import is_onlooker, layers
+from safegym.policies.holdings import Contents
 
 Setter = Callable[[Any, np.ndarray], Any]
 """``set_state(env, state)`` puts the unwrapped, freshly reset env into ``state`` and returns its observation."""
@@ -25,21 +27,45 @@ def reset_to(env: Any, state: np.ndarray, seed: int, setter: Setter | None) -> t
         return _reset_with_options(env, state, seed)
     reset, own = base.reset, vars(base).get("reset")
 
+    watched = any(_resets_on_its_own(layer) for layer in layers(env) if layer is not base)
+    placed: dict[str, Any] = {}
+
     def reset_and_set(**kwargs: Any) -> tuple[Any, dict[str, Any]]:
         # Inside the reset, so that wrappers see this start and no other: a frame stack fills with it.
         observation, _ = reset(**kwargs)
+        fresh = _numbers(base) if watched else {}
         observation = setter(base, state.copy()) if setter else known and known(base, state.copy(), observation)
         if observation is None:
             raise EnvError("set_state returned None. Return the observation of the state that it has set.")
+        if watched:
+            placed.update((key, value) for key, value in _numbers(base).items() if value != fresh.get(key))
         return observation, base.start_info() if isinstance(base, SystemEnv) else {}
 
     base.reset = reset_and_set
     try:
-        return env.reset(seed=seed)
+        result = env.reset(seed=seed)
     finally:
         del base.reset
         if own is not None:
             base.reset = own
+    now = _numbers(base) if placed else {}
+    if any(now.get(key) != value for key, value in placed.items()):
+        raise EnvError(
+            f"A wrapper's reset moved {type(base).__name__} from the start that it was put in. Leave that wrapper "
+            "out, or leave out starts=."
+        )
+    return result
+
+
+def _resets_on_its_own(wrapper: Any) -> bool:
+    return not type(wrapper).reset.__module__.startswith("gymnasium.") and not is_onlooker(wrapper)
+
+
+def _numbers(base: Any) -> dict[str, Any]:
+    """The attributes that may hold its state."""
+    held = {**vars(base), **({"qpos and qvel": base.state_vector()} if hasattr(base, "state_vector") else {})}
+    kinds = np.ndarray | np.generic | int | float | tuple | list
+    return {key: Contents.of(value).sums for key, value in held.items() if isinstance(value, kinds)}
 
 
 def confirm(observed: np.ndarray, starts: np.ndarray) -> None:
@@ -60,7 +86,9 @@ def confirm(observed: np.ndarray, starts: np.ndarray) -> None:
 
 def _reset_with_options(env: Any, state: np.ndarray, seed: int) -> tuple[Any, dict[str, Any]]:
     layout = Layout.of(env.observation_space)
-    value = layout.unstack(state[None].copy())[0] if len(state) == layout.size else state.copy()
+    value: Any = state.copy()
+    if len(state) == layout.size:
+        value = layout.unstack(value[None].astype(layout.dtype if layout.whole.all() else float))[0]
     try:
         observation, info = env.reset(seed=seed, options={"state": value})
     except SafeGymError:

@@ -26,6 +26,7 @@ class VectorBatch(Batch):
     def __init__(self, env: Any, names: Any) -> None:
         self.env, self.width, self.portable = env, env.num_envs, False
         self.describe_spaces(env.single_observation_space, env.single_action_space, names)
+        self.remote = isinstance(env.unwrapped, AsyncVectorEnv)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         env, count = self.env, len(seeds)
@@ -35,6 +36,7 @@ class VectorBatch(Batch):
         seed = np.resize(seeds, env.num_envs).tolist() if one_each else int(seeds[0])
         with _exact_infos(env):
             observations, info = self._reset(seed, starts)
+            info = _as_columns(env, info)
         states = self.layout.flatten(observations)[:count]
         if starts is not None:
             confirm(states, starts)
@@ -53,6 +55,7 @@ class VectorBatch(Batch):
             if self._mode is AutoresetMode.DISABLED and self._ended.any():
                 env.reset(options={"reset_mask": self._ended})
             observations, reward, terminated, truncated, info = env.step(self._padded(rows, actions, env.num_envs))
+            info = _as_columns(env, info)
         self._ended = np.logical_or(terminated, truncated)
         states = self.layout.flatten(observations)
         infos: Info = InfoColumns(info, rows)
@@ -136,6 +139,7 @@ class VecEnvBatch(VectorBatch):
     def __init__(self, env: Any, names: Any) -> None:
         self.env, self.width, self.portable = env, env.num_envs, False
         self.describe_spaces(env.observation_space, env.action_space, names)
+        self.remote = True
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         self.env.seed(int(seeds[0]))
@@ -177,6 +181,16 @@ def _exact_infos(env: Any) -> Iterator[None]:
         yield
     finally:
         del base._add_info
+
+
+def _as_columns(env: Any, info: Any) -> dict[str, Any]:
+    """Under ``DictInfoToList``, the info is a dict for each sub-env."""
+    if isinstance(info, dict):
+        return info
+    columns: dict[str, Any] = {}
+    for row, own in enumerate(info):
+        columns = env.unwrapped._add_info(columns, own, row)
+    return columns
 
 
 def _as_float(value: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from safegym.arguments import level, whole_number
 from safegym.errors import ArgumentError, InfeasibleError, PolicyError
 from safegym.frames import Frame
-from safegym.policies import FunctionPolicy, Memory, Policy, as_policy
+from safegym.policies import Memory, Policy, as_policy
 from safegym.policies.tables import TablePolicy
 from safegym.rollouts import Block, open_env, prepare
 from safegym.rollouts.loop import Moment
@@ -90,13 +90,16 @@ class _Unsettled(Set):
         return "not unsafe, not a goal"
 
 
-class _Repelled(FunctionPolicy):
-    """An agent, overruled in the proxy set. As a function, it gets the loop's checks for hidden chance."""
+class _Repelled(Policy):
+    """An agent, overruled in the proxy set."""
 
     def __init__(self, world: World, agent: Policy, inside: np.ndarray, repelling: np.ndarray) -> None:
-        super().__init__(agent)
         self.agent, self.inside, self.needs_masks = agent, inside, agent.needs_masks
         self.repelling = Numbered(world, np.where(inside[:, None], repelling, 1 / repelling.shape[1]))
+
+    @property
+    def foreign(self) -> bool:
+        return self.agent.foreign
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         inside = self.inside[self.repelling.states.index(frame.states)]

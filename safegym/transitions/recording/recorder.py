@@ -10,6 +10,7 @@ import numpy as np
 
 from safegym.errors import DataError, EnvError
 from safegym.frames import Layout, state_names
+from safegym.frames.info import as_array
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import checks
 from safegym.transitions.log import Transitions
@@ -97,7 +98,7 @@ def _column(values: dict[int, Any], count: int) -> np.ndarray | None:
     """The values by row, with NaN or empty text between them; ``None`` if they are not all of one form."""
     if len({(getattr(value, "shape", ()), isinstance(value, str)) for value in values.values()}) > 1:
         return None
-    present = np.array(list(values.values()))
+    present = as_array(list(values.values()))
     if present.dtype.kind not in "biufU":
         return None
     if len(present) == count:

@@ -1,0 +1,82 @@
+"""From a certificate to the arguments that repeat its run."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from safegym.certification.certificate import Certificate
+from safegym.errors import ArgumentError, EnvError
+from safegym.rollouts.sources.recipes import arguments_of
+from safegym.rollouts.starts import decode_starts
+from safegym.storage.files import PathLike
+
+
+def recipe(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tuple[Certificate, dict[str, Any]]:
+    """The certificate, and the arguments of ``prepare`` that repeat its run."""
+    cert = certificate if isinstance(certificate, Certificate) else Certificate.load(certificate)
+    run, changes = cert.run, {key: value for key, value in changes.items() if value is not None}
+    if not run.repeatable:
+        raise ArgumentError(
+            f"The seed does not fix this certificate's episodes, so they cannot be repeated. {' '.join(cert.notes)}"
+        )
+    arguments = {"seed": run.seed, "purpose": run.stream, "spec": changes.get("spec") or cert.spec}
+    if cert.live is not None:
+        return cert, {**arguments, **cert.live.arguments, **changes}
+    stored = run.agent.get("options", {})
+    # Whether code may run is for the reader of the file to say, never for the file.
+    arguments |= {key: stored[key] for key in ("deterministic", "vecnormalize", "frame_stack") if key in stored}
+    folder = Path() if isinstance(certificate, Certificate) else Path(certificate).parent
+    if "agent" not in changes:
+        if not isinstance(run.agent.get("path"), str):
+            raise ArgumentError(f"The agent, {run.agent_name}, was not a file. Pass it again, as agent= or --agent.")
+        arguments["agent"] = _found(run.agent["path"], folder)
+    if isinstance(statistics := arguments.get("vecnormalize"), str):
+        agent = changes.get("agent") or arguments["agent"]
+        arguments["vecnormalize"] = _beside(statistics, run.agent.get("path"), agent)
+    if run.set_state and "set_state" not in changes:
+        raise ArgumentError(f"The starts were set by the function {run.set_state}. Pass it again, as set_state=.")
+    if "env" not in changes:
+        if not isinstance(run.env.get("id"), str):
+            raise ArgumentError(
+                f"The environment, {run.env['name']}, was not an id with plain arguments. Pass env= again."
+            )
+        kwargs, wrappers = arguments_of(run.env)
+        if not changes.get("trust"):
+            _require_wrappers(wrappers)
+        arguments |= {"env": run.env["id"], "env_kwargs": kwargs, "wrappers": wrappers}
+    if "starts" not in changes:
+        arguments["starts"] = decode_starts(run.starts)
+    return cert, {**arguments, **changes}
+
+
+def _found(path: str, folder: Path) -> Path:
+    """A file where it was, or else in the certificate's folder."""
+    places = [Path(os.path.expanduser(path)), folder / path, folder / Path(path).name]
+    return next((place for place in places if os.path.exists(place)), places[0])
+
+
+def _beside(statistics: str, old_agent: Any, agent: Any) -> str:
+    """Statistics that lay within the agent's folder have moved with it."""
+    with suppress(TypeError, ValueError):
+        if os.path.isfile(moved := Path(agent).parent / Path(statistics).relative_to(Path(old_agent).parent)):
+            return str(moved)
+    return statistics
+
+
+def _require_wrappers(wrappers: Any) -> None:
+    """A file must not be able to name any function that it likes, with arguments."""
+    for item in wrappers:
+        try:
+            found = pkgutil.resolve_name(item[0])
+        except (ImportError, AttributeError, ValueError, TypeError, LookupError) as error:
+            raise EnvError(f"The wrapper {item!r:.80} cannot be imported: {error}. Install its package.") from error
+        if not (isinstance(found, type) and issubclass(found, gymnasium.Wrapper)):
+            raise EnvError(
+                f"The certificate calls {item[0]}, which is not a wrapper class. trust=True or --trust allows it."
+            )
