@@ -38,7 +38,7 @@ def certify_log(
             "A log gives a certificate only if its episodes are independent, unselected, and of one fixed policy. "
             "If they are, say so: independent=True, or --independent. A training log is not."
         )
-    log = log if isinstance(log, Transitions) else Transitions.load(log)
+    log = Transitions.load(log)
     spec.check(log.layout, log.states[:3])
     episodes = log.episodes()
     if not episodes:

@@ -18,8 +18,11 @@ from safegym.rollouts.threads import one_thread
 from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
+from safegym.transitions.episodes import unexplained_ends
 
 MAX_CANDIDATES = 1024
+FEW_ENDS = 2
+"""So many episodes may have been cut by the start and the end of the recording."""
 
 
 class Method(ABC):
@@ -123,6 +126,11 @@ class Model(ABC):
         if not isinstance(spec, ReachAvoid):
             raise SpecError(f"The spec is {spec!r:.80}. Give ReachAvoid(safe=..., horizon=...).")
         spec.check(self.log.layout, self.log.states[:3])
+        if "terminated" in spec.reads and (early := unexplained_ends(self.log)) > FEW_ENDS:
+            raise SpecError(
+                f"The spec reads `terminated`. The log marks no end, yet {early:,} of its episodes stop early. Name "
+                "its flag with terminated=; or if none terminated, leave that out of the spec."
+            )
 
     def _need_actions(self, effect: str, remedy: str) -> None:
         if self.log.actions is None:

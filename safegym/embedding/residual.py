@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from safegym.embedding.focus import focused
 from safegym.embedding.learning.columns import Columns
 from safegym.embedding.learning.counts import Catalogue, Counts
 from safegym.embedding.learning.dynamics import Dynamics, Smooth
@@ -53,7 +54,7 @@ class Residual(Method):
         if not (self.kernel is None or callable(self.kernel) or self.kernel in NAMES):
             raise ArgumentError(f"The kernel is {self.kernel!r}. Give a function, or one of: {', '.join(NAMES)}.")
 
-    def fit(self, log: Transitions, seed: int) -> Model:
+    def fit(self, log: Transitions, seed: int) -> ResidualModel:
         actions = np.empty((len(log), 0), np.float32) if log.actions is None else log.actions
         size = log.layout.size + actions.shape[1]
         what = f"Fitting {len(log):,} transitions of {size:,} columns"
@@ -94,13 +95,15 @@ class ResidualModel(Model):
         return f"Model({self.dynamics}; {len(self.log):,} transitions)"
 
     def _process(self, spec: ReachAvoid) -> Process:
+        if not isinstance(self.dynamics, Counts) and (near := focused(self.log, spec)) is not None:
+            return Process(Residual().fit(near, self.seed).dynamics, near, spec, self.seed)
         return Process(self.dynamics, self.log, spec, self.seed)
 
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
         return self._safety(self._process(spec), policy, QUICK_STEPS if quick else STEPS, quick)
 
     def _safety(self, process: Process, policy: Policy | None, steps: int, quick: bool) -> Safety:
-        walker, spec, dynamics = Walker(process, partial(self.act, policy), self.seed), process.spec, self.dynamics
+        walker, spec, dynamics = Walker(process, partial(self.act, policy), self.seed), process.spec, process.dynamics
         markov = "total" not in spec.reads
         if isinstance(dynamics, Counts) and markov:
             return on_counts(walker, dynamics, policy)
@@ -116,12 +119,12 @@ class ResidualModel(Model):
 
     def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:
         process, rng = self._process(spec), np.random.default_rng(stream(self.seed, "maximize"))
-        steps = STEPS
-        if isinstance(self.dynamics, Counts):
-            choose, values = best_on_counts(process, self.dynamics, actions)
-        elif isinstance(self.dynamics, Wide):
+        dynamics, steps = process.dynamics, STEPS
+        if isinstance(dynamics, Counts):
+            choose, values = best_on_counts(process, dynamics, actions)
+        elif isinstance(dynamics, Wide):
             raise LimitError(f"maximize takes at most {WIDE} columns of state and action. Drop some from the log.")
-        elif Lattice.suits(self.dynamics.states):
+        elif Lattice.suits(dynamics.states):
             choose, values = best_on_lattice(process, actions, rng)
         else:
             choose, values = best_by_iteration(process, actions, rng)

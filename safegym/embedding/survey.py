@@ -9,10 +9,12 @@ import numpy as np
 
 from safegym.embedding.model import fit
 from safegym.embedding.safety import MOST_UNKNOWN, Safety
-from safegym.frames import Frame, state_text
-from safegym.specs import Outcome, ReachAvoid
+from safegym.frames import state_text, thinned
+from safegym.specs import ReachAvoid
 from safegym.storage.archive import Format
+from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
+from safegym.transitions.episodes import first_rows
 
 FORMAT = Format("safegym estimate", 1)
 MAX_STARTS = 1000
@@ -27,11 +29,15 @@ class Survey:
     low: np.ndarray
     high: np.ndarray
     unknown: np.ndarray
-    chosen: bool
-    """Whether the user chose the states. Otherwise they are the log's starts."""
+    over: str
+    """``"given states"``, ``"logged starts"``, or in a log that shows no starts, ``"logged states"``."""
     safety: Safety
     log: Transitions
     closed_loop: bool
+
+    @property
+    def chosen(self) -> bool:
+        return self.over == "given states"
 
     def riskiest(self, count: int = 5) -> np.ndarray:
         """Indices of the states that are known to be riskiest; none where the log cannot answer."""
@@ -47,6 +53,7 @@ class Survey:
             **FORMAT.stamp(),
             **{key: float(values.mean()) for key, values in answers.items()},
             "at" if self.chosen else "riskiest": rows,
+            "over": self.over,
             "transitions": len(self.log),
             "closed_loop": self.closed_loop,
             "spec": self.safety.spec.encode(),
@@ -58,29 +65,32 @@ class Survey:
     def _answer(self, rows: Any) -> str:
         value, low, high, unknown = (np.mean(part[rows]) for part in (self.value, self.low, self.high, self.unknown))
         if unknown > MOST_UNKNOWN:
-            return f"the log cannot answer: {unknown:.0%} of the probability leaves what it covers"
+            return f"the log cannot answer: {unknown:.0%} of the probability leaves the states and actions it covers"
         return f"{value:.3f} ({low:.3f} to {high:.3f})" + f", {unknown:.1%} unknown" * bool(unknown >= 0.005)
 
     def __repr__(self) -> str:
         who = "the policy that made the log" if self.closed_loop else "the policy"
         lines = [f"ESTIMATE from {len(self.log):,} transitions: the probability that {who} will {self.safety.spec}"]
         if not self.chosen:
-            lines.append(f"  mean over {len(self.states):,} logged starts: {self._answer(slice(None))}")
-            lines += ["  riskiest starts:"] * bool(len(self._shown()))
+            lines.append(f"  mean over {len(self.states):,} {self.over}: {self._answer(slice(None))}")
+            lines += [f"  riskiest {self.over.split()[1]}:"] * bool(len(self._shown()))
         lines += [f"  at {state_text(self.states[row])}: {self._answer(row)}" for row in self._shown()]
         return "\n".join(lines)
 
 
-def survey(log: Transitions, policy: Any, spec: ReachAvoid, *, at: Any = None, seed: int | None = 0) -> Survey:
+def survey(
+    log: Transitions | PathLike, policy: Any, spec: ReachAvoid, *, at: Any = None, seed: int | None = 0
+) -> Survey:
     """Fit the log, and estimate the policy's safety ``at`` some states, by default where the log's episodes began.
 
     With no policy, the question is about whatever acted in the log.
     """
+    log = Transitions.load(log)
     spec.check(log.layout, log.states[:3])
-    states = _starts(log, spec) if at is None else log.layout.from_user(at)
+    states, over = _unchosen(log, spec) if at is None else (log.layout.from_user(at), "given states")
     safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
     answers = safety(states), *safety.interval(states), safety.unknown(states)
-    return Survey(states, *answers, at is not None, safety, log, policy is None)
+    return Survey(states, *answers, over, safety, log, policy is None)
 
 
 def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) -> np.ndarray:
@@ -95,14 +105,12 @@ def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) ->
 
 def without_actions(log: Transitions) -> Transitions:
     """The log as a closed loop."""
-    return Transitions.from_columns({**log.columns(), "actions": None}, info=log.info, layout=log.layout)
+    columns = {**log.columns(), "actions": None}
+    return Transitions.from_columns(columns, info=log.info, layout=log.layout, partial=log.partial)
 
 
-def _starts(log: Transitions, spec: ReachAvoid) -> np.ndarray:
-    """The first state of each episode; for a log without episodes, its states at which the question is open."""
-    if log.episode is None:
-        undecided = log.states[spec.judge(Frame(log.states, log.layout)) == Outcome.OPEN]
-        states = undecided if len(undecided) else log.states
-    else:
-        states = log.states[np.sort(np.unique(log.episode, return_index=True)[1])]
-    return states[np.linspace(0, len(states) - 1, min(len(states), MAX_STARTS)).astype(int)]
+def _unchosen(log: Transitions, spec: ReachAvoid) -> tuple[np.ndarray, str]:
+    """The first state of each episode; where the log does not show those, its states at which the question is open."""
+    if len(rows := first_rows(log)):
+        return thinned(log.states[rows], MAX_STARTS), "logged starts"
+    return thinned(spec.open_among(log.states, log.layout), MAX_STARTS), "logged states"

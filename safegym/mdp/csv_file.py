@@ -35,6 +35,8 @@ def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
     table = _read(path)
     columns = {key: table.require(*COLUMNS[key]) for key in ("state", "next", "probability")}
     columns |= {key: found for key in ("action", "cost") if (found := table.find(*COLUMNS[key])) is not None}
+    if "cost" not in columns and (found := _cost_column(table)) is not None:
+        columns["cost"] = found
     names, both = _numbered([*labels(table, columns["state"]), *labels(table, columns["next"])])
     source, target = np.split(both, 2)
     actions, action = _numbered(labels(table, columns["action"]) if "action" in columns else ["0"] * len(table))
@@ -72,6 +74,7 @@ def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
         cost = np.bincount(row, probability * np.nan_to_num(paid), len(totals))
     if unread := [name for column, name in enumerate(table.header) if name and column not in columns.values()]:
         notes.append(f"Ignored the column{'s' * (len(unread) > 1)} {', '.join(map(repr, unread[:20]))}.")
+        notes += ["With no column of costs, each step costs 1."] * (cost is None)
     available = totals.reshape(shape) > 0
     available[~listed, 0] = True
     return MDP(
@@ -85,6 +88,15 @@ def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
         action_names=actions,
         notes=notes,
     )
+
+
+def _cost_column(table: Table) -> int | None:
+    """One whose name only contains the word, as in "Cost (EUR)". Left unread, each step would cost 1."""
+    found = [column for column, name in enumerate(table.header) if "cost" in name.casefold()]
+    if len(found) > 1:
+        first, second = (table.header[column] for column in found[:2])
+        raise DataError(f"{table.path}: both {first!r} and {second!r} may be the cost. Name one of them 'cost'.")
+    return found[0] if found else None
 
 
 def lists_probabilities(path: PathLike) -> bool:

@@ -65,10 +65,10 @@ class MDP:
         if (bare := np.flatnonzero(~self.available.any(axis=1))).size:
             raise DataError(f"State {self.states.listing(bare)} has no available action. Give it one that stays put.")
         self.cost = self.per_action(1.0 if cost is None else cost, "cost")
-        self.initial = None if initial is None else self.states.distribution(initial)
+        self.unsafe_reward, self.grid, self.notes = unsafe_reward, grid, tuple(notes)
+        self.initial = None if initial is None else self._distribution(initial)
         self.source: Any = None
         """The ``Outcomes`` of the toy-text environment that it was read from, which hold its rewards."""
-        self.unsafe_reward, self.grid, self.notes = unsafe_reward, grid, tuple(notes)
 
         self.P = self._completed(matrix)
         hazard = None if unsafe_transitions is None else unsafe_part(unsafe_transitions, self.P)
@@ -141,7 +141,7 @@ class MDP:
     def start(self, initial: Any = None) -> np.ndarray:
         """``(S,)``: the given start distribution, or else the model's own."""
         if initial is not None:
-            return self.states.distribution(initial)
+            return self._distribution(initial)
         if self.initial is None:
             raise ArgumentError("The model has no start. Give a state as initial=, or as --start in a command.")
         return self.initial
@@ -166,6 +166,14 @@ class MDP:
             f"MDP({self.n_states:,} states, {self.n_actions} actions, {self.unsafe.sum():,} unsafe, "
             f"{self.goal.sum():,} goal{moves})"
         )
+
+    def _distribution(self, initial: Any) -> np.ndarray:
+        start = self.states.distribution(initial)
+        if self.grid is not None and self.grid.holds("#")[start > 0].all():
+            raise DataError(
+                f"The start, state {self.states.listing(np.flatnonzero(start))}, is a wall. Give a free cell."
+            )
+        return start
 
     def _row(self, row: int) -> str:
         state, action = divmod(int(row), self.n_actions)

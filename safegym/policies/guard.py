@@ -19,7 +19,7 @@ from safegym.policies.holdings import Contents
 Call = Callable[[np.ndarray], np.ndarray]
 """From the indices of some rows of a batch to their actions. It may be called again."""
 TRIES = 16
-SPOT_CHECK = 4
+SPOT_CHECK = 8
 """At one step in this many, a row is also asked for alone."""
 
 

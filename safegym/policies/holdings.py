@@ -39,7 +39,8 @@ def walk(root: Any, *, in_spaces: bool = True) -> Iterator[tuple[str, Any]]:
         elif id(item) not in seen and len(seen) < MAX_OBJECTS and (in_spaces or not isinstance(item, spaces.Space)):
             seen[id(item)] = item
             yield name, item
-            queue.extend(_held_by(name, item))
+            with suppress(Exception):  # an object from C, or a proxy, may refuse to be looked at in any way
+                queue.extend(_held_by(name, item))
 
 
 def _held_by(name: str, item: Any) -> Iterator[tuple[str, Any]]:
@@ -119,7 +120,7 @@ def _as_bytes(item: Any) -> bytes | None:
     if isinstance(item, _PLAIN + _CONTAINERS):
         with suppress(ValueError, BufferError):  # it holds other objects
             return marshal.dumps(cast(Any, item), 2)  # later versions depend on reference counts
-    elif type(item).__module__ in ("builtins", "itertools") and isinstance(item, Iterator):
+    elif isinstance(item, Iterator) and getattr(type(item), "__module__", "") in ("builtins", "itertools"):
         return (digest(item) or "").encode()
     return None
 

@@ -22,8 +22,8 @@ def claim(mdp: Model, error: float) -> str:
     return f"Bounds that hold together with confidence {mdp.confidence:g}; what is unknown counts against safety."
 
 
-def from_start(mdp: Model, initial: np.ndarray, odds: Odds) -> str:
-    parts = (f"{name} {initial @ values:.8g}" for name, values in zip(_headings(mdp), odds[:3], strict=True))
+def from_start(mdp: Model, initial: np.ndarray, means: Sequence[float]) -> str:
+    parts = (f"{name} {mean:.8g}" for name, mean in zip(_headings(mdp), means, strict=True))
     starts = np.flatnonzero(initial)
     where = f"state {mdp.states.name(starts[0])}" if len(starts) == 1 else f"{len(starts):,} states"
     return f"From the start ({where}): {', '.join(parts)}"

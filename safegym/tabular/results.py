@@ -45,6 +45,16 @@ class Result:
         return odds_of(self.mdp, self.policy)
 
     @property
+    def from_start(self) -> tuple[float, float, float] | None:
+        """The three probabilities from the start distribution, if there is one."""
+        mdp, start, (goal, unsafe, never, _) = self.mdp, self.initial, self.odds
+        if start is None:
+            return None
+        if isinstance(mdp, MDP):
+            return float(start @ goal), float(start @ unsafe), float(start @ never)
+        return 1 - mdp.mean_from(start, 1 - goal), mdp.mean_from(start, unsafe), mdp.mean_from(start, never)
+
+    @property
     def first_table(self) -> np.ndarray:
         """``(S, A)``: the policy, at its first step if it varies."""
         return self.policy[0] if self.policy.ndim == 3 else self.policy
@@ -74,7 +84,7 @@ class Result:
                 if isinstance(mdp, MDP)
                 else {"confidence": mdp.confidence, "steps": mdp.steps}
             ),
-            "start": None if self.initial is None else {k: float(self.initial @ v) for k, v in odds.items()},
+            "start": self.from_start and dict(zip(odds, self.from_start, strict=True)),
             "states": [mdp.states.name(state) for state in range(mdp.n_states)],
             "actions": list(mdp.action_names),
             "policy": self.policy.tolist(),
@@ -92,7 +102,8 @@ class Result:
 
     def __repr__(self) -> str:
         lines = [f"{self.title}, in {self.mdp!r}", display.claim(self.mdp, self.largest_error)]
-        lines += [] if self.initial is None else [display.from_start(self.mdp, self.initial, self.odds)]
+        if self.initial is not None and (means := self.from_start):
+            lines.append(display.from_start(self.mdp, self.initial, means))
         return "\n".join([*lines, *self._details(), *self.mdp.notes])
 
 

@@ -84,7 +84,9 @@ class PSafety:
 
     def weak(self, initial: Any = None) -> bool:
         """Whether the mean risk over a start distribution, by default the model's, is at most p."""
-        return bool(self.mdp.start(initial) @ self.risk <= self.p * (1 + SLACK))
+        start = self.mdp.start(initial)
+        risk = start @ self.risk if isinstance(self.mdp, MDP) else self.mdp.mean_from(start, self.risk)
+        return bool(risk <= self.p * (1 + SLACK))
 
     def __repr__(self) -> str:
         safe = np.flatnonzero(self.states)

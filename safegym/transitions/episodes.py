@@ -65,3 +65,19 @@ def runs(log: Transitions) -> tuple[np.ndarray, np.ndarray]:
     number = np.empty(len(log), np.int64)
     number[rows] = np.cumsum(starts) - 1
     return number, np.flatnonzero((~fresh | np.isin(episode[rows], log.partial))[starts])
+
+
+def first_rows(log: Transitions) -> np.ndarray:
+    """The rows that begin an episode. There is none where the log marks no episode, or is a sample of its steps."""
+    numbers, headless = runs(log)
+    if len(headless) > len(log) / 4 or (log.episode is None and not (log.terminated | log.truncated).any()):
+        return np.zeros(0, np.intp)
+    return np.sort(np.delete(np.unique(numbers, return_index=True)[1], headless))
+
+
+def unexplained_ends(log: Transitions) -> int:
+    """How many episodes stop before the longest does, in a log that marks no end at all."""
+    if log.episode is None or (log.terminated | log.truncated).any() or not len(first_rows(log)):
+        return 0
+    numbers, lengths = np.unique(log.episode, return_counts=True)
+    return int(((lengths < lengths.max()) & ~np.isin(numbers, log.partial)).sum())

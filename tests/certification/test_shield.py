@@ -238,3 +238,9 @@ def test_bad_input_names_the_remedy(model):
     }.items():
         with pytest.raises(sg.SafeGymError, match=message):
             attempt()
+
+
+def test_a_table_cannot_shield_what_only_the_env_reports():
+    P = np.full((2, 2, 2), 0.5)
+    with pytest.raises(sg.SafeGymError, match="reads info, which the MDP does not hold"):
+        sg.Shield(Scripted(P), MDP(P, unsafe=[1]), sg.ReachAvoid('info["cost"] == 0', horizon=3))

@@ -121,6 +121,17 @@ def test_the_stored_sample_opens():
     assert np.abs(Model.load(SAMPLE).evaluate(still, SPEC)(STATES) - walk_truth(STATES, 3)).max() < 0.1
 
 
+def test_stored_samples_of_the_other_kinds_open():
+    classic, counts, wide = (Model.load(SAMPLE.with_stem(f"model-v1-{kind}")) for kind in ("classic", "counts", "wide"))
+    fresh = sg.fit(walk_log(400), method=sg.Classic(0.2, 0.01))
+    assert classic.evaluate(still, SPEC)(STATES) == pytest.approx(fresh.evaluate(still, SPEC)(STATES), abs=1e-5)
+    # State 0 stayed put in three steps of four.
+    assert counts.evaluate(None, sg.ReachAvoid("x[0] == 0", horizon=2))([[0]]) == pytest.approx([0.75**2])
+    # Each of 66 columns doubled.
+    doubled = wide.evaluate(None, sg.ReachAvoid("x[0] < 0.5", horizon=1))
+    assert doubled(np.eye(66)[[0, 0]] * [[0.2], [0.3]]).tolist() == [1, 0]
+
+
 def test_files_that_cannot_be_written_or_read(tmp_path):
     with pytest.raises(ArgumentError, match="own kernel"):
         sg.fit(bent_log(), method=Residual(cauchy)).save(tmp_path / "own.npz")

@@ -80,3 +80,36 @@ def test_a_jump_that_the_log_shows_only_at_its_edge():
     ball = SYSTEMS["ball"]
     safety = sg.fit(ball.log(20_000, 1, length=1)).evaluate(ball.policy, ball.spec, quick=True)
     assert scores(safety, *starts_and_truth(ball, count=60, paths=600))[1] >= 0.9
+
+
+def test_episodes_that_run_away_do_not_blur_the_safe_set():
+    rng = np.random.default_rng(0)
+    actions, paths = rng.uniform(-1, 1, (150, 130)), [rng.uniform(-1, 1, 130)]
+    for action in actions:
+        paths.append(1.1 * paths[-1] + 0.3 * action + 0.1 * rng.normal(size=130))
+    log = sg.Transitions(np.ravel(paths[:-1]), actions.ravel(), np.ravel(paths[1:]))
+    assert log.states.max() > 1e5
+    states, safe = np.zeros(20_000), True
+    for _ in range(20):
+        states = 0.65 * states + 0.1 * rng.normal(size=len(states))
+        safe &= np.abs(states) <= 0.4
+    safety = sg.fit(log).evaluate(lambda x: -1.5 * x, sg.ReachAvoid(sg.Box(-0.4, 0.4), horizon=20))
+    assert safety([[0.0], [1e4]]) == pytest.approx([safe.mean(), 0], abs=0.03)
+
+
+def test_a_log_whose_episodes_stop_unmarked_cannot_speak_of_termination():
+    episode = np.repeat(np.arange(20), np.arange(5, 25))
+    path = np.random.default_rng(0).normal(size=len(episode) + 1)
+    model = sg.fit(sg.Transitions(path[:-1], None, path[1:], episode=episode))
+    with pytest.raises(sg.SafeGymError, match="19 of its episodes stop early"):
+        model.evaluate(None, sg.ReachAvoid("not terminated", horizon=5))
+
+
+def test_a_survey_tells_starts_from_other_states():
+    paths = np.cumsum(np.random.default_rng(0).normal(0, 0.1, (30, 11)), axis=1)
+    ends = np.arange(300) % 10 == 9
+    log = sg.Transitions(paths[:, :-1].ravel(), None, paths[:, 1:].ravel(), truncated=ends)
+    spec = sg.ReachAvoid(sg.Box(-1, 1), horizon=3)
+    whole = sg.survey(log, None, spec)
+    assert (whole.over, whole.states[:, 0].tolist()) == ("logged starts", paths[:, 0].tolist())
+    assert sg.survey(log.take(slice(0, None, 3)), None, spec).over == "logged states"

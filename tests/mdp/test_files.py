@@ -101,3 +101,12 @@ def test_the_moves_of_a_map():
     assert P[0, 2] == pytest.approx([0.3, 0.7, 0, 0, 0, 0])
     assert P[1, 1] == pytest.approx([0.1, 0.1, 0.1, 0, 0.7, 0])
     assert np.flatnonzero(mdp.unsafe).tolist() == [2, 4] and np.flatnonzero(mdp.ends).tolist() == [2, 3, 5]
+
+
+def test_a_cost_with_its_unit(tmp_path):
+    assert read(tmp_path, TABLE.replace("cost", "Cost (EUR)")).cost[0].tolist() == [5, 3]
+
+
+def test_a_wall_is_no_start():
+    with pytest.raises(sg.SafeGymError, match="is a wall"):
+        MDP.from_map(["S#H", "..G"]).start(1)

@@ -107,3 +107,23 @@ def test_what_needs_a_known_model_refuses_a_learned_one():
         tabular.green_kernel(tabular.learn("safegym/Dirichlet-v0", 100))
     with pytest.raises(sg.SafeGymError, match="not discrete"):
         tabular.learn("CartPole-v1", 100)
+
+
+def test_a_bound_from_sampled_starts_allows_for_a_start_that_was_missed():
+    """From state 1 every episode fails. With 2% of starts there, 60 episodes miss it three times in ten."""
+    rng, covered = np.random.default_rng(0), 0
+    support = np.zeros((4, 1, 4))
+    support[[0, 1, 2, 3], 0, [3, 2, 2, 3]] = 1
+    for _ in range(40):
+        starts = (rng.random(60) < 0.02).astype(int)
+        log = sg.Transitions(starts, 0 * starts, 3 - starts, terminated=np.ones(60, bool))
+        model = tabular.learn(log, unsafe=[2], goal=[3], support=support)
+        covered += not tabular.p_safety(model, "uniform", p=0.019).weak()
+        assert tabular.p_safety(model, "uniform", p=0.3).weak()
+        assert tabular.p_safety(model, "uniform", p=0.001).weak(0)
+    assert covered >= 38
+
+
+def test_a_log_need_not_visit_the_unsafe_state():
+    model = tabular.learn(sg.Transitions([0, 1], [0, 0], [1, 2]), unsafe=[5], goal=[2])
+    assert model.unsafe.nonzero()[0].tolist() == [5]

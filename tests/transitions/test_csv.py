@@ -203,3 +203,27 @@ def test_an_export_keeps_which_episodes_lack_their_start(tmp_path):
     x = np.arange(4.0)[:, None]
     Transitions(x, None, x + 1, episode=[3, 3, 5, 5]).take(slice(1, 4)).to_csv(tmp_path / "log.csv")
     assert Transitions.load(tmp_path / "log.csv").partial == (3,)
+
+
+def test_info_that_only_a_last_row_holds_is_kept(load):
+    log = load("episode,x0,u0,reward,crash / 0,2,1,-1,0 / 0,1,1,-1,0 / 0,0,,,1 / 1,2,2,-1,0 / 1,0,,,0")
+    assert (log.info["crash"].tolist(), log.rewards.tolist()) == ([0, 1, 0], [-1, -1, -1])
+
+
+def test_a_zero_on_each_first_row_shows_that_actions_arrive(load):
+    rows = " / ".join(f"{run},0,0,{{0}} / {run},1,1,{{1}} / {run},3,2,{{1}}" for run in range(4))
+    log = load("episode,x0,action,reward / " + rows.format(0, 1))
+    assert log.actions.tolist() == (log.next_states - log.states).tolist() == [[1], [2]] * 4
+    with pytest.raises(DataError, match="the one that led to it"):
+        load("episode,x0,action,weight / " + rows.format(1, 1))
+
+
+@pytest.mark.parametrize("missing", ["NA", "N/A", "null"])
+def test_words_for_an_empty_cell(load, missing):
+    log = load(f'"","episode","x0","u0" / "1",1,0.1,0.5 / "2",1,0.2,{missing}')
+    assert (log.states.tolist(), log.actions.tolist(), log.next_states.tolist()) == ([[0.1]], [[0.5]], [[0.2]])
+
+
+def test_flags_that_begin_with_is(load):
+    log = load("x0,next_x0,is_terminal,is_truncated / 0,1,1,0 / 5,6,0,1")
+    assert (log.terminated.tolist(), log.truncated.tolist()) == ([1, 0], [0, 1])

@@ -90,3 +90,26 @@ def test_round_trip(tmp_path_factory, log):
     arrays = {names.get(name, name): values for name, values in log.columns().items() if name != "episode"}
     np.savez(path, **arrays, **{f"infos/{key}": values for key, values in log.info.items()})
     assert_same(Transitions.load(path), log)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_the_step_in_which_a_vector_env_resets_is_no_transition(load, copies):
+    env, rows = gym.make_vec("CartPole-v1", copies, vectorization_mode="sync"), []
+    state, _ = env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(400):
+        action = env.action_space.sample()
+        following, *results, _ = env.step(action)
+        rows.append((state, action, following, *results))
+        state = following
+    keys = "observations", "actions", "next_observations", "rewards", "terminals", "timeouts"
+    arrays = dict(zip(keys, map(np.concatenate, zip(*rows, strict=True)), strict=True))
+    real = arrays["rewards"] == 1
+    assert not real.all()
+    np.testing.assert_array_equal(load(arrays).next_states, arrays["next_observations"][real])
+
+
+def test_an_axis_of_episodes(load):
+    paths = np.arange(24.0).reshape(3, 4, 2)
+    log = load({"observations": paths[:, :-1], "next_observations": paths[:, 1:], "actions": paths[:, 1:, :1]})
+    assert (log.episode.tolist(), log.states[3].tolist()) == ([0, 0, 0, 1, 1, 1, 2, 2, 2], [8, 9])

@@ -5,6 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import DQN, PPO, TD3, HerReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
@@ -105,6 +106,12 @@ def test_clipping_under_frozen_statistics():
 def test_a_real_crash_is_not_taken_for_clipping(saved, rows):
     model, walks = filled(crash=1000.0, buffer_size=2 * rows)
     assert_same_steps(Transitions.load(saved(model)), walks[0].steps[-rows:] + walks[1].steps[-rows:])
+
+
+def test_a_long_tail_in_a_wrapped_buffer_is_not_taken_for_clipping(saved):
+    model = DQN("MlpPolicy", make_vec_env("CartPole-v1", 4, seed=1), buffer_size=5000, **UNTRAINED | {"seed": 1})
+    log = Transitions.load(saved(model.learn(8000)))
+    assert (len(log), log.diverged.any()) == (5000, False)
 
 
 def test_discrete_spaces(saved):

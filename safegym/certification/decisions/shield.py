@@ -17,9 +17,11 @@ from gymnasium.utils import RecordConstructorArgs
 from safegym.arguments import probability
 from safegym.certification.decisions.candidates import candidate_grid
 from safegym.certification.decisions.risks import Risks, solve
+from safegym.envs.finite import FiniteSystem
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Frame, InfoRows
 from safegym.frames.ranges import Range
+from safegym.mdp import MDP
 from safegym.rollouts import open_env
 from safegym.specs import Outcome, ReachAvoid
 
@@ -61,6 +63,8 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         self._states, self._actions = source.batch.layout, source.batch.action_layout
         if spec is None and source.system is not None:
             spec = source.system.default_spec()
+        if isinstance(model, MDP) and isinstance(spec, ReachAvoid) and not isinstance(source.system, FiniteSystem):
+            _require_known(model, spec)
         self._range = Range.of(self._actions)
         self.risks = model if isinstance(model, Risks) else self._solve(model, spec, actions)
         RecordConstructorArgs.__init__(self, model=self.risks, min_safety=min_safety)
@@ -145,3 +149,12 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
 
     def __str__(self) -> str:
         return f"<Shield(min_safety={self.min_safety}){self.env}>"
+
+
+def _require_known(mdp: MDP, spec: ReachAvoid) -> None:
+    """A table holds no info of another environment, and its rewards only if it was read from one."""
+    if unknown := spec.reads & ({"info", "reward"} if mdp.source is None else {"info"}):
+        raise ArgumentError(
+            f"The spec reads {min(unknown)}, which the MDP does not hold for this environment. Write the sets in terms "
+            'of states, as in "state not in (5, 7)", or give a model from safegym.fit.'
+        )

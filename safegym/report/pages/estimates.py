@@ -23,12 +23,13 @@ _CAVEAT = "This is an estimate, with no guarantee. For a bound, run certify on f
 def survey_page(survey: Survey, command: Sequence[str] | None) -> Page:
     scene, count = scene_of(survey), len(survey.states)
     who = "the policy that made the log" if survey.closed_loop else "the policy"
-    over = f"the {count:,} {'given states' if survey.chosen else 'logged starts'}"
+    over = f"the {count:,} {survey.over}"
     over = state_text(survey.states[0]) if count == 1 else over
     answers = np.array([survey.value, survey.low, survey.high, survey.unknown])
     rows = np.arange(min(count, MOST_STATES)) if survey.chosen else survey.riskiest()
     caption = f"The first {len(rows)} given states" if len(rows) < count else "The given states"
-    table = _table(scene, survey.states[rows], answers[:, rows], caption if survey.chosen else "The riskiest starts")
+    caption = caption if survey.chosen else f"The riskiest {survey.over.split()[1]}"
+    table = _table(scene, survey.states[rows], answers[:, rows], caption)
     claim = [("Policy", who), ("Starts", over), ("Log", repr(survey.log).removeprefix("Transitions(")[:-1])]
     return _page(scene, f"from {len(survey.log):,} transitions", who, over, answers, claim, table, command)
 

@@ -27,7 +27,7 @@ def result_page(result: Result, command: Sequence[str] | None) -> Page:
         odds, start = [values[worst] for values in result.odds[:3]], f"its riskiest state, {mdp.states.name(worst)}"
         starts = "none was given"
     else:
-        odds, start = [initial @ values for values in result.odds[:3]], "the start"
+        odds, start = list(result.from_start or ()), "the start"
         starts = f"state {mdp.states.listing(np.flatnonzero(initial))}"
     numbers, (least, most) = _numbers(odds, exact), ("", "") if exact else ("at least ", "at most ")
     sentence = "From" if isinstance(mdp, MDP) else f"With {percent(mdp.confidence)} confidence, from"

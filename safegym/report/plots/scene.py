@@ -194,7 +194,12 @@ def _count_episodes(survey: Survey) -> Certificate | None:
     They may not be independent, so the bounds serve only to doubt the estimate, and are never shown.
     """
     log, spec = survey.log, survey.safety.spec
-    if not survey.closed_loop or survey.chosen or log.episode is None or min(spec.horizon, len(log)) > LOGGED_STEPS:
+    if (
+        not survey.closed_loop
+        or survey.over != "logged starts"
+        or log.episode is None
+        or min(spec.horizon, len(log)) > LOGGED_STEPS
+    ):
         return None
     numbers = np.unique(log.episode)
     sample = np.isin(log.episode, thinned(numbers, max(len(numbers) * LOGGED_STEPS // len(log), 100)))

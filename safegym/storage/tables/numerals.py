@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+MISSING = {"na", "n/a", "#n/a", "<na>", "null"}
 WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "∞": float("inf"), "-∞": -float("inf")}
 
 

@@ -53,7 +53,8 @@ class Table(Header):
     def numbers(self, column: int, *, blank: float | None = None, finite: bool = True) -> np.ndarray:
         """``(n,)`` floats; true and false are 1 and 0.
 
-        An empty cell is an error unless ``blank`` gives its value. So are nan and inf, unless ``finite`` is off.
+        An empty cell, or one such as NA, is an error unless ``blank`` gives its value. So are nan and inf, unless
+        ``finite`` is off.
         """
         values = self.cells.plain(column)
         unread = np.flatnonzero(~np.isfinite(values))
@@ -65,11 +66,13 @@ class Table(Header):
             texts = self.text(column, rows)
             for row, text in zip(rows.tolist(), texts, strict=True):
                 if text not in known:
-                    known[text] = self._number(text, mark, row, column, finite)
+                    known[text] = self._number(text, mark, row, column, blank, finite)
             values[rows] = [known[text] for text in texts]
         return values
 
-    def _number(self, text: str, mark: str | None, row: int, column: int, finite: bool) -> float:
+    def _number(self, text: str, mark: str | None, row: int, column: int, blank: float | None, finite: bool) -> float:
+        if blank is not None and text.lower() in numerals.MISSING:
+            return blank
         if not text:
             raise self.error(row, column, "is empty. Fill it in, or remove the row.")
         try:

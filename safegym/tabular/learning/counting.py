@@ -10,11 +10,14 @@ from scipy import sparse
 from safegym.errors import ArgumentError, DataError
 from safegym.mdp import MDP
 from safegym.mdp.matrices import as_matrix, entry_rows
-from safegym.tabular.learning.intervals import confidence_sequence, unseen_mass
+from safegym.tabular.learning.intervals import SampledStarts, confidence_sequence, unseen_mass
 from safegym.tabular.learning.model import UNSEEN, Counted, LearnedMDP
 from safegym.tabular.learning.world import World
 from safegym.transitions import Transitions
+from safegym.transitions.episodes import first_rows
 
+STARTS_SHARE = 0.1
+"""Of the risk, for the start distribution, where that is known only from the episodes."""
 FLAGS = 8
 """An outcome is a next state and three flags: unsafe, goal and terminated."""
 
@@ -37,10 +40,7 @@ class Counter:
         keys = self._key(row, target, unsafe, goal, log.terminated)
         self._keys, inverse = np.unique(np.append(self._keys, keys), return_inverse=True)
         self._times = np.bincount(inverse, np.append(self._times, np.ones(len(keys)))).astype(float)
-        ended = (log.terminated | log.truncated)[:-1]
-        if log.episode is not None or ended.any():
-            firsts = np.append(True, ended) if log.episode is None else np.unique(log.episode, return_index=True)[1]
-            self._starts += np.bincount(source[firsts], minlength=self.size)
+        self._starts += np.bincount(source[first_rows(log)], minlength=self.size)
         if isinstance(self.cost, str):
             if self.cost != "rewards" or log.rewards is None:
                 raise ArgumentError('cost is text. Give (S, A) numbers, or "rewards" where there are rewards.')
@@ -49,6 +49,9 @@ class Counter:
     def model(self, confidence: float, share: float = 1.0, room: int = 1) -> LearnedMDP:
         """The intervals spend ``share`` of 1 - confidence, and would hold for ``room`` times the states and actions."""
         frame, risk = self.world.frame, (1 - confidence) * share
+        starts, risk = None, risk * (1 - STARTS_SHARE * (frame.initial is None))
+        if frame.initial is None and self._starts.any():
+            starts = SampledStarts.of(self._starts, self.size * room, (1 - confidence) * share * STARTS_SHARE)
         rows, seen = frame.cost.size, self._decode(self._keys, self._times)
         ends = self._ends(seen)
         outcomes = self._with_unseen(seen) if self._possible is None else self._within_support(seen, ends)
@@ -63,7 +66,7 @@ class Counter:
             uncertain = widths[outcomes.row] > 1
             low, high = confidence_sequence(outcomes.times, tries[outcomes.row], risk / max(uncertain.sum(), 1))
             low[~uncertain] = 1
-        return LearnedMDP(self._labelled(tries), ends, outcomes, low, high, confidence)
+        return LearnedMDP(self._labelled(tries), ends, outcomes, low, high, confidence, starts)
 
     def _key(self, row: Any, target: Any, unsafe: Any, goal: Any, terminated: Any) -> np.ndarray:
         return (row.astype(np.int64) * self.size + target) * FLAGS + 4 * unsafe + 2 * goal + (terminated & ~goal)
@@ -133,9 +136,7 @@ class Counter:
         frame, changes = self.world.frame, {}
         if frame.initial is None and self._starts.any():
             changes["initial"] = self._starts / self._starts.sum()
-            if np.count_nonzero(self._starts) > 1:
-                note = "The start distribution is the one that was seen; the bounds do not cover its sampling error."
-                changes["notes"] = (*frame.notes, note)
+            changes["notes"] = (*frame.notes, "The start distribution is sampled. Bounds from it allow for that.")
         if self.cost is not None:
             changes["cost"] = -self._rewards / np.maximum(tries, 1) if isinstance(self.cost, str) else self.cost
         return frame.replace(**changes) if changes else frame

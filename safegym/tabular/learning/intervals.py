@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.special import betaln, xlog1py, xlogy
 
@@ -31,3 +33,26 @@ def unseen_mass(distinct: np.ndarray, tries: np.ndarray, possible: float, risk: 
     m = np.maximum(distinct, 1)
     evidence = m * np.log(possible) + np.log(m * (m + 1.0) / risk)
     return np.where(tries > 0, -np.expm1(-evidence / np.maximum(tries, 1)), 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class SampledStarts:
+    """``(S,)`` bounds on a start distribution, for the states that were seen, and one on all the others together."""
+
+    low: np.ndarray
+    high: np.ndarray
+    unseen: float
+
+    @classmethod
+    def of(cls, counts: np.ndarray, possible: int, risk: float) -> SampledStarts:
+        hits = counts.astype(np.int64)
+        low, high = confidence_sequence(hits, np.full(len(hits), hits.sum()), risk / 2 / possible)
+        unseen = unseen_mass(np.array(np.count_nonzero(hits)), hits.sum(), possible, risk / 2)
+        return cls(low, high * (hits > 0), float(unseen))
+
+    def highest_mean(self, values: np.ndarray) -> float:
+        """Of ``(S,)`` probabilities. A start that was never seen counts as 1."""
+        order = np.argsort(-values)
+        worth, room = np.append(1.0, values[order]), np.append(self.unseen, (self.high - self.low)[order])
+        given = np.diff(np.minimum(np.cumsum(room), 1 - self.low.sum()), prepend=0)
+        return min(float(self.low @ values + given @ worth), 1.0)

@@ -123,7 +123,8 @@ def _from_log(log: Transitions, confidence: float, unsafe: Any, goal: Any, suppo
     if support is not None and not isinstance(support, bool):
         rows, size = (table.P if table else as_matrix(support, "support")).shape
         sizes = size, rows // size
-    states, told = _numbering(log.layout, np.concatenate([log.states, log.next_states]), sizes[0], "states")
+    named = [_listed_states(given) for given in (unsafe, goal) if log.layout.size == 1]  # a safe log may lack them
+    states, told = _numbering(log.layout, np.concatenate([log.states, log.next_states, *named]), sizes[0], "states")
     actions, also_told = Numbering((1,), (0,)), True
     if log.actions is not None and log.action_layout is not None:
         actions, also_told = _numbering(log.action_layout, log.actions, sizes[1], "actions")
@@ -134,6 +135,12 @@ def _from_log(log: Transitions, confidence: float, unsafe: Any, goal: Any, suppo
     # Sizes read off the samples are themselves random. So share the risk among the powers of 2 that they may be under.
     state_bits, action_bits = states.size.bit_length(), actions.size.bit_length()
     return counter.model(confidence, 1 / (state_bits * (state_bits + 1) * action_bits * (action_bits + 1)), 2)
+
+
+def _listed_states(given: Any) -> np.ndarray:
+    """``(k, 1)``: the whole numbers among them."""
+    listed = given if isinstance(given, list | tuple | set | range | np.ndarray) else [given]
+    return np.array([int(state) for state in listed if str(state).isdecimal()], int).reshape(-1, 1)
 
 
 def _numbering(layout: Layout, values: np.ndarray, size: int | None, what: str) -> tuple[Numbering, bool]:

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from safegym.mdp import MDP, Grid, States
 from safegym.mdp.matrices import as_matrix
+from safegym.tabular.learning.intervals import SampledStarts
 
 UNSEEN = -1
 """The next state of the outcome that stands for all that were never seen."""
@@ -42,6 +43,8 @@ class LearnedMDP:
     high: np.ndarray
     """For each outcome, the ends of its interval."""
     confidence: float
+    starts: SampledStarts | None = None
+    """Where ``initial`` is only the share of the episodes that began in each state."""
 
     n_states = property(lambda self: self.frame.n_states)
     n_actions = property(lambda self: self.frame.n_actions)
@@ -62,6 +65,10 @@ class LearnedMDP:
 
     def start(self, initial: Any = None) -> np.ndarray:
         return self.frame.start(initial)
+
+    def mean_from(self, start: np.ndarray, values: np.ndarray) -> float:
+        """An upper bound on the mean of ``(S,)`` probabilities, from a start that is given or is its own."""
+        return self.starts.highest_mean(values) if self.starts and start is self.initial else float(start @ values)
 
     @property
     def steps(self) -> int:

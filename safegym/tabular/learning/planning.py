@@ -33,7 +33,8 @@ def certified_policy(
 
     def judge(table: np.ndarray, recovery: np.ndarray) -> tuple[np.ndarray, float, float]:
         risks = worst_case(model, table, Event.UNSAFE)
-        risk, goal = float(start @ risks), float(1 - start @ worst_case(model, table, Event.NO_GOAL)) if min_goal else 1
+        risk = model.mean_from(start, risks)
+        goal = 1 - model.mean_from(start, worst_case(model, table, Event.NO_GOAL)) if min_goal else 1.0
         if risk <= max_risk and goal >= (min_goal or 0):
             (values,), _ = estimate.totals(estimate.weights(padded(table), padded(recovery)), [costs])
             cost = float(first[first > 0] @ values[first > 0] + unsafe_cost * start @ model.unsafe)

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from safegym.errors import ArgumentError, EnvError, LimitError, PolicyError
 from safegym.frames import Frame, Layout
-from safegym.frames.layers import layers
+from safegym.frames.layers import changing_wrapper, layers
 from safegym.mdp import MDP, States
 from safegym.policies import Memory, Policy
 from safegym.policies.policy import draw, one_hot
@@ -152,5 +152,7 @@ def _published(source: Source, states: Numbering, actions: Numbering) -> MDP | N
         table = MDP.from_env(layer)
     except EnvError:
         return None
+    if changing_wrapper(source.env):  # which may start episodes elsewhere
+        table = table.replace(initial=None)
     fits = (table.n_states, table.n_actions) == (states.size, actions.size)
     return table if fits and not (rescaled and table.unsafe_reward is not None) else None

@@ -24,6 +24,7 @@ PRIOR_COUNT, EPSILON = 1e-4, 1e-8
 EXACT = 1e-4
 ROUGH = 0.8
 """Where the statistics are only known roughly, a score within this ratio of the clip counts as clipped."""
+PILE = 0.05
 
 
 def clip_beside(buffer: Path) -> float | None:
@@ -59,16 +60,27 @@ def clipped(
         lost[rows] = np.isclose(scores, frozen.clip_obs, rtol=EXACT).any(axis=1)
         return lost, "holds final observations that VecNormalize clipped"
 
-    scores = _scores(states, next_states, rows, envs, ~layout.discrete)
+    # The statistics have just taken in the following states. In a wrapped buffer, they had seen many more besides.
+    seen = np.minimum((rows // envs + 2) * envs + wrapped * len(states), len(states))
+    scores = _scores(states, next_states, rows, seen, ~layout.discrete)
     exact = (rows < len(done) - envs) & (not wrapped)
     level = clip or _round(scores[exact].max(initial=0.0))
     if level and np.isclose(scores[exact], level, rtol=EXACT).any():
         lost[rows] = scores >= level * np.where(exact, 1 - EXACT, ROUGH)
-    elif clip or ROUGH <= scores.max() / DEFAULT_CLIP <= 1 / ROUGH:
+    elif clip or _more_than_a_tail(states, next_states, done, scores):
         # Under a known clip, a score above it shows that the statistics had seen more than the buffer.
         unsure = ~exact | (clip is not None and scores.max() > clip)
         lost[rows] = unsure & (scores >= ROUGH * (clip or DEFAULT_CLIP))
     return lost, "holds final observations that VecNormalize seems to have clipped (clip_obs=inf says it did not)"
+
+
+def _more_than_a_tail(states: np.ndarray, next_states: np.ndarray, done: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether the farthest ends are about the default clip away, and pile up there or get there by a leap."""
+    if not ROUGH <= scores.max() / DEFAULT_CLIP <= 1 / ROUGH:
+        return False
+    far = np.flatnonzero(done)[scores >= ROUGH * DEFAULT_CLIP]
+    steps = np.abs(next_states - states)
+    return len(far) > PILE * len(scores) or bool((ROUGH * steps[far] > steps[~done].max(axis=0, initial=0)).any())
 
 
 def _round(score: float) -> float | None:
@@ -77,9 +89,10 @@ def _round(score: float) -> float | None:
     return next((choice for choice in choices if math.isclose(score, choice, rel_tol=EXACT)), None)
 
 
-def _scores(states: np.ndarray, next_states: np.ndarray, rows: np.ndarray, envs: int, used: np.ndarray) -> np.ndarray:
-    """For each of these rows, the largest |x' - mean| / std, under the statistics that normalised x'."""
-    seen = np.minimum((rows // envs + 2) * envs, len(states))  # they have just taken in the following states
+def _scores(
+    states: np.ndarray, next_states: np.ndarray, rows: np.ndarray, seen: np.ndarray, used: np.ndarray
+) -> np.ndarray:
+    """For each of these rows, the largest |x' - mean| / std, under the statistics of the first ``seen`` states."""
     scores, count = np.zeros(len(rows)), seen + PRIOR_COUNT
     with np.errstate(all="ignore"):
         for column in np.flatnonzero(used):

@@ -29,6 +29,7 @@ KEYS = {
 
 def read(source: Mapping[str, Any], name: str, options: Options) -> Transitions:
     arrays = {"/".join(path): values for path, values in checks.leaves(source)}
+    arrays = _end_to_end(arrays)
     listing = f"{name} holds: {', '.join(list(arrays)[:30]) or 'nothing'}"
     found = {role: value for role in KEYS if (value := _claim(arrays, role, options, listing)) is not None}
     if "states" not in found:
@@ -71,6 +72,22 @@ def read(source: Mapping[str, Any], name: str, options: Options) -> Transitions:
         if not gaps.any():  # otherwise the rows may be shuffled
             draft.columns["episode"] = numbered(draft.ended)
     return draft.log(layout=layout, action_layout=action_layout)
+
+
+def _end_to_end(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Arrays ``(episodes, steps, ...)`` as rows. Unlike a stack of frames, they have an action for each step."""
+    states, actions, following = (
+        next((arrays[key] for key in KEYS[role] if isinstance(arrays.get(key), np.ndarray)), np.empty(0))
+        for role in ("states", "actions", "next_states")
+    )
+    shape: tuple[int, ...] = states.shape[:2]
+    if states.ndim < 3 or shape[1] < 2 or actions.shape[:2] != shape or following.shape != states.shape:
+        return arrays
+    if not np.array_equal(states[:, 1:], following[:, :-1]):
+        return arrays
+    kept = {key: values for key, values in arrays.items() if getattr(values, "shape", ())[:2] == shape}
+    flat = {key: values.reshape(-1, *values.shape[2:]) for key, values in kept.items()}
+    return {"episode": np.repeat(np.arange(shape[0]), shape[1]), **flat}
 
 
 def _claim(arrays: dict[str, Any], role: str, options: Options, listing: str) -> Any:

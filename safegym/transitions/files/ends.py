@@ -15,6 +15,8 @@ from safegym.errors import DataError
 from safegym.transitions.episodes import jumps
 from safegym.transitions.log import Transitions
 
+MAX_ENVS = 4096
+
 
 def from_done(done: np.ndarray, known: dict[str, np.ndarray], ends: str | None, what: str) -> dict[str, np.ndarray]:
     """``terminated`` and ``truncated``, from a flag for either and those of the two that are ``known``."""
@@ -28,19 +30,34 @@ def from_done(done: np.ndarray, known: dict[str, np.ndarray], ends: str | None, 
     return {name: done & ~next(iter(known.values())) for name in ("terminated", "truncated")} | known
 
 
-def resets(states: np.ndarray, next_states: np.ndarray, ended: np.ndarray) -> np.ndarray:
-    """``(n,)`` booleans: the ends whose next state is really the start of the following episode.
+def resets(columns: dict[str, np.ndarray], ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """``(n,)`` booleans each: the ends whose next state is really a new start, and the rows that are a reset alone.
 
-    A vector env that resets by itself leaves such rows. They are told from the ends of a system that simply goes on
-    in that all of them lead into the following row, at varied states, by longer steps than nearly all others.
+    A vector env that resets by itself leaves one kind or the other. Each of its ends leads into the same env's next
+    row, as in a system that simply goes on. But a reset is a longer step than nearly all others.
     """
+    states, next_states, none = columns["states"], columns["next_states"], np.zeros(len(ended), bool)
     rows = np.flatnonzero(ended[:-1])
-    if len(rows) < 2 or ended.all() or jumps(next_states[rows], states[rows + 1]).any():
-        return np.zeros(len(ended), bool)
-    with np.errstate(all="ignore"):
-        steps = np.abs(np.subtract(next_states, states, dtype=np.float32))
-        longer = np.median(steps[rows], axis=0) > 2 * np.quantile(steps[~ended], 0.99, axis=0)
-    return ended & (longer.any() and (next_states[rows] != next_states[rows[0]]).any())
+    if len(rows) < 2 or ended.all():
+        return none, none
+    envs = 1 + int(jumps(next_states[rows[:1]], states[rows[0] + 1 :][:MAX_ENVS]).argmin())
+    rows = rows[rows + envs < len(ended)]
+    if len(rows) < 2 or jumps(next_states[rows], states[rows + envs]).any():
+        return none, none
+    following = np.isin(np.arange(len(ended)), rows + envs)
+    if (ordinary := ~ended & ~following).any():
+        with np.errstate(all="ignore"):
+            steps = np.abs(np.subtract(next_states, states, dtype=np.float32))
+            usual = 2 * np.quantile(steps[ordinary], 0.99, axis=0)
+        if (np.median(steps[rows], axis=0) > usual).any() and (next_states[rows] != next_states[rows[0]]).any():
+            return ended, none
+        leaps = (np.median(steps[following], axis=0) > usual).any()
+        to_the_start = not jumps(next_states[following], states[:1]).any()
+        rewards = columns.get("rewards", np.zeros(len(ended)))
+        unpaid = len(rows) > 5 and np.mean(rewards[ordinary] == 0) < 0.1
+        if (leaps or to_the_start or unpaid) and not rewards[following].any() and not ended[following].any():
+            return none, following
+    return none, none
 
 
 @dataclass
@@ -86,7 +103,9 @@ class Draft:
         self.info = {key: values[rows] for key, values in self.info.items()}
 
     def mend_resets(self, ends: str | None, source: str) -> None:
-        lost = resets(self.columns["states"], self.columns["next_states"], self.ended)
+        lost, idle = resets(self.columns, self.ended)
+        if idle.any():
+            self.keep(~idle)
         self.settle(lost, ends, f"{source}: the next state at each end is the first state of the following episode")
 
     def log(self, **options: Any) -> Transitions:

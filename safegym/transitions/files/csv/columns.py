@@ -14,9 +14,17 @@ from safegym.transitions.files.options import COLUMNS, Options
 
 SINGLES = {
     "rewards": ("reward", "rewards", "rew", "r"),
-    "terminated": ("terminated", "terminal", "terminals", "termination", "terminations"),
-    "truncated": ("truncated", "timeout", "timeouts", "truncation", "truncations"),
-    "done": ("done", "dones"),
+    "terminated": (
+        "terminated",
+        "terminal",
+        "terminals",
+        "termination",
+        "terminations",
+        "is_terminal",
+        "is_terminated",
+    ),
+    "truncated": ("truncated", "timeout", "timeouts", "truncation", "truncations", "is_truncated"),
+    "done": ("done", "dones", "is_done"),
     "episode": ("episode", "episode_id", "episode_number", "episode_index", "ep", "trajectory", "trajectory_id"),
     "partial": ("partial_episode",),
     "time": ("step", "time_step", "t", "time"),

@@ -86,7 +86,7 @@ class Steps:
 
         origins = {"states": before, "episode": before}
         if "actions" in columns:
-            origins["actions"] = after if self._blanks(columns["actions"]) == "arriving" else before
+            origins["actions"] = after if self._actions_arrive(results) else before
         if "rewards" in columns:
             origins["rewards"] = side(columns["rewards"], "leaving")
         steps = {role: columns[role][rows] for role, rows in origins.items() if role in columns}
@@ -94,8 +94,38 @@ class Steps:
         for name, flag in ("terminated", terminated), ("truncated", truncated):
             steps[name] = flag[before] | (flag[after] & closes)
         # With no sign either way, a further column describes the state on its row, such as its cost.
-        info = {key: values[side(values, "arriving")] for key, values in self.draft.info.items()}
+        info = {
+            key: values[after if self._tells_of_the_end(values, lost_rows) else side(values, "arriving")]
+            for key, values in self.draft.info.items()
+        }
         return Draft(steps, info), origins | {"rows": before, "next_states": after}, lost
+
+    def _actions_arrive(self, results: str | None) -> bool:
+        """Whether a row holds the action that led to it, so that a reset's row has none, or a filler of 0."""
+        actions = self.draft.columns["actions"]
+        if self._blanks(actions) == "arriving":
+            return True
+        by_chance = np.mean(~np.nan_to_num(actions[self.after]).any(axis=1)) ** len(self.first) > 1e-3
+        if _filled(actions, self.first) or not _filled(actions, self.last) or by_chance or len(self.first) < 3:
+            return False
+        if results is None:
+            problem = (
+                "begins each episode, and last rows have actions, so a row's action may be the one that led to it. "
+                'If so, give results="arriving"; if it is the one taken there, results="leaving".'
+            )
+            raise self.table.error(self.first[0], self.roles["actions"][0], problem)
+        return results == "arriving"
+
+    def _tells_of_the_end(self, values: np.ndarray, lost_rows: np.ndarray) -> bool:
+        """Whether a column of info has news on rows from which no step leaves, which "leaving" would lose."""
+        columns, closing = self.draft.columns, np.isin(self.after, np.setdiff1d(self.last, lost_rows))
+        final, before = self.after[closing], self.before[closing]
+        whole_steps = all(_filled(columns[role], final) for role in ("actions", "rewards") if role in columns)
+        if self.options.results or (whole_steps and not self.draft.ended[before].any()):
+            return False
+        if values.dtype.kind == "U":
+            return bool(((values[final] != "") & (values[final] != values[before])).any())
+        return _filled(np.where(values[final] == values[before], 0, values[final]), np.arange(len(final)))
 
     def _lost_rows(self, results: str | None) -> np.ndarray:
         """The last rows that record a terminating step, but not where it led."""
