@@ -121,6 +121,17 @@ def test_a_checkpoint_of_version_1_opens():
     assert len(tally.log()) == sum(ending.step * ending.count for ending in cert.endings)
 
 
+def test_a_later_release_goes_on_from_a_checkpoint(tmp_path, monkeypatch):
+    def run():
+        options = {"episodes": 100, "estimate": False, "checkpoint": tmp_path / "run.npz"}
+        return sg.certify(lambda states: -states.sum(axis=1), "safegym/Integrator-v0", **options)
+
+    first = run()
+    monkeypatch.setattr(sg, "__version__", "99.0")
+    later = run()
+    assert (later.digest, later.run.versions["safegym"]) == (first.digest, "99.0")
+
+
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     arguments = [sys.executable, "-m", "safegym", "certify", "tests.oracles.toys:idle", "--n-jobs", "1", "--json", "-"]
     arguments += ["--env", "tests.oracles.toys:Hazard-v0", "--env-kwargs", "risk=0.05 pause=1e-4", "--no-estimate"]

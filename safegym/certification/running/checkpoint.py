@@ -54,6 +54,7 @@ class Checkpoint:
         if not self.path.exists():
             return self.empty, None
         claim, tally, stop = read(self.path)
+        claim.get("versions", {})["safegym"] = self._claim["versions"]["safegym"]  # the format fixes blocks and seeds
         if changed := [key for key, value in self._claim.items() if claim.get(key, value) != value]:
             raise DataError(
                 f"The checkpoint {self.path} is of a run with another {changed[0]}. Delete it, or choose another file."
