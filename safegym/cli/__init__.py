@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from safegym import __version__
 from safegym.cli import certificates, demo, logs, mdp, registry
 from safegym.cli.spreading import spread
 from safegym.errors import SafeGymError
@@ -33,6 +34,19 @@ for command in (
 ):
     app.command()(spread(command))
 app.add_typer(mdp.app, name="mdp")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"safegym {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

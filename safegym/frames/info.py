@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from safegym.spelling import spelled
 
 Path = tuple[str, ...]
 
@@ -31,6 +33,10 @@ class Info(ABC):
     @abstractmethod
     def paths(self) -> list[Path]:
         """The keys that at least one row has."""
+
+    @abstractmethod
+    def mistaken(self, key: str) -> str | None:
+        """If no row has this outer key: one that differs from it in spelling alone, and would go unread."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,9 @@ class InfoRows(Info):
     def paths(self) -> list[Path]:
         return list(dict.fromkeys(path for row in self.dicts for path in _paths(row)))
 
+    def mistaken(self, key: str) -> str | None:
+        return _other_spelling(key, set[str]().union(*self.dicts))
+
 
 @dataclass(frozen=True)
 class InfoColumns(Info):
@@ -71,6 +80,8 @@ class InfoColumns(Info):
     columns: Mapping[str, Any]
     rows: np.ndarray
     """Indices into the arrays."""
+    typed: bool = False
+    """Whether people wrote the keys, as in a log, so that a key matches in any spelling."""
 
     def column(self, path: Path, default: Any = None) -> np.ndarray:
         values, present = self._lookup(path)
@@ -89,6 +100,8 @@ class InfoColumns(Info):
     def _lookup(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         """The values of its rows, and whether they are there."""
         parent, key = self.columns, "/".join(path)
+        if self.typed and key not in parent:
+            key = spelled(key, self._keys()) or key
         if key not in parent:
             for outer in path[:-1]:
                 parent = parent.get(outer, {}) if isinstance(parent, Mapping) else {}
@@ -104,11 +117,22 @@ class InfoColumns(Info):
         return InfoRows([{"": value} if has else {} for value, has in rows])
 
     def take(self, rows: np.ndarray) -> Info:
-        return InfoColumns(self.columns, self.rows[rows])
+        return InfoColumns(self.columns, self.rows[rows], self.typed)
 
     def paths(self) -> list[Path]:
         paths = list(_paths(self.columns))
         return [path for path in paths if not path[-1].startswith("_") and not path[0].startswith("final_")]
+
+    def mistaken(self, key: str) -> str | None:
+        return None if self.typed else _other_spelling(key, self._keys())
+
+    def _keys(self) -> list[str]:
+        """The outer ones, without the masks."""
+        return [key for key in self.columns if not (str(key).startswith("_") and key[1:] in self.columns)]
+
+
+def _other_spelling(key: str, keys: Collection[str]) -> str | None:
+    return None if key in keys else spelled(key, keys)
 
 
 def as_array(values: Sequence[Any]) -> np.ndarray:

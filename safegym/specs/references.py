@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import SpecError
-from safegym.frames import Frame
+from safegym.frames import Frame, Layout
 from safegym.specs.sets import MissingValue
+from safegym.spelling import spelled
 
 
 class OnlyStepsHaveIt(Exception):
@@ -97,17 +98,27 @@ class Reference:
             if frame.stepped:
                 raise SpecError(f"The condition reads `{self.text}`, which the log does not hold. Log it too.")
             raise OnlyStepsHaveIt
-        if root in layout.names and not self.keys:
-            return frame.states[:, layout.names.index(root)], ()
-        if root == "x" and len(self.keys) == 1 and self.keys[0] in layout.names:
-            return frame.states[:, layout.names.index(self.keys[0])], ()
+        if (name := self._state_name(layout)) is not None:
+            return frame.states[:, layout.names.index(name)], ()
         if root == "x":
             structured = layout.nested or len(layout.fields[0].shape) > 1
             return layout.unflatten(frame.states) if structured else frame.states, self.keys
         names = ", ".join([*layout.names[:20], "x", "reward", "terminated", "info"])
         raise SpecError(f"The condition uses the unknown name `{self.text}`. Use one of: {names}.")
 
+    def _state_name(self, layout: Layout) -> str | None:
+        """In any spelling, except where that could hide the whole state or a key of it."""
+        named = self.root == "x" and len(self.keys) == 1 and isinstance(self.keys[0], str)
+        if self.keys and not named:
+            return None
+        name = self.keys[0] if named else self.root
+        if name in layout.names:
+            return str(name)
+        return None if self.root == "x" and (layout.nested or not named) else spelled(name, layout.names)
+
     def _info(self, frame: Frame) -> np.ndarray:
+        if self.default is not None and frame.info and (other := frame.info.mistaken(self.info_path[0])):
+            raise SpecError(f"`{self.text}` would take its default, but info holds {other!r}. Spell the key that way.")
         try:
             if frame.info is None:
                 raise KeyError

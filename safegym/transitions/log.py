@@ -100,7 +100,7 @@ class Transitions:
                 columns[f"_{key}"] = ~np.isnan(values)
         reward = None if self.rewards is None else self.rewards[rows]
         ends = self.terminated[rows], self.truncated[rows]
-        return Frame(self.next_states[rows], self.layout, step, reward, *ends, InfoColumns(columns, rows))
+        return Frame(self.next_states[rows], self.layout, step, reward, *ends, InfoColumns(columns, rows, typed=True))
 
     def columns(self) -> dict[str, np.ndarray]:
         """The arrays that the log has, apart from ``info``, by the name of their argument."""

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -164,3 +165,7 @@ def test_a_mean_cost_is_certified_or_refuted(command, budget, status):
     result = command("certify-mean", IDLE, *hazard, "--budget", budget, "--json", "-")
     assert result.status == status
     assert result.json["lower"] < 0.5 * 0.7 < result.json["upper"]
+
+
+def test_version(command):
+    assert command("--version").out == f"safegym {metadata.version('safegym')}\n"

@@ -141,3 +141,10 @@ def test_running_sums_survive_pickling():
     frames = [Frame(np.zeros((1, 1)), Layout.plain(1)), *(step(k, [{"cost": 1}]) for k in (1, 2, 3))]
     outcomes = [monitor.judge(frame, before)[0] for frame, before in zip(frames, [None, *frames], strict=False)]
     assert outcomes == [Outcome.OPEN] * 3 + [Outcome.FAILURE]
+
+
+def test_a_default_does_not_hide_a_key_of_another_spelling():
+    spec = sg.ReachAvoid('not info.get("is_crashed", 0)', horizon=1)
+    assert spec.judge(step(1, [{"speed": 1}])) == Outcome.SUCCESS
+    with pytest.raises(sg.SafeGymError, match="info holds 'isCrashed'"):
+        spec.judge(step(1, [{"speed": 1}, {"isCrashed": True}]))

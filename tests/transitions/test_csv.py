@@ -227,3 +227,9 @@ def test_words_for_an_empty_cell(load, missing):
 def test_flags_that_begin_with_is(load):
     log = load("x0,next_x0,is_terminal,is_truncated / 0,1,1,0 / 5,6,0,1")
     assert (log.terminated.tolist(), log.truncated.tolist()) == ([1, 0], [0, 1])
+
+
+def test_a_condition_reads_columns_in_any_spelling(load):
+    log = load("Oven Temp,X,Next Oven Temp,Next X,Door Open / 1,2,3,4,1")
+    condition = Condition('oven_temp == 3 and x["OVEN TEMP"] == 3 and sum(x) == 7 and info.get("door_open", 0)')
+    assert condition.holds(log.arrivals(np.array([0])), Doubt(False, False)).tolist() == [True]

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import csv
-import re
-import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
 from safegym.errors import DataError
+from safegym.spelling import key
 from safegym.storage.files import PathLike
 from safegym.storage.tables import numerals
 from safegym.storage.tables.cells import clean, split
 
 MAX_TITLE_LINES = 100
 SEPARATORS = ",;\t| "
-
-
-def key(name: str) -> str:
-    """A column's name without letter case, spaces and punctuation: ``Next state`` is ``next_state``."""
-    return re.sub(r"[\s_\-.\[\]()]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from itertools import chain, islice
 import numpy as np
 
 from safegym.errors import ArgumentError, DataError, LimitError
+from safegym.spelling import key
 from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
 from safegym.storage.tables import numerals
 from safegym.storage.tables.cells import Cells, clean, inert, listed, split
-from safegym.storage.tables.header import MAX_TITLE_LINES, Header, key, locate
+from safegym.storage.tables.header import MAX_TITLE_LINES, Header, locate
 
 MAX_BYTES = 2 * 2**30
 BULK_FROM_BYTES = 4 * 2**20

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from safegym.errors import DataError
-from safegym.storage.tables.header import Header, key
+from safegym.spelling import key
+from safegym.storage.tables.header import Header
 from safegym.transitions.files.csv.timing import STAMPS
 from safegym.transitions.files.options import COLUMNS, Options
 

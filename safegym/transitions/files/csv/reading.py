@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from safegym.errors import DataError
+from safegym.spelling import key
 from safegym.storage.files import PathLike
-from safegym.storage.tables.header import key
 from safegym.storage.tables.table import Table, read_table
 from safegym.transitions import checks
 from safegym.transitions.episodes import grouped
