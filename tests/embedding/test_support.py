@@ -113,3 +113,28 @@ def test_a_survey_tells_starts_from_other_states():
     whole = sg.survey(log, None, spec)
     assert (whole.over, whole.states[:, 0].tolist()) == ("logged starts", paths[:, 0].tolist())
     assert sg.survey(log.take(slice(0, None, 3)), None, spec).over == "logged states"
+
+
+WALLS = {
+    "thin": lambda x, y: (x[:, 0] < 0) != (y[:, 0] < 0),
+    "thick and slanted": lambda x, y: np.abs(y[:, 0] + 0.3 * y[:, 1]) < 0.1,
+}
+
+
+@pytest.mark.parametrize("wall", WALLS)
+def test_a_wall_does_not_leak(wall):
+    """It has a door above 0.6. A step into it stays put, so pushing at it never gets through."""
+    rng = np.random.default_rng(0)
+    x, u = rng.uniform(-1, 1, (2, 20_000, 2))
+    free = ~WALLS[wall](x, x) | (x[:, 1] >= 0.6)
+    x, u = x[free], u[free]
+    y = x + 0.1 * u + 0.02 * rng.normal(size=x.shape)
+    model = sg.fit(sg.Transitions(x, u, np.where((WALLS[wall](x, y) & (y[:, 1] < 0.6))[:, None], x, y)))
+    spec = sg.ReachAvoid("x[0] > -2", "x[0] > 0.6", horizon=24)
+
+    def along(height):
+        return lambda x: np.column_stack([np.full(len(x), 0.8), np.clip(5 * (height - x[:, 1]), -0.8, 0.8)])
+
+    pushing = model.evaluate(along(0.0), spec)
+    assert pushing([[-0.4, 0.0]])[0] < 0.05 and pushing.interval([[-0.4, 0.0]])[0][0] == 0
+    assert model.evaluate(along(0.85), spec)([[-0.6, 0.85]])[0] > 0.95

@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from safegym.embedding.learning.dynamics import Dynamics
+from safegym.embedding.learning.dynamics import Dynamics, Smooth
 from safegym.embedding.learning.events import Events
+from safegym.embedding.learning.obstacles import Block, Wall, find_obstacles
 from safegym.frames import Frame
 from safegym.rollouts.seeds import stream
 from safegym.specs import Monitor, ReachAvoid
@@ -53,6 +54,11 @@ class Process:
         redrawn = self._features(before, actions, self.dynamics.step(before, actions, rng.random((len(some), 1)), 0)[0])
         return Events.fit(logged, self.dynamics.states.width, self._targets(), redrawn, rng)
 
+    @cached_property
+    def obstacles(self) -> list[Block | Wall]:
+        rng = np.random.default_rng(stream(self.seed, "obstacles"))
+        return find_obstacles(self.dynamics, self.log, rng) if isinstance(self.dynamics, Smooth) else []
+
     def _targets(self) -> np.ndarray:
         """``(T, n)``: what the spec can see of each logged step, beyond its next state."""
         log, spec = self.log, self.spec
@@ -86,6 +92,8 @@ class Process:
         states = before.states.T.astype(self.dtype, order="C", copy=False)
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
         after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
+        for obstacle in self.obstacles:
+            covered &= ~obstacle.stops(states, after.reshape(len(after), *uniforms.shape[1:]))
         frame = Frame(after.T.astype(self.shown, copy=False), before.layout, before.step + 1)
         if self.events is not None:
             each = np.repeat(np.broadcast_to(members, len(before)), uniforms.shape[2])
