@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from safegym.embedding.learning.columns import Columns
 from safegym.embedding.learning.counts import Catalogue, Counts
 from safegym.embedding.learning.dynamics import Dynamics, Smooth
 from safegym.embedding.learning.kernels import NAMES, Kernel
+from safegym.embedding.learning.obstacles import Block, Wall, find_obstacles
 from safegym.embedding.learning.wide import Wide
 from safegym.embedding.maximal import Maximal, MaximalPolicy
 from safegym.embedding.memory import reserve
@@ -94,10 +95,15 @@ class ResidualModel(Model):
     def __repr__(self) -> str:
         return f"Model({self.dynamics}; {len(self.log):,} transitions)"
 
+    @cached_property
+    def _obstacles(self) -> list[Block | Wall]:
+        rng = np.random.default_rng(stream(self.seed, "obstacles"))
+        return find_obstacles(self.dynamics, self.log, rng) if isinstance(self.dynamics, Smooth) else []
+
     def _process(self, spec: ReachAvoid) -> Process:
-        if not isinstance(self.dynamics, Counts) and (near := focused(self.log, spec)) is not None:
-            return Process(Residual().fit(near, self.seed).dynamics, near, spec, self.seed)
-        return Process(self.dynamics, self.log, spec, self.seed)
+        near = None if isinstance(self.dynamics, Counts) else focused(self.log, spec)
+        model = self if near is None else Residual().fit(near, self.seed)
+        return Process(model.dynamics, model.log, spec, self.seed, model._obstacles)
 
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
         return self._safety(self._process(spec), policy, QUICK_STEPS if quick else STEPS, quick)

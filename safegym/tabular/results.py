@@ -74,7 +74,7 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """JSON data. ``start`` holds the three probabilities from the start distribution."""
         mdp, odds = self.mdp, dict(zip(("goal", "unsafe", "never"), self.odds[:3], strict=True))
-        exact = isinstance(mdp, MDP)
+        exact, start = isinstance(mdp, MDP), self.from_start
         return {
             **RESULT.stamp(),
             "title": self.title,
@@ -84,7 +84,7 @@ class Result:
                 if isinstance(mdp, MDP)
                 else {"confidence": mdp.confidence, "steps": mdp.steps}
             ),
-            "start": self.from_start and dict(zip(odds, self.from_start, strict=True)),
+            "start": start and dict(zip(odds, start, strict=True)),
             "states": [mdp.states.name(state) for state in range(mdp.n_states)],
             "actions": list(mdp.action_names),
             "policy": self.policy.tolist(),

@@ -93,6 +93,11 @@ class Columns:
             values[column] = np.where(np.isnan(values[column]), np.nan, levels[nearest(levels, values[column])])
 
 
+def with_ones(inputs: np.ndarray) -> np.ndarray:
+    """``(1 + D, n)``: [1, z] for ``(D, n)`` inputs."""
+    return np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
+
+
 def nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The index of the closest of the sorted levels."""
     middles = (levels[1:] + levels[:-1]) / 2

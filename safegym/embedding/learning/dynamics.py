@@ -60,11 +60,12 @@ class Smooth:
         """``steps`` holds states, actions and next states, column-first."""
         (states, actions), (before, taken, after) = columns, steps
         inputs = np.vstack([states.encode(before), actions.encode(taken)])
-        codes, counts = np.unique(_codes(states, before), return_counts=True)
+        each = _codes(states, before)
+        codes, counts = np.unique(each, return_counts=True)
         common = np.argsort(-counts)[: min((counts >= REGIME_ROWS * (len(inputs) + 1)).sum(), MAX_REGIMES)]
         left = counts.sum() - counts[common].sum()
         regimes = np.sort(codes[common if left >= REGIME_ROWS * (len(inputs) + 1) else common[:-1]])
-        places, motions, scales = _places(regimes, _codes(states, before)), [], []
+        places, motions, scales = _places(regimes, each), [], []
         copied = states.categories[[len(levels) <= FEW_LEVELS for levels in states.levels]]
         for place in range(len(regimes) + 1):
             rows = np.flatnonzero(places == place)

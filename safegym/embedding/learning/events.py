@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from safegym.embedding.learning.columns import with_ones
 from safegym.embedding.learning.modes import separator
 from safegym.embedding.learning.trees import Pool, draw_rows, grow
 
@@ -67,7 +68,7 @@ class Events:
 
 
 def _quadric(arrived: np.ndarray, inside: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    lifted = np.vstack([np.ones(arrived.shape[1], np.float32), arrived])
+    lifted = with_ones(arrived)
     left, right = np.triu_indices(len(lifted))
     form = np.zeros((len(lifted), len(lifted)), np.float32)
     form[left[1:], right[1:]] = separator(lifted[left[1:]] * lifted[right[1:]], inside, rng)
@@ -77,5 +78,5 @@ def _quadric(arrived: np.ndarray, inside: np.ndarray, rng: np.random.Generator) 
 def _extended(features: np.ndarray, quadric: np.ndarray | None) -> np.ndarray:
     if quadric is None:
         return features
-    lifted = np.vstack([np.ones(features.shape[1], np.float32), features[: len(quadric) - 1]])
+    lifted = with_ones(features[: len(quadric) - 1])
     return np.vstack([features, (lifted * (quadric @ lifted)).sum(axis=0)])

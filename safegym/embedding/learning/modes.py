@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from safegym.embedding.learning.columns import with_ones
+
 MAX_MODES = 4
 OUTLYING = 5.0
 """In robust standard deviations."""
@@ -12,7 +14,7 @@ NARROWEST = 0.01
 
 def find_modes(inputs: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """``(n,)`` labels from 0. Each mode is the linear law that fits most of the rows that earlier ones left."""
-    design = np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
+    design = with_ones(inputs)
     rest = sample = rng.permutation(inputs.shape[1])[:8000]
     enough = 2 * len(design)
     laws: list[tuple[np.ndarray, np.ndarray, float]] = []

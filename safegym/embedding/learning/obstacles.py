@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,10 +65,11 @@ def find_obstacles(dynamics: Smooth, log: Transitions, rng: np.random.Generator)
     before, after = (states[rows].T.astype(float, order="C") for states in (log.states, log.next_states))
     taken = np.empty((0, len(rows))) if log.actions is None else log.actions[rows].T
     drawn = dynamics.step(before, taken, rng.random((len(rows), DRAWS)), 0)[0].reshape(len(before), -1, DRAWS)
+    lines = {column: _Line.of(column, before[column], after[column], drawn[column]) for column in continuous}
     for pair in map(list, combinations(continuous, 2)):
         found += _blocks(pair, columns, before[pair], after[pair], drawn[pair])
         for across, along in pair, pair[::-1]:
-            found += _walls(across, along, before, after[across], drawn[across])
+            found += _walls(lines[across], lines[along])
     return found
 
 
@@ -114,21 +116,37 @@ def _shunned(holes: np.ndarray, real: np.ndarray, modelled: np.ndarray) -> np.nd
     return ((expected > LEAK * entered) & (excess > SIGNIFICANT))[labels] & (labels > 0)
 
 
-def _walls(across: int, along: int, before: np.ndarray, ends: np.ndarray, drawn: np.ndarray) -> list[Wall]:
+class _Line(NamedTuple):
+    """The steps as one column shows them."""
+
+    column: int
+    starts: np.ndarray
+    real: np.ndarray
+    modelled: np.ndarray
+    """The spans of the logged steps, and of their draws."""
+    bands: list[np.ndarray]
+    """Masks that divide the steps evenly by their starts."""
+
+    @classmethod
+    def of(cls, column: int, starts: np.ndarray, ends: np.ndarray, drawn: np.ndarray) -> _Line:
+        places = np.searchsorted(np.quantile(starts, np.arange(1, BANDS) / BANDS), starts)
+        bands = [places == place for place in np.unique(places)]
+        return cls(column, starts, _spans(starts, ends), _spans(starts[:, None], drawn), bands)
+
+
+def _walls(across: _Line, along: _Line) -> list[Wall]:
     """A gap that no step in some band spans is followed out to the nearest steps that do."""
-    starts, sides, found = before[across], before[along], list[Wall]()
-    real, modelled = _spans(starts, ends), _spans(starts[:, None], drawn)
-    bands = np.searchsorted(np.quantile(sides, np.arange(1, BANDS) / BANDS), sides)
-    for band in (bands == band for band in np.unique(bands)):
+    real, modelled, sides, found = across.real, across.modelled, along.starts, list[Wall]()
+    for band in along.bands:
         for place in _gaps(real[:, band], modelled[:, band]):
-            doors, middle = sides[(starts < place) != (ends < place)], np.median(sides[band])
+            doors, middle = sides[(real[0] < place) & (place <= real[1])], np.median(sides[band])
             low, high = doors[doors <= middle].max(initial=-np.inf), doors[doors > middle].min(initial=np.inf)
             beside = (low < sides) & (sides < high)
             near, (lows, highs) = real[:, beside], modelled[:, beside]
             left, right = near[near < place].max(initial=-np.inf), near[near >= place].min(initial=np.inf)
             known = any((wall.low, wall.high) == (low, high) and left <= wall.place <= right for wall in found)
-            if ((lows < right) & (highs > left)).sum() >= DRAWS * np.log(len(starts) ** 2 / CHANCE) and not known:
-                found.append(Wall(across, place, along, float(low), float(high)))
+            if ((lows < right) & (highs > left)).sum() >= DRAWS * np.log(len(sides) ** 2 / CHANCE) and not known:
+                found.append(Wall(across.column, place, along.column, float(low), float(high)))
     return found
 
 

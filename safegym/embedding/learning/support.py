@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from safegym.embedding.learning.columns import Columns
+from safegym.embedding.learning.columns import Columns, with_ones
 from safegym.embedding.learning.kernels import spread_out
 from safegym.embedding.learning.modes import separator
 
@@ -47,15 +47,11 @@ class Support:
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """``(n,)`` booleans."""
-        lifted = _lifted(inputs)
+        lifted = with_ones(inputs)
         covered = _radii(self.maps[:1], lifted)[0] <= 1  # the first holds most rows, which spares them the others
         if len(rest := np.flatnonzero(~covered)):
             covered[rest] = _radii(self.maps, lifted[:, rest]).min(axis=0) <= 1
         return covered & (self.planes @ lifted <= 0).all(axis=0)
-
-
-def _lifted(inputs: np.ndarray) -> np.ndarray:
-    return np.vstack([np.ones(inputs.shape[1], np.float32), inputs])
 
 
 def _radii(maps: np.ndarray, lifted: np.ndarray) -> np.ndarray:
@@ -73,7 +69,7 @@ def _enclosing(points: np.ndarray) -> np.ndarray:
     covariance = (points - centre) @ (points - centre).T / points.shape[1] + THINNEST**2 * np.eye(len(points))
     whiten = np.linalg.inv(np.linalg.cholesky(covariance))
     ball = np.hstack([-whiten @ centre, whiten]).astype(np.float32)
-    return ball / np.float32(REACH * np.sqrt(max(_radii(ball[None], _lifted(points)).max(), 1)))
+    return ball / np.float32(REACH * np.sqrt(max(_radii(ball[None], with_ones(points)).max(), 1)))
 
 
 def _ellipsoids(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -91,7 +87,7 @@ def _ellipsoids(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         centres = np.stack([sample[:, labels == group].mean(axis=1) for group in groups], axis=1)
     labels = closest(inputs)
     maps = np.array([_enclosing(inputs[:, labels == group]) for group in np.unique(labels)])
-    return maps[np.argsort(-(_radii(maps, _lifted(sample)) <= 1).sum(axis=1))]
+    return maps[np.argsort(-(_radii(maps, with_ones(sample)) <= 1).sum(axis=1))]
 
 
 def _planes(inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> np.ndarray:

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from safegym.embedding.learning.dynamics import Dynamics, Smooth
+from safegym.embedding.learning.dynamics import Dynamics
 from safegym.embedding.learning.events import Events
-from safegym.embedding.learning.obstacles import Block, Wall, find_obstacles
+from safegym.embedding.learning.obstacles import Block, Wall
 from safegym.frames import Frame
 from safegym.rollouts.seeds import stream
 from safegym.specs import Monitor, ReachAvoid
@@ -24,8 +24,11 @@ MAX_FEATURES = 128
 class Process:
     """Next states come from the dynamics; termination, reward and info from a logged step that arrived alike."""
 
-    def __init__(self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, seed: int) -> None:
+    def __init__(
+        self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, seed: int, obstacles: list[Block | Wall]
+    ) -> None:
         self.dynamics, self.log, self.spec, self.seed, self.monitor = dynamics, log, spec, seed, Monitor(spec)
+        self.obstacles = obstacles
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
         # A user's function may index a table with the states, so whole numbers reach it as integers.
         self.shown = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
@@ -53,11 +56,6 @@ class Process:
         before, actions = before[:, some], actions[:, some]
         redrawn = self._features(before, actions, self.dynamics.step(before, actions, rng.random((len(some), 1)), 0)[0])
         return Events.fit(logged, self.dynamics.states.width, self._targets(), redrawn, rng)
-
-    @cached_property
-    def obstacles(self) -> list[Block | Wall]:
-        rng = np.random.default_rng(stream(self.seed, "obstacles"))
-        return find_obstacles(self.dynamics, self.log, rng) if isinstance(self.dynamics, Smooth) else []
 
     def _targets(self) -> np.ndarray:
         """``(T, n)``: what the spec can see of each logged step, beyond its next state."""

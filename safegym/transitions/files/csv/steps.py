@@ -94,8 +94,9 @@ class Steps:
         for name, flag in ("terminated", terminated), ("truncated", truncated):
             steps[name] = flag[before] | (flag[after] & closes)
         # With no sign either way, a further column describes the state on its row, such as its cost.
+        closing = self._closing_steps(lost_rows)
         info = {
-            key: values[after if self._tells_of_the_end(values, lost_rows) else side(values, "arriving")]
+            key: values[after if self._tells_of_the_end(values, closing) else side(values, "arriving")]
             for key, values in self.draft.info.items()
         }
         return Draft(steps, info), origins | {"rows": before, "next_states": after}, lost
@@ -116,13 +117,17 @@ class Steps:
             raise self.table.error(self.first[0], self.roles["actions"][0], problem)
         return results == "arriving"
 
-    def _tells_of_the_end(self, values: np.ndarray, lost_rows: np.ndarray) -> bool:
-        """Whether a column of info has news on rows from which no step leaves, which "leaving" would lose."""
-        columns, closing = self.draft.columns, np.isin(self.after, np.setdiff1d(self.last, lost_rows))
+    def _closing_steps(self, lost_rows: np.ndarray) -> np.ndarray:
+        """The steps that arrive at a row from which no step leaves; none if ``results=`` or whole last rows decide."""
+        columns, steps = self.draft.columns, np.flatnonzero(np.isin(self.after, np.setdiff1d(self.last, lost_rows)))
+        whole = all(_filled(columns[role], self.after[steps]) for role in ("actions", "rewards") if role in columns)
+        return (
+            steps[:0] if self.options.results or (whole and not self.draft.ended[self.before[steps]].any()) else steps
+        )
+
+    def _tells_of_the_end(self, values: np.ndarray, closing: np.ndarray) -> bool:
+        """Whether a column of info has news at the end of these steps, which "leaving" would lose."""
         final, before = self.after[closing], self.before[closing]
-        whole_steps = all(_filled(columns[role], final) for role in ("actions", "rewards") if role in columns)
-        if self.options.results or (whole_steps and not self.draft.ended[before].any()):
-            return False
         if values.dtype.kind == "U":
             return bool(((values[final] != "") & (values[final] != values[before])).any())
         return _filled(np.where(values[final] == values[before], 0, values[final]), np.arange(len(final)))
