@@ -11,7 +11,6 @@ from safegym.cli import parsing
 from safegym.errors import ArgumentError
 
 Keywords = dict[str, Any]
-Columns = Annotated[o.Text, Option(metavar="NAMES", help="Columns of a CSV file or arrays of an .npz.")]
 
 
 def _spec(
@@ -77,27 +76,8 @@ def _changes(
     return {"agent": parsing.agent(agent), "set_state": parsing.imported(set_state), "trust": trust}
 
 
-def _reading(
-    states: Columns = None,
-    actions: Columns = None,
-    next_states: Columns = None,
-    rewards: Columns = None,
-    terminated: Columns = None,
-    truncated: Columns = None,
-    episode: Columns = None,
-    time: Columns = None,
-    info: Columns = None,
-    decimal: Annotated[o.Text, Option(metavar=".|,", help="The decimal mark, where a CSV does not show it.")] = None,
-    results: Annotated[o.Text, Option(metavar="leaving|arriving", help="The step that a row's reward is of.")] = None,
-    ends: Annotated[o.Text, Option(metavar="terminated|truncated", help="What an unmarked end is.")] = None,
-    clip_obs: Annotated[o.Text, Option(metavar="X", help="That of a replay buffer's VecNormalize.")] = None,
-) -> Keywords:
-    return locals()
-
-
 Spec = Annotated[Keywords, _spec]
 Environment = Annotated[Keywords, _environment]
 Loading = Annotated[Keywords, _loading]
 Running = Annotated[Keywords, _running]
 Changes = Annotated[Keywords, _changes]
-Reading = Annotated[Keywords, _reading]

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import safegym
-from safegym.cli import groups, parsing
+from safegym.cli import groups, log_options, parsing
 from safegym.cli import options as o
 from safegym.cli.output import EXIT_STATUS, emit, working
 from safegym.errors import ArgumentError
@@ -53,7 +53,7 @@ def estimate(
     threshold: o.Threshold = None,
     confidence: o.Confidence = 0.95,
     loading: groups.Loading,
-    reading: groups.Reading,
+    reading: log_options.Reading,
 ) -> None:
     """Estimate a policy's safety from a log, with no new episodes. With no policy: that of whatever acted in it."""
     if independent and (policy or at):
