@@ -13,8 +13,8 @@ from safegym.policies.functions import FunctionPolicy, TimeVarying
 from safegym.policies.policy import Policy
 from safegym.policies.sb3.agent import Options, SB3Policy
 from safegym.policies.sb3.inputs import Step, arrange
-from safegym.policies.sb3.live import from_live
-from safegym.policies.sb3.predictor import PredictorPolicy, WrappedFunction
+from safegym.policies.sb3.live import NormalizingPredictor, from_live
+from safegym.policies.sb3.predictor import WrappedFunction
 from safegym.policies.sb3.saved import from_path
 from safegym.policies.sb3.statistics import given_statistics
 from safegym.policies.sb3.wrappers import Wrappers
@@ -43,7 +43,7 @@ def as_policy(
     options = Options(deterministic, vecnormalize, trust, frame_stack)
     wrappers = Wrappers() if venv is None else Wrappers.of(venv)
     if isinstance(agent, str | os.PathLike):
-        return from_path(agent, wrappers.fill(options))
+        return from_path(agent, options, wrappers)
     if isinstance(agent, type):
         raise PolicyError(f"The agent is the class {agent.__name__}. Give a trained instance, or the path of its zip.")
     if getattr(agent, "__name__", None) == "predict" and hasattr(agent, "__self__"):
@@ -53,8 +53,8 @@ def as_policy(
     if _is_sb3(agent):
         return from_live(agent, options, wrappers)
     if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
-        return PredictorPolicy(agent, _steps(options, wrappers, venv), deterministic)
-    if vecnormalize not in (None, False) or frame_stack is not None:
+        return NormalizingPredictor(agent, _steps(options, wrappers, venv), deterministic)
+    if (vecnormalize is not None and vecnormalize is not False) or frame_stack is not None:
         raise ArgumentError(
             f"vecnormalize= and frame_stack= go with an SB3 model or its files, and the agent is a "
             f"{type(agent).__name__}. Give the model or its path, or leave them out."
@@ -84,15 +84,16 @@ def load_policy(
 
     Args:
         path: The zip, with or without ``.zip``, or the folder.
-        vecnormalize: Observation statistics: a path, a ``VecNormalize``, ``False`` for none, or ``None`` to look
-            beside the agent.
+        vecnormalize: Observation statistics. Those of SB3: a ``VecNormalize`` or its file. Those of Gymnasium's
+            ``NormalizeObservation``: the wrapper or an env that holds it, its ``obs_rms`` or a pickle of that, or a
+            dict, ``.npz`` or JSON with ``mean`` and ``var``. ``False`` for none, or ``None`` to look beside the agent.
         trust: Whether code from the agent's files may run, as custom classes need.
         deterministic: Take the likeliest action, or sample one.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training, which a zip does not record.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"The path is a {type(path).__name__}. Give the path of a zip or of a run folder.")
-    return from_path(path, Options(deterministic, vecnormalize, trust, frame_stack))
+    return from_path(path, Options(deterministic, vecnormalize, trust, frame_stack), Wrappers())
 
 
 def _steps(options: Options, wrappers: Wrappers, venv: Any) -> tuple[Step, ...]:

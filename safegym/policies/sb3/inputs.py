@@ -76,6 +76,25 @@ class Normalize:
 
 
 @dataclass(frozen=True)
+class GymNormalize(Normalize):
+    """A frozen Gymnasium ``NormalizeObservation``. Its arrays keep the wrapper's dtype, and it clips only if asked."""
+
+    variance: np.ndarray
+    epsilon: float
+    limit_known: bool
+    """False for a bare mean and variance, which may also come from a ``VecNormalize``."""
+
+    def matches(self, other: GymNormalize) -> bool:
+        """Whether both hold the same numbers, in whichever dtype."""
+        theirs = other.arrays()
+        return all(np.array_equal(values, theirs[name]) for name, values in self.arrays().items())
+
+    def arrays(self) -> dict[str, Any]:
+        """The entries of an ``.npz`` that ``vecnormalize=`` reads back to the same statistics."""
+        return {"mean": self.means[None], "var": self.variance, "epsilon": self.epsilon, "clip": self.limit}
+
+
+@dataclass(frozen=True)
 class Stack:
     """A ``VecFrameStack``: the last ``count`` frames, oldest first, with zeros before the episode's start."""
 
@@ -84,22 +103,6 @@ class Stack:
     """Of one frame."""
     axes: Mapping[Key, int]
     """The axis of a batch along which frames are joined."""
-
-    @classmethod
-    def behind(cls, space: spaces.Space[Any], count: int) -> Stack:
-        """The stack that gives a network this observation space, with SB3's default channel order."""
-        shapes, axes = {}, {}
-        for key, part in parts_of(space).items():
-            axis = 0 if is_image(part) and np.argmin(part.shape) == 0 else -1
-            if not isinstance(part, spaces.Box) or not part.shape or part.shape[axis] % count:
-                raise PolicyError(
-                    f"The agent takes observations of shape {part.shape}, which is no stack of {count} frames. "
-                    "Set frame_stack= to the n_stack used in training."
-                )
-            shape = list(part.shape)
-            shape[axis] //= count
-            shapes[key], axes[key] = tuple(shape), 1 if axis == 0 else -1
-        return cls(count, shapes, axes)
 
     def __call__(self, parts: Parts, memory: Memory) -> Parts:
         result = {}
@@ -129,6 +132,6 @@ def arrange(space: spaces.Space[Any], normalize: Normalize | None, stack: Stack 
         return (stack, normalize) if stack else (normalize,)
     found = joined({key: mean.shape for key, mean in normalize.means.items()})
     raise PolicyError(
-        f"The VecNormalize statistics have shape {found}, and the agent takes {joined(shapes_of(space))}. Give this "
+        f"The normalisation statistics have shape {found}, and the agent takes {joined(shapes_of(space))}. Give this "
         "agent's own statistics as vecnormalize=, or frame_stack= (--frame-stack) if it was trained on stacked frames."
     )

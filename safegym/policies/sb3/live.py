@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from safegym.policies.policy import Policy
 from safegym.policies.sb3.actor import Actor
 from safegym.policies.sb3.agent import Options, SB3Policy
 from safegym.policies.sb3.blueprint import FLAT_EXTRACTORS, Q_FAMILIES, Blueprint, dotted, family_of, is_stock
-from safegym.policies.sb3.inputs import Parts, Step, arrange, is_image, parts_of
+from safegym.policies.sb3.gym_trace import GymTrace
+from safegym.policies.sb3.inputs import GymNormalize, Normalize, Parts, Step, arrange, is_image, parts_of
 from safegym.policies.sb3.numpy_actor import ACTING_KEYWORDS, numpy_actor
 from safegym.policies.sb3.predictor import PredictorPolicy
+from safegym.policies.sb3.stacking import choose_stack
 from safegym.policies.sb3.statistics import REMEDY, given_statistics
 from safegym.policies.sb3.trace import Trace
+from safegym.policies.sb3.training_env import TrainingNormalizer, few_samples, is_open, steps_for_env
 from safegym.policies.sb3.wrappers import Wrappers
 
 _PLAIN_MODULES = {
@@ -31,7 +35,31 @@ _PLAIN_MODULES = {
     "torch.nn.modules.activation.Hardtanh",
 }
 _PROBES = 96
-_FEW_SAMPLES = 100
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """The fields of ``SB3Policy`` that say what becomes of raw observations."""
+
+    steps: tuple[Step, ...]
+    provisional_axes: bool
+    trace: Trace | None
+    gym_trace: GymTrace | None
+    training_normalizer: TrainingNormalizer | None
+
+
+class NormalizingPredictor(PredictorPolicy):
+    """A ``predict`` of the user's, which gets no ``NormalizeObservation`` statistics in an env that applies its own."""
+
+    training_normalizer: TrainingNormalizer | None = None
+    unfitted: NormalizingPredictor | None = None
+
+    def for_env(self, env: Any, normalizes: bool) -> Policy:
+        original = self.unfitted or self
+        fitted = copy.copy(original)
+        fitted.steps = steps_for_env(original.steps, self.training_normalizer, env, normalizes)
+        fitted.unfitted = original
+        return fitted
 
 
 def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
@@ -42,9 +70,9 @@ def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
 
     model = agent if isinstance(agent, BaseAlgorithm) else None
     policy = frozen_copy(agent.policy if model else agent)
-    steps, trace = _steps(model, policy.observation_space, options, venv)
+    inputs = _inputs(model, policy.observation_space, options, venv)
     if model and not is_stock(model.predict):
-        return _own_predict(model, policy, steps, options.deterministic)
+        return _own_predict(model, policy, inputs, options.deterministic)
     plan = Blueprint(
         dotted(type(policy)),
         _keywords(policy),
@@ -58,16 +86,19 @@ def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
         fast if fast and _agrees(fast, reference, plan) else reference,
         plan.observation_space,
         plan.action_space,
-        steps,
+        inputs.steps,
         options.deterministic,
         type(agent).__name__,
         plan.digest(),
         float(getattr(model, "exploration_rate", 0.0)) if family_of(type(policy)) in Q_FAMILIES else 0.0,
-        trace=trace,
+        trace=inputs.trace,
+        gym_trace=inputs.gym_trace,
+        training_normalizer=inputs.training_normalizer,
+        provisional_axes=inputs.provisional_axes,
     )
 
 
-def _own_predict(model: Any, policy: Any, steps: tuple[Step, ...], deterministic: bool) -> Policy:
+def _own_predict(model: Any, policy: Any, inputs: _Inputs, deterministic: bool) -> Policy:
     """A model whose ``predict`` is the user's own, which then decides the actions."""
     if model.use_sde and not deterministic:
         raise PolicyError(
@@ -77,29 +108,52 @@ def _own_predict(model: Any, policy: Any, steps: tuple[Step, ...], deterministic
     if "predict" not in vars(model):  # a patched one is bound to the original
         model = copy.copy(model)
         model.policy = policy
-    return PredictorPolicy(model, steps, deterministic, masked=family_of(type(policy)) == "MaskablePPO")
+    masked = family_of(type(policy)) == "MaskablePPO"
+    predictor = NormalizingPredictor(model, inputs.steps, deterministic, masked=masked)
+    predictor.training_normalizer = inputs.training_normalizer
+    return predictor
 
 
-def _steps(
-    model: Any, space: spaces.Space[Any], options: Options, venv: Wrappers
-) -> tuple[tuple[Step, ...], Trace | None]:
-    """The input steps, and the model's trace if nothing else tells whether it was normalised."""
+def _inputs(model: Any, space: spaces.Space[Any], options: Options, venv: Wrappers) -> _Inputs:
     env = model.get_env() if model else None
     own = Wrappers.of(env)
-    stack = (own.stack or venv.stack) if options.frame_stack is None else options.stack(space)
+    normalize, trace = _vec_normalize(model, space, options, own, venv)
+    known = own.stack or venv.stack
+    count = options.frame_stack or (known.count if known else None)
+    stack, provisional_axes = choose_stack(space, count, known, normalize)
+    steps = arrange(space, normalize, stack)
+    if options.vecnormalize is False or isinstance(normalize, GymNormalize):
+        return _Inputs(steps, provisional_axes, trace, None, None)
+    training = TrainingNormalizer.of(model) if model else None
+    if training is not None and training.statistics is not None:
+        steps = (training.statistics, *steps)
+    gym_trace = None
+    if options.vecnormalize is None and training is None and not is_open(env):
+        attributes: dict[str, Any] = vars(model) if model else {}
+        gym_trace = GymTrace.of(attributes.get, space, steps, marks_space=True)
+    return _Inputs(steps, provisional_axes, trace, gym_trace, training)
+
+
+def _vec_normalize(
+    model: Any, space: spaces.Space[Any], options: Options, own: Wrappers, venv: Wrappers
+) -> tuple[Normalize | None, Trace | None]:
+    """The statistics that were given or are in a ``VecNormalize``, and the model's trace if nothing else tells."""
     source = (own if own.normalizer else venv).fill(options).vecnormalize
-    if source is not None:
-        return arrange(space, given_statistics(source, options.trust), stack), None
     trace = Trace.of(vars(model).get, space) if model else None
-    if trace is not None and own.normalize and own.samples < min(model.num_timesteps / 10, _FEW_SAMPLES):
+    if source is not None:
+        normalize = given_statistics(source, options.trust)
+        if trace is not None:
+            trace.require_clip("The model", normalize)
+        return normalize, None
+    if trace is not None and own.normalize and own.samples < few_samples(model):
         raise PolicyError(
             f"The model has trained for {model.num_timesteps:,} steps, and its VecNormalize has seen next to none, "
             f"so it was made anew. {REMEDY}"
         )
-    if trace is None or own.normalizer or (trace.off_policy and env):  # it last saw that env's own observations
-        return arrange(space, own.normalize, stack), None
+    if trace is None or own.normalizer or (trace.off_policy and model.get_env()):  # it last saw that env's observations
+        return own.normalize, None
     trace.require_raw("The model")
-    return arrange(space, None, stack), trace
+    return None, trace
 
 
 def _keywords(policy: Any) -> dict[str, Any]:

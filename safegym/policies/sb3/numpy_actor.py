@@ -67,11 +67,13 @@ class ChoiceActor(Actor):
     shape: tuple[int, ...]
     samples: bool = True
     masked: bool = False
+    dtype: type = np.int64
 
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
         groups = self._logits(parts, masks)
         choices = [draw(_weights(group), rng) if rng and self.samples else _argmax(group) for group in groups]
-        return (choices[0] if len(choices) == 1 else np.stack(choices, axis=1)).reshape(-1, *self.shape)
+        actions = choices[0] if len(choices) == 1 else np.stack(choices, axis=1)
+        return actions.reshape(-1, *self.shape).astype(self.dtype, copy=False)
 
     def probabilities(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray:
         weights = _weights(self._logits(parts, masks)[0].astype(np.float64))
@@ -145,13 +147,15 @@ def _choice_actor(plan: Blueprint, features: Features, layers: list[np.ndarray])
     counts = _counts(space)
     if plan.family == "QRDQN" and not len(last) % counts[0]:  # the mean over quantiles is linear too
         last = last.reshape(-1, counts[0], last.shape[1]).mean(axis=0)
-    if isinstance(space, spaces.MultiBinary) and plan.family == "PPO":  # a Bernoulli logit z is the pair (0, z)
+    bernoulli = isinstance(space, spaces.MultiBinary) and plan.family == "PPO"
+    if bernoulli:  # a Bernoulli logit z is the pair (0, z)
         last = np.stack([np.zeros_like(last), last], axis=1).reshape(-1, last.shape[1])
     if len(last) != sum(counts):
         return None
     network = Mlp([*layers[:-1], last], ACTIVATIONS[plan.activation])
     samples = plan.family not in NOISELESS_FAMILIES
-    return ChoiceActor(features, network, counts, space.shape or (), samples, plan.family == "MaskablePPO")
+    dtype = np.float32 if bernoulli else np.int64  # torch's Bernoulli gives floats
+    return ChoiceActor(features, network, counts, space.shape or (), samples, plan.family == "MaskablePPO", dtype)
 
 
 def _box_actor(plan: Blueprint, features: Features, layers: list[np.ndarray]) -> Actor | None:

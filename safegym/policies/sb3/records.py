@@ -92,6 +92,8 @@ def _container(value: Any, done: dict[int, Any]) -> Any:
     name = "" if isinstance(value, dict) else f"{value.module}.{value.name}"
     if name in ("", "collections.OrderedDict"):
         return {key: _plain(item, done) for key, item in pickles.mapping(value).items()}
+    if name == "collections.deque":
+        return [_plain(item, done) for item in value.elements]
     if name == "torch._utils._rebuild_tensor_v2":
         return _tensor(*value.args[:4])
     state = _plain(value.state, done)

@@ -6,6 +6,7 @@ import base64
 import io
 import json
 import os
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass, replace
@@ -20,11 +21,15 @@ from safegym.errors import DataError, LimitError, PolicyError, SafeGymError
 from safegym.policies.sb3.actor import Actor
 from safegym.policies.sb3.agent import Options, SB3Policy
 from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Q_FAMILIES, Blueprint, dotted, family_of
-from safegym.policies.sb3.inputs import Normalize, arrange
+from safegym.policies.sb3.file_kinds import require_agent
+from safegym.policies.sb3.gym_trace import GymTrace, is_unbounded_float32
+from safegym.policies.sb3.inputs import GymNormalize, Normalize, arrange
 from safegym.policies.sb3.numpy_actor import numpy_actor
 from safegym.policies.sb3.records import UNREADABLE, Name, Record, needs_trust, read_plain, read_tensors
+from safegym.policies.sb3.stacking import choose_stack
 from safegym.policies.sb3.statistics import find_statistics, given_statistics
 from safegym.policies.sb3.trace import Trace
+from safegym.policies.sb3.wrappers import Wrappers
 from safegym.policies.sb3.zoo import Run, agent_in, read_run
 from safegym.storage.archive import open_zip
 from safegym.storage.files import PathLike, existing, shareable
@@ -33,21 +38,30 @@ _DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, *UNREADABLE)
 _TRAINING_KEYWORDS = ("optimizer_class", "optimizer_kwargs", "device")
 
 
-def from_path(path: PathLike, options: Options) -> SB3Policy:
-    """From a zip or a run folder."""
+def from_path(path: PathLike, options: Options, venv: Wrappers) -> SB3Policy:
+    """From a zip or a run folder, with the wrappers of ``venv`` for the options that were left open."""
     file = _locate(path)
+    require_agent(file)
     run = read_run(file, options.trust)
+    given = options.vecnormalize
+    options = venv.fill(options)
     try:
         with open_zip(file) as archive:
-            if not {"data", "policy.pth"} <= set(archive.namelist()):
-                raise DataError(f"{file} is not an SB3 agent. Give the zip that model.save() wrote.")
             saved = _Saved(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
+            marks_space = _has_gymnasium_1(archive)
         plan, actor, family = saved.network()
         space = plan.observation_space
         trace = Trace.of(saved.plain, space)
         normalize, source = _statistics(saved, trace, run, options)
         if options.frame_stack is None:
             options = replace(options, frame_stack=(run.frame_stack if run else None) or trace.frame_stack())
+        stack, provisional_axes = choose_stack(space, options.frame_stack, venv.stack, normalize)
+        steps = arrange(space, normalize, stack)
+        gym_trace = None
+        # Statistics that the user gave settle the matter, unless they are only those of rewards.
+        settled = given is False or (given is not None and normalize is not None)
+        if not settled and not isinstance(normalize, GymNormalize):
+            gym_trace = GymTrace.of(saved.plain, space, steps, marks_space=marks_space)
         exploration = float(saved.plain("exploration_rate") or 0) if family in Q_FAMILIES else 0.0
     except SafeGymError:
         raise
@@ -58,7 +72,7 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
         actor,
         space,
         plan.action_space,
-        arrange(space, normalize, options.stack(space)),
+        steps,
         options.deterministic,
         saved.algorithm(family) or plan.policy_class,
         plan.digest(),
@@ -66,7 +80,16 @@ def from_path(path: PathLike, options: Options) -> SB3Policy:
         {"path": shareable(file), "options": again},
         run.env if run else None,
         trace if options.vecnormalize is None else None,
+        gym_trace,
+        provisional_axes=provisional_axes,
     )
+
+
+def _has_gymnasium_1(archive: zipfile.ZipFile) -> bool:
+    """Whether the zip was saved with Gymnasium 1.0 or later. SB3 1.x, which used Gym, names none."""
+    if "system_info.txt" not in archive.namelist():
+        return False
+    return re.search(rb"Gymnasium: [1-9]", archive.read("system_info.txt")) is not None
 
 
 def _locate(path: PathLike) -> Path:
@@ -82,6 +105,7 @@ def _statistics(saved: _Saved, trace: Trace, run: Run | None, options: Options) 
     source = options.vecnormalize
     if source is not None:
         normalize = given_statistics(source, options.trust)
+        trace.require_clip(saved.path, normalize)
         if isinstance(source, str | os.PathLike):
             return normalize, shareable(source)
         return normalize, None if normalize else False
@@ -92,7 +116,10 @@ def _statistics(saved: _Saved, trace: Trace, run: Run | None, options: Options) 
     if found is None:
         trace.require_raw(saved.path)
         return None, False
-    normalize = trace.adopt(given_statistics(found, options.trust), saved.path, found)
+    normalize = given_statistics(found, options.trust)
+    if not (isinstance(normalize, GymNormalize) and is_unbounded_float32(trace.space)):
+        normalize = trace.adopt(normalize, saved.path, found)
+    trace.require_clip(saved.path, normalize)
     return normalize, shareable(found) if normalize else False
 
 

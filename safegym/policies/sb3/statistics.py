@@ -1,7 +1,8 @@
-"""``VecNormalize`` statistics: reading them, finding them, and telling whether an agent needs them."""
+"""Observation statistics: reading them in whatever form they are given, and finding them beside an agent."""
 
 from __future__ import annotations
 
+import json
 import os
 import pickle
 import re
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import ArgumentError, DataError, LimitError, PolicyError
+from safegym.policies.sb3 import file_kinds, gym_statistics
 from safegym.policies.sb3.blueprint import dotted
 from safegym.policies.sb3.inputs import Normalize, parts_of
 from safegym.policies.sb3.records import UNREADABLE, Record, needs_trust, read_plain
+from safegym.storage.archive import read_arrays
 from safegym.storage.files import existing
 
 VEC_NORMALIZE = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
@@ -23,19 +26,38 @@ REMEDY = (
     "Pass the file that VecNormalize.save() wrote as vecnormalize=PATH (--vecnormalize PATH), or "
     "vecnormalize=False (--no-vecnormalize) if observations were not normalised."
 )
+_FORMS = (
+    'Give the file that VecNormalize.save() wrote, a pickle of obs_rms, or an .npz or JSON with "mean" and "var". '
+    "vecnormalize=False (--no-vecnormalize) says that observations were not normalised."
+)
 
 
 def given_statistics(source: Any, trust: bool) -> Normalize | None:
-    """From a path, a VecEnv with a ``VecNormalize`` in it, or ``False``. ``None`` if observations stay as they are."""
+    """The statistics that ``vecnormalize=`` stands for; ``load_policy`` lists its forms.
+
+    Returns:
+        ``None`` if observations stay as they are.
+    """
     if source is False:
         return None
     if isinstance(source, str | os.PathLike):
-        return _read(existing(source, "VecNormalize file"), trust)
+        return _read(existing(source, "statistics file"), trust)
     wrapper = source
     while wrapper is not None and VEC_NORMALIZE not in map(dotted, type(wrapper).__mro__):
         wrapper = getattr(wrapper, "venv", None)
-    if wrapper is None:
-        raise ArgumentError(f"vecnormalize is {source!r}. Give a path, a VecNormalize, or False for none.")
+    if wrapper is not None:
+        return from_vec_normalize(wrapper) or gym_statistics.from_env(source)
+    found = gym_statistics.from_env(source) or gym_statistics.from_values(source, "vecnormalize")
+    if found is None:
+        raise ArgumentError(
+            f"vecnormalize is {source!r:.80}. Give a path, a VecNormalize, an env with NormalizeObservation, its "
+            'obs_rms, a dict with "mean" and "var", or False for none.'
+        )
+    return found
+
+
+def from_vec_normalize(wrapper: Any) -> Normalize | None:
+    """The statistics of a live ``VecNormalize``; ``None`` if it normalises only rewards."""
     methods = (getattr(wrapper, name) for name in ("normalize_obs", "_normalize_obs"))
     if not all(dotted(method).startswith(VEC_NORMALIZE) for method in methods):
         raise PolicyError(
@@ -60,17 +82,38 @@ def find_statistics(agent: Path, folder: Path) -> Path | None:
 
 
 def _read(path: Path, trust: bool) -> Normalize | None:
+    kind = file_kinds.kind_of(path)
+    if kind is file_kinds.LFS_POINTER:
+        raise DataError(f"{path} is {kind.name}. {kind.as_agent}")
+    if kind not in (None, file_kinds.NPZ, file_kinds.JSON, file_kinds.PICKLE, file_kinds.STATISTICS):
+        assert kind is not None
+        raise DataError(
+            f"{path} is {kind.name}, which is not read as statistics. If it holds a mean and a variance, load them "
+            f"yourself and pass them as a dict. Otherwise: {_FORMS}"
+        )
+    if kind is None:
+        raise DataError(f"{path} is no pickle, .npz or JSON. {_FORMS}")
     if path.stat().st_size > MAX_BYTES:
-        raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for VecNormalize statistics. {REMEDY}")
+        raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for statistics. {_FORMS}")
     try:
-        data = path.read_bytes()
-        record = read_plain(data, "it")
+        if kind is file_kinds.NPZ:
+            content: Any = read_arrays(path, "statistics file")
+        elif kind is file_kinds.JSON:
+            content = json.loads(path.read_bytes())
+        else:
+            content = read_plain(path.read_bytes(), "it")
     except (OSError, *UNREADABLE) as error:
-        raise DataError(f"Cannot read {path}: {str(error).rstrip('.')}. {REMEDY}") from error
-    if not isinstance(record, Record) or (
-        record.name.startswith("stable_baselines3.") and record.name != VEC_NORMALIZE
-    ):
-        raise DataError(f"{path} holds no VecNormalize statistics. {REMEDY}")
+        raise DataError(f"Cannot read {path}: {str(error).rstrip('.')}. {_FORMS}") from error
+    if found := gym_statistics.from_values(content, path):
+        return found
+    foreign = isinstance(content, Record) and not content.name.startswith("stable_baselines3.")
+    if foreign or (isinstance(content, Record) and content.name == VEC_NORMALIZE):
+        return _from_record(content, path, trust)
+    raise DataError(f"{path} is {kind.name} that holds no VecNormalize, and no mean and var. {_FORMS}")
+
+
+def _from_record(record: Record, path: Path, trust: bool) -> Normalize | None:
+    """From the pickle of a ``VecNormalize``, or of an object of the user's."""
     if record.name == VEC_NORMALIZE:
         try:
             return _frozen(record.state)
@@ -79,7 +122,7 @@ def _read(path: Path, trust: bool) -> Normalize | None:
     if not trust:
         raise needs_trust(path, f"{record.name} in place of SB3's VecNormalize")
     try:
-        wrapper = pickle.loads(data)
+        wrapper = pickle.loads(path.read_bytes())
     except Exception as error:  # the file's own code may raise anything
         raise PolicyError(f"Cannot load {path}: {error!r}. Make {record.name} importable.") from error
     return given_statistics(wrapper, trust)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,64 @@ import numpy as np
 from gymnasium import spaces
 
 from safegym.errors import PolicyError
-from safegym.frames import Frame
-from safegym.policies.sb3.inputs import Normalize, parts_of
+from safegym.frames import Frame, Layout
+from safegym.policies.sb3.inputs import GymNormalize, Normalize, parts_of
 from safegym.policies.sb3.statistics import REMEDY
 
 _DEFAULT_CLIP = 10
-_SLACK = 3
-"""How many times larger than any in the trials a real step, or the range of starts, may be."""
+SLACK = 3
+"""How many times larger than any that was seen a real step, or the range of states, may be."""
+_FEWEST_STEPS = 40
+"""Fewer say too little of how far a step can go, so no agent is refused on them."""
+_START_MISS = 1e-3
+"""About the chance that a uniform start lies outside the widened range of those seen."""
+
+StepPair = tuple[Frame | None, Frame]
+"""The frame before a step, or ``None`` at a start, and the frame after."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The raw observations of some steps, as float64 rows."""
+
+    layout: Layout
+    starts: np.ndarray
+    states: np.ndarray
+    moves: np.ndarray
+
+    @classmethod
+    def growing(cls, steps: Iterable[StepPair]) -> Iterator[Seen]:
+        """What the first 2, 4, 8, ... steps show, and then all. A caller that stops early plays no further ones."""
+        pairs: list[StepPair] = []
+        due = 2
+        for before, after in steps:
+            if not np.isfinite(after.states).all():
+                continue
+            pairs.append((before, after))
+            if len(pairs) == due:
+                due *= 2
+                yield cls._of(pairs)
+        if pairs:
+            yield cls._of(pairs)
+
+    @classmethod
+    def _of(cls, pairs: list[StepPair]) -> Seen:
+        layout = pairs[0][1].layout
+        nothing = np.empty((0, layout.size))
+        starts = [after.states for before, after in pairs if before is None]
+        states = [after.states for _, after in pairs]
+        moves = [after.states - before.states.astype(float) for before, after in pairs if before is not None]
+        return cls(layout, *(np.concatenate([nothing, *rows]) for rows in (starts, states, moves)))
+
+    @property
+    def reach(self) -> np.ndarray:
+        """``(d,)`` the largest step in each column."""
+        return np.abs(self.moves).max(axis=0, initial=0)
+
+    @property
+    def enough(self) -> bool:
+        """Whether an agent may be refused on them."""
+        return len(self.starts) >= 2 and len(self.moves) >= _FEWEST_STEPS
 
 
 @dataclass(frozen=True)
@@ -49,24 +100,55 @@ class Trace:
         if self.original is not None and (not self.off_policy or self._looks_normalised()):
             raise _forgotten(f"{agent} was trained with VecNormalize")
 
-    def require_raw_step(self, agent: object, steps: Iterable[tuple[Frame | None, Frame]]) -> None:
-        """Refuse an off-policy agent if no step or reset like the trials' leads from ``original`` to ``last``."""
+    def require_raw_step(self, agent: object, steps: Iterable[StepPair]) -> None:
+        """Refuse an off-policy agent if no step or reset like those in ``steps`` leads from ``original`` to ``last``.
+
+        It reads only as many steps as it takes to clear the agent. The last action of training was an exploring one,
+        so ``steps`` must go on to random actions: the agent's own may move the state far less.
+        """
         if not self.off_policy or self.last is None or self.original is None or not self._is_float():
             return
-        pairs = [(before, after) for before, after in steps if np.isfinite(after.states).all()]
-        starts = [after.states for before, after in pairs if before is None]
-        moves = [after.states - before.states.astype(float) for before, after in pairs if before is not None]
-        if not starts or not moves:
+        if any(np.abs(values).max() > _DEFAULT_CLIP for values in parts_of(self.last).values()):
             return
-        raw, last = (pairs[0][1].layout.flatten(values).astype(float) for values in (self.original, self.last))
-        reach = np.abs(np.concatenate(moves)).max(axis=0)
-        # Steps tend to grow with the state, and training may have gone further out than the trials.
-        growth = np.maximum(_extent(raw, [after.states for _, after in pairs]), 1)[:, None]
-        whole = ~np.concatenate([values % 1 for values in (*moves, raw)]).any(axis=0)  # a count, a cell or a flag
-        leaps = (whole | (np.abs(last - raw) > _SLACK * growth * reach)) & (reach > 0) & (last % 1 > 0)
-        unexplained = (_extent(last, starts) > _SLACK) & (4 * leaps.sum(axis=1) >= max(1, (reach > 0).sum()))
-        if unexplained.all() and np.abs(last).max() <= _DEFAULT_CLIP:
+        seen = None
+        for seen in Seen.growing(steps):
+            if self._explained_by(seen, growth=1.0, start_slack=SLACK):
+                return
+        if seen is None or not seen.enough:
+            return
+        # Steps tend to grow with the state, and training may have gone further out than these episodes.
+        growth = np.maximum(extent(seen.layout.flatten(self.original), seen.states), 1)[:, None]
+        start_slack = max(SLACK, _START_MISS ** (-1 / (len(seen.starts) - 1)))
+        if not self._explained_by(seen, growth, start_slack):
             raise _forgotten(f"{agent} seems to have been trained with VecNormalize")
+
+    def _explained_by(self, seen: Seen, growth: np.ndarray | float, start_slack: float) -> bool:
+        """Whether, in any of the training envs, ``last`` may be a start or the state one step after ``original``.
+
+        Args:
+            seen: Raw episodes.
+            growth: For each training env, how much larger its steps may be than those seen.
+            start_slack: How much wider the range of starts may be than that seen.
+        """
+        raw = seen.layout.flatten(self.original).astype(float)
+        last = seen.layout.flatten(self.last).astype(float)
+        counted = seen.reach > 0 if seen.enough else np.ones(seen.layout.size, bool)
+        whole = ~(np.concatenate([seen.moves, raw]) % 1).any(axis=0)  # a count, a cell or a flag
+        leaps = (whole | (np.abs(last - raw) > SLACK * growth * seen.reach)) & counted & (last % 1 > 0)
+        is_step = 4 * leaps.sum(axis=1) < max(1, (seen.reach > 0).sum())
+        is_start = len(seen.starts) > 0 and (extent(last, seen.starts) <= start_slack).any()
+        return bool(is_step.any() or is_start)
+
+    def require_clip(self, agent: object, given: Normalize | None) -> None:
+        """Refuse a bare mean and variance for an agent whose ``VecNormalize`` also clipped, at an unknown limit."""
+        if not isinstance(given, GymNormalize) or given.limit_known or self.original is None:
+            return
+        if not self.off_policy or self._looks_normalised():
+            raise PolicyError(
+                f"{agent} was trained with VecNormalize, which also clips observations, and a mean and a variance do "
+                'not say where. Pass the file that VecNormalize.save() wrote, or a dict with "mean", "var" and "clip": '
+                f"its clip_obs, which is {_DEFAULT_CLIP} by default, or infinity if it normalised only rewards."
+            )
 
     def _is_float(self) -> bool:
         """Whether there is anything to normalise, and no image, which may have been turned."""
@@ -114,9 +196,10 @@ def _forgotten(claim: str) -> PolicyError:
     )
 
 
-def _extent(rows: np.ndarray, seen: list[np.ndarray]) -> np.ndarray:
-    """For each row, the factor by which the box around ``seen`` must grow to hold it."""
-    low, high = np.concatenate(seen).min(axis=0).astype(float), np.concatenate(seen).max(axis=0).astype(float)
+def extent(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """For each of ``(n, d)`` rows, the factor by which the box around the ``(m, d)`` seen must grow to hold it."""
+    low = seen.min(axis=0)
+    high = seen.max(axis=0)
     return (np.abs(2 * rows - low - high) / (high - low + 1e-9)).max(axis=1)
 
 
@@ -138,7 +221,7 @@ def _rescaled(raw: np.ndarray, last: np.ndarray, space: spaces.Box, mid_episode:
     fine = np.abs(raw - np.round(raw, 3)) > 1e-7  # (0.6, 0.8) is on the circle too, and may be a cell of a grid
     if (_on_circle(raw) & fine[:, 1:] & ~_on_circle(last)).all(axis=0).any():  # the cosine and sine of an angle
         return True
-    collapsed = ((np.abs(raw) > _SLACK * _DEFAULT_CLIP) & (last != np.round(last))).all(axis=0).any()
+    collapsed = ((np.abs(raw) > SLACK * _DEFAULT_CLIP) & (last != np.round(last))).all(axis=0).any()
     return bool(collapsed and mid_episode) or _affine(raw, last)
 
 

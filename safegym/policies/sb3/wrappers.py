@@ -9,7 +9,7 @@ from typing import Any
 from safegym.errors import PolicyError
 from safegym.policies.sb3.agent import Options
 from safegym.policies.sb3.inputs import Normalize, Stack, parts_of, shapes_of
-from safegym.policies.sb3.statistics import given_statistics
+from safegym.policies.sb3.statistics import from_vec_normalize
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Wrappers:
         while isinstance(env, vec_env.VecEnvWrapper):
             if isinstance(env, vec_env.VecNormalize) and not (found.normalize and env.norm_obs):
                 if not found.normalize:
-                    found = replace(found, normalizer=env, normalize=given_statistics(env, trust=False))
+                    found = replace(found, normalizer=env, normalize=from_vec_normalize(env))
             elif type(env) is vec_env.VecFrameStack and found.stack is None:
                 parts = parts_of(getattr(env.stacked_obs, "sub_stacked_observations", env.stacked_obs))
                 axes = {key: part.stack_dimension for key, part in parts.items()}
@@ -54,8 +54,8 @@ class Wrappers:
     def fill(self, options: Options) -> Options:
         """The options, with these wrappers in place of those that were left open."""
         # A VecNormalize that has seen nothing was made anew, and the agent's own statistics were forgotten.
-        if options.vecnormalize is None and self.samples >= 1:
-            options = replace(options, vecnormalize=self.normalizer)
+        if options.vecnormalize is None and self.normalizer and self.samples >= 1:
+            options = replace(options, vecnormalize=self.normalizer if self.normalize else False)
         if options.frame_stack is None and self.stack:
             options = replace(options, frame_stack=self.stack.count)
         return options
