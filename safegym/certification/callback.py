@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
@@ -15,6 +16,8 @@ from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.running.plan import Plan
 from safegym.errors import ArgumentError
+from safegym.policies.sb3.halting import Halt
+from safegym.policies.sb3.inputs import GymNormalize
 from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike, atomic_write, shareable
 from safegym.storage.models import save_model
@@ -29,9 +32,11 @@ class CertifyCallback(BaseCallback):
     Args:
         env: As for ``certify``. It must not be the training env.
         threshold: The probability to certify.
-        stop: End training at the first look that is certified.
+        stop: End training at the first look that is certified. ``learn`` then returns the model of that look, also
+            where the algorithm goes on for a while, as ARS does, or a parent callback ignores the request.
         episodes: Of each look; by default 1,000, or with a threshold, until it is decided or ``max_episodes``.
         save_to: A folder for the safest checkpoint: ``safest_model.zip``, ``vecnormalize.pkl``, ``certificate.json``.
+            The statistics of a Gymnasium ``NormalizeObservation`` go into ``obs_rms.npz``.
         **options: Those of ``certify``.
 
     ``certificates`` lists each look's time step and certificate. ``best`` is the safest: a certified one if there
@@ -70,6 +75,7 @@ class CertifyCallback(BaseCallback):
         }
         self.certificates: list[tuple[int, Certificate]] = []
         self.best: Certificate | None = None
+        self._halt: Halt | None = None
 
     def _init_callback(self) -> None:
         training = self.training_env.unwrapped
@@ -80,17 +86,22 @@ class CertifyCallback(BaseCallback):
             )
         if self.save_to is not None:
             self.save_to.mkdir(parents=True, exist_ok=True)
-        self._last, self._stopped = self.model.num_timesteps, False
+        if self._halt is not None:  # from an earlier call of learn, which may have ended in an exception
+            self._halt.release()
+        self._halt = None
+        self._last = self.model.num_timesteps
         trial = {**self.options, "episodes": 1, "estimate": False, "purpose": "trial look"}
         certify(self.model, self.env, self.spec, **trial)  # a bad spec or env shows before any training
 
     def _on_step(self) -> bool:
-        if self.num_timesteps - self._last >= self.every:
-            self._stopped = self._look().certified and self.stop
-        return not self._stopped
+        if self._halt is None and self.num_timesteps - self._last >= self.every:
+            cert = self._look()
+            if cert.certified and self.stop:
+                self._halt = Halt(self)
+        return self._halt is None
 
     def _on_training_end(self) -> None:
-        if not self._stopped:  # the last update came after the last step
+        if self._halt is None:  # the last update came after the last step
             self._look()
             self.logger.dump(self.num_timesteps)
 
@@ -119,11 +130,17 @@ class CertifyCallback(BaseCallback):
             with atomic_write(self.save_to / "vecnormalize.pkl") as file:
                 pickle.dump(statistics, file)
         stack = unwrap_vec_wrapper(self.training_env, VecFrameStack)
-        options = {
+        options: dict[str, Any] = {
             "deterministic": cert.run.deterministic,
             "vecnormalize": False if statistics is None else None,
             "frame_stack": None if stack is None else stack.stacked_obs.n_stack,
         }
+        assert cert.live is not None
+        for step in getattr(cert.live.arguments["agent"], "steps", ()):
+            if isinstance(step, GymNormalize):
+                with atomic_write(self.save_to / "obs_rms.npz") as file:
+                    np.savez(file, **step.arrays())
+                options["vecnormalize"] = shareable(self.save_to / "obs_rms.npz")
         agent = {**cert.run.agent, "path": shareable(path), "options": options}
         replace(cert, run=replace(cert.run, agent=agent)).save(self.save_to / "certificate.json")
 
