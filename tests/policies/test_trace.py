@@ -1,5 +1,7 @@
 """Telling from an off-policy agent's last two observations whether it was normalised, at every point of a run."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -13,10 +15,10 @@ from safegym.policies.sb3.trace import Trace
 from tests.policies.agents import Noise, make, saved
 
 
-def trial_steps(env, episodes=8):
+def trial_steps(env, episodes=8, first_seed=100):
     layout = Layout.of(env.observation_space)
     env.action_space.seed(1)
-    for seed in range(100, 100 + episodes):
+    for seed in range(first_seed, first_seed + episodes):
         before, frame, ended = None, Frame(layout.stack([env.reset(seed=seed)[0]]), layout), False
         for _ in range(25):
             yield before, frame
@@ -96,6 +98,21 @@ class Cells(Drift):
     def step(self, action):
         self.state[action] += 1
         return self.state.astype(np.float32), 0.0, self.state.max() >= 4, False, {}
+
+
+def test_only_as_many_steps_are_played_as_clear_the_agent(tmp_path):
+    steps = trial_steps(Drift())
+    load_policy(saved(make("DQN", Drift()), tmp_path)).check_steps(steps)
+    assert len(list(steps)) > 150  # of 200
+
+
+@pytest.mark.parametrize(("episodes", "length"), [(1, 200), (2, 5), (60, 1)])
+def test_too_few_steps_refuse_no_agent(episodes, length):
+    """A cart that starts near rest hardly moves in its first steps, and this one is under way."""
+    env = gym.make("CartPole-v1")
+    steps = [pair for k in range(episodes) for pair in itertools.islice(trial_steps(env, 1, k), length + 1)]
+    falling = np.float32([[0.02, 0.95, 0.16, -0.3]])
+    assert not refused(falling + np.float32([0.019, 0.19, -0.006, -0.24]), falling, env.observation_space, steps)
 
 
 def test_a_run_that_stops_at_a_reset_raises_no_alarm(tmp_path):

@@ -77,12 +77,11 @@ class GymTrace:
         if self._redeclared(given):
             unproven = self.trained and self.last is None
             if not self.users_env or unproven or self._outside(given, margin=0):
-                raise _refusal(
-                    agent, f"it was saved with the wrapper's unbounded float32 space, and the env has {given}"
-                )
+                other = "has bounds" if given.dtype == np.float32 else f"is {given.dtype}"
+                raise _refusal(agent, f"it has the wrapper's unbounded float32 space, and the env's space {other}")
         # Noise that was added in training may cross a bound, though not by half the space's width.
         elif not self.users_env and self._outside(given, margin=0.5) and self._outside(self.space, margin=0.5):
-            raise _refusal(agent, f"its last observation in training lies far outside {given}")
+            raise _refusal(agent, "its last observation in training lies far outside the env's bounds")
 
     def check_steps(self, agent: object, steps: Iterable[StepPair]) -> None:
         """Refuse the agent if its last observation looks like a z-score, and unlike any state in ``steps``."""

@@ -67,8 +67,8 @@ class Seen:
 
     @property
     def enough(self) -> bool:
-        """Whether an agent may be refused on them."""
-        return len(self.starts) >= 2 and len(self.moves) >= _FEWEST_STEPS
+        """Whether an agent may be refused on them. First steps alone are often smaller than later ones."""
+        return len(self.moves) >= _FEWEST_STEPS and 2 <= len(self.starts) < len(self.moves)
 
 
 @dataclass(frozen=True)
