@@ -9,7 +9,7 @@ from .certification.decisions.search import find_failures as find_failures
 from .certification.decisions.shield import Shield as Shield
 from .certification.logs import certify_log as certify_log
 from .certification.repeat import replay as replay
-from .certification.repeat import verify as verify
+from .certification.verification import verify as verify
 from .embedding import Classic as Classic
 from .embedding import Model as Model
 from .embedding import Residual as Residual

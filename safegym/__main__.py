@@ -1,3 +1,3 @@
-from safegym.cli import main
+from safegym.cli import console
 
-main()
+console()

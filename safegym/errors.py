@@ -21,6 +21,10 @@ class EnvError(SafeGymError):
     """An environment cannot be made, or cannot give independent episodes."""
 
 
+class ShapeError(EnvError, ValueError):
+    """An observation or an action does not have the shape of its space."""
+
+
 class DataError(SafeGymError, ValueError):
     """A file, a log or a table is missing or malformed."""
 

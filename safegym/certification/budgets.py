@@ -12,8 +12,9 @@ import numpy as np
 from safegym.certification.running.plan import DEFAULT_EPISODES, Plan, Verdict
 from safegym.certification.wording import percent
 from safegym.errors import ArgumentError
-from safegym.rollouts import Workers, prepare
+from safegym.rollouts import Episodes, Workers, prepare
 from safegym.rollouts.progress import Progress
+from safegym.rollouts.sameness import common_signature
 from safegym.specs import Outcome, ReachAvoid
 from safegym.stats.betting import anytime_lower
 from safegym.storage.archive import Format
@@ -82,23 +83,22 @@ def certify_mean(
         raise ArgumentError(f"The totals are said to run from {minimum} to {maximum}. Give a finite range, low first.")
     spec = ReachAvoid(f"total({term}) <= inf", horizon=horizon, on_termination="success")
     setup = prepare(agent, env, spec, seed=seed, purpose="certify", **options)
-    job, span = setup.job, maximum - minimum
-    below, above, total, undecided = np.zeros(_LEVELS + 1), np.zeros(_LEVELS + 1), 0.0, 0
-    workers = Workers(job, n_jobs=n_jobs, executor=executor)
-    with closing(workers), closing(Progress(progress)) as line:
-        for block, result in workers.run(job.blocks(plan.total), plan.total):
-            whole = result.outcome == Outcome.SUCCESS
-            totals = list(result.totals.values())[-1][whole]
-            if (outside := totals[np.abs(totals - (minimum + maximum) / 2) > span * (0.5 + 1e-6)]).size:
-                raise ArgumentError(
-                    f"An episode's total was {outside[0]:g}, outside {minimum:g} to {maximum:g}. "
-                    "Give a minimum and a maximum that hold for every possible episode."
-                )
-            levels = ((totals - minimum) / span).clip(0, 1) * _LEVELS
-            below += np.bincount(np.floor(levels).astype(int), minlength=_LEVELS + 1)
-            above += np.bincount(np.ceil(levels).astype(int), minlength=_LEVELS + 1)
-            total, undecided = total + totals.sum(), undecided + int((~whole).sum())
-            line.update(f"{block.first + block.size:,} of {plan.total:,} episodes".__str__)
+    job = setup.job
+    span = maximum - minimum
+
+    def attempt() -> tuple[_Histograms, list[str]]:
+        histograms = _Histograms(minimum, maximum)
+        with closing(Workers(job, n_jobs=n_jobs, executor=executor)) as workers:
+            for block, result in workers.run(job.blocks(plan.total), plan.total):
+                histograms.add(result)
+                line.update(f"{block.first + block.size:,} of {plan.total:,} episodes".__str__)
+        return histograms, workers.notes
+
+    with closing(job), closing(Progress(progress)) as line:
+        found, worker_notes = job.retrying(attempt)
+    below = found.below
+    above = found.above
+    undecided = found.undecided
     below[0] += undecided
     above[-1] += undecided
     lower = minimum + span * _lower(below, plan.risk)
@@ -106,9 +106,40 @@ def certify_mean(
     verdict: Verdict | None = None
     if budget is not None:
         verdict = "certified" if upper <= budget else "refuted" if lower > budget else "inconclusive"
-    notes = (*setup.notes, *workers.notes)
-    mean = float(total) / (plan.total - undecided) if undecided < plan.total else math.nan
+    notes = (*setup.notes, *worker_notes)
+    if found.signature and plan.total > 1:
+        notes += (f"All {plan.total:,} episodes were the same episode.",)
+    mean = float(found.total) / (plan.total - undecided) if undecided < plan.total else math.nan
     return MeanBound(verdict, lower, upper, mean, plan.total, undecided, term, budget, confidence, notes)
+
+
+class _Histograms:
+    """The totals so far, rounded down in ``below`` and up in ``above``, each ``(_LEVELS + 1,)`` counts."""
+
+    def __init__(self, minimum: float, maximum: float) -> None:
+        self.minimum = minimum
+        self.maximum = maximum
+        self.below = np.zeros(_LEVELS + 1)
+        self.above = np.zeros(_LEVELS + 1)
+        self.total = 0.0
+        self.undecided = 0
+        self.signature: str | None = ""
+
+    def add(self, result: Episodes) -> None:
+        whole = result.outcome == Outcome.SUCCESS
+        totals = list(result.totals.values())[-1][whole]
+        shares = (totals - self.minimum) / (self.maximum - self.minimum)
+        if (outside := totals[np.abs(shares - 0.5) > 0.5 + 1e-6]).size:
+            raise ArgumentError(
+                f"An episode's total was {outside[0]:g}, outside {self.minimum:g} to {self.maximum:g}. "
+                "Give a minimum and a maximum that hold for every possible episode."
+            )
+        levels = shares.clip(0, 1) * _LEVELS
+        self.below += np.bincount(np.floor(levels).astype(int), minlength=_LEVELS + 1)
+        self.above += np.bincount(np.ceil(levels).astype(int), minlength=_LEVELS + 1)
+        self.total += totals.sum()
+        self.undecided += int((~whole).sum())
+        self.signature = common_signature(self.signature, result.signature)
 
 
 def _lower(counts: np.ndarray, risk: float) -> float:

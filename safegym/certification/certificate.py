@@ -72,6 +72,8 @@ class Certificate(HoldsClosures):
     exact: tuple[float, float] | None = None
     """For a finite env with a known table: the probability of success, without and with the undecided."""
     notes: tuple[str, ...] = ()
+    identical: bool = False
+    """Whether all episodes had the same observations, actions and rewards, so that the bounds speak of that one."""
     live: Live | None = field(default=None, compare=False)
 
     @property

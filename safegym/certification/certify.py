@@ -10,21 +10,25 @@ from typing import Any
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Live
-from safegym.certification.estimate import Estimate, Evidence
+from safegym.certification.estimate import Estimate, Evidence, policy_to_estimate
 from safegym.certification.record import Run
 from safegym.certification.running.checkpoint import Checkpoint
 from safegym.certification.running.conclusion import conclude
-from safegym.certification.running.plan import Plan, Stop
+from safegym.certification.running.plan import Plan
+from safegym.certification.running.playing import play
 from safegym.certification.running.tally import Tally
-from safegym.certification.wording import at_least, at_most
 from safegym.errors import SafeGymError
 from safegym.frames import Layout
-from safegym.rollouts import Job, Setup, Workers, prepare
+from safegym.rollouts import Job, Setup, prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.views import View
 from safegym.specs import ReachAvoid
 from safegym.storage.files import PathLike
+
+_ENV_OPTIONS = ("starts", "set_state", "env_kwargs", "wrappers")
+_VIEW_COLUMNS = 64
+"""The size that is assumed for the output of ``state=``, to bound the log before any is seen."""
 
 
 def certify(
@@ -43,6 +47,7 @@ def certify(
     executor: Any = None,
     checkpoint: PathLike | None = None,
     progress: bool | None = None,
+    episode_timeout: float | None = None,
     purpose: str = "certify",
     **options: Any,
 ) -> Certificate:
@@ -65,60 +70,45 @@ def certify(
         executor: A ``concurrent.futures`` executor or a Dask client.
         checkpoint: A file that keeps the progress. If it exists, the run goes on from it.
         progress: Whether to show progress on standard error; by default, on a terminal.
-        purpose: Names the stream of chance. Runs with one seed and different purposes share no noise.
+        episode_timeout: Seconds after which an episode that hangs is given up. It counts as undecided.
+        purpose: Names the random streams. Runs with one seed and different purposes share no noise.
         **options: For the env, ``starts``, ``set_state``, ``env_kwargs`` and ``wrappers``. For the agent,
             ``deterministic``, ``vecnormalize``, ``frame_stack`` and ``trust``.
+
+    Returns:
+        The bounds, the verdict, and all that is needed to repeat the run.
+
+    Raises:
+        SafeGymError: If an argument is wrong, the agent does not fit the env, or an episode raises.
     """
     plan = Plan.of(threshold, confidence, episodes, max_episodes)
-    setup = prepare(agent, env, spec, seed=seed, purpose=purpose, **options)
-    job, run = setup.job, Run.of(setup, plan)
+    setup = prepare(agent, env, spec, seed=seed, purpose=purpose, episode_timeout=episode_timeout, **options)
+    job = setup.job
     assert job.spec is not None
-    skipped = _cannot_estimate(setup, state) if estimate else None
-    job.view = View(state, job.spec) if state is not None else None
-    tally = Tally(min(job.batch.layout.size, 64) if state else job.batch.layout.size, estimate and not skipped)
-    saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, tally, job)
-    workers = Workers(job, n_jobs=n_jobs, executor=executor)
-    with closing(workers), closing(Progress(progress)) as line:
-        tally, stop = _run(job, plan, workers, tally, saver, line)
-        exact = None if stop == "interrupted" else _exact(setup)
-    notes = [*setup.notes, *workers.notes] or ([] if job.repeatable else [_PRIVATE_CHANCE])
-    cert = conclude(plan, tally, stop, replace(run, repeatable=job.repeatable), notes)
+    with closing(job), closing(Progress(progress)) as line:
+        skipped = _cannot_estimate(setup, state) if estimate else None
+        job.view = View(state, job.spec) if state is not None else None
+        size = job.batch.layout.size if state is None else min(job.batch.layout.size, _VIEW_COLUMNS)
+        empty = Tally(size, logging=estimate and not skipped)
+        run = Run.of(setup, plan)
+        saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, empty, setup)
+        played = play(job, plan, empty, line, n_jobs=n_jobs, executor=executor, saver=saver)
+        exact = None if played.stop == "interrupted" else _exact(setup)
+    notes = [*setup.notes, *played.notes, *_seed_notes(job, played.tally)]
+    cert = conclude(plan, played.tally, played.stop, run.after(setup), notes)
     arguments = {"agent": setup.policy, "env": env, **{k: v for k, v in options.items() if k in _ENV_OPTIONS}}
-    cert = replace(cert, exact=exact, skipped=skipped, live=Live(job.spec, arguments, _evidence(setup, tally)))
-    return _with_estimate(cert) if tally.logging and stop != "interrupted" else cert
+    cert = replace(cert, exact=exact, skipped=skipped, live=Live(job.spec, arguments, _evidence(setup, played.tally)))
+    return _with_estimate(cert) if played.tally.logging and played.stop != "interrupted" else cert
 
 
-_PRIVATE_CHANCE = (
-    "The policy or the sampler has a generator or state of its own, so the episodes ran in this process, "
-    "and the seed cannot repeat them."
-)
-_ENV_OPTIONS = ("starts", "set_state", "env_kwargs", "wrappers")
-
-
-def _run(
-    job: Job, plan: Plan, workers: Workers, tally: Tally, saver: Checkpoint | None, line: Progress
-) -> tuple[Tally, Stop]:
-    tally, stop = saver.resume() if saver else (tally, None)
-
-    def so_far() -> str:
-        lower, upper = plan.bounds(tally.successes, tally.undecided, tally.episodes, "interrupted")
-        return f"{tally.episodes:,} episodes: success is {at_least(lower)} to {at_most(upper)}"
-
-    blocks = (tally.request(block) for block in job.blocks(plan.total, tally.blocks, tally.episodes))
-    try:
-        with closing(workers.run(() if stop else blocks, plan.total if plan.fixed else 0)) as results:
-            for block, result in results:
-                count, found = plan.stop_within(tally, result.outcome)
-                tally, stop = tally.plus(block, result, count), found
-                if saver and job.repeatable:  # a private generator would start over, and repeat its episodes
-                    saver.save(tally, stop, now=stop is not None)
-                if stop:
-                    break
-                line.update(so_far)
-    except KeyboardInterrupt:
-        if saver and job.repeatable:
-            saver.save(tally, stop, now=True)
-    return tally, stop or "interrupted"
+def _seed_notes(job: Job, tally: Tally) -> list[str]:
+    check = job.supervisor.state_check
+    if not tally.identical or check is None or check.follows_seed:
+        return []
+    return [
+        "The environment ignores its seed, or has no randomness, so every episode was the same one. To ask about more "
+        "than that episode, draw from self.np_random after super().reset(seed=seed), or give starts=."
+    ]
 
 
 def _cannot_estimate(setup: Setup, state: Any) -> str | None:
@@ -146,7 +136,7 @@ def _evidence(setup: Setup, tally: Tally) -> Evidence | None:
         starts,
         np.concatenate(tally.outcomes),
         tally.log(),
-        None if job.view or job.policy.needs_masks else job.policy,
+        None if job.view else policy_to_estimate(job),
         job.seed,
     )
 
@@ -171,7 +161,7 @@ def _exact(setup: Setup) -> tuple[float, float] | None:
     job, env = setup.job, setup.source.env
     layout, starts = job.batch.layout, job.starts
     finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
-    if env is None or not finite or job.batch.renews:
+    if env is None or not finite or job.schedule.new_instances or job.schedule.agent_calls == "episode":
         return None
     from safegym.tabular import exact_success
 

@@ -10,6 +10,7 @@ import numpy as np
 from safegym.errors import ArgumentError
 from safegym.frames import Layout
 from safegym.policies import Policy
+from safegym.rollouts import Job
 from safegym.specs import Outcome, ReachAvoid
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
 from safegym.transitions import Transitions
@@ -50,6 +51,16 @@ class Evidence:
         if self.policy is None:
             log = without_actions(log)
         return fit(log, seed=self.seed).evaluate(self.policy, self.spec, quick=True)
+
+
+def policy_to_estimate(job: Job) -> Policy | None:
+    """The job's policy, or ``None`` where its episodes are better fitted as a closed loop.
+
+    An estimate asks a policy about millions of states. That needs one with no memory and no masks, which takes batches.
+    """
+    policy = job.policy
+    slow = job.schedule.agent_calls != "batch" and not policy.time_varying
+    return None if policy.remembers or policy.needs_masks or slow else policy
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from safegym.certification.running.conclusion import conclude
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
-from safegym.rollouts import Block, Episodes, Failure, Job
+from safegym.rollouts import Block, Episodes, Failure, Job, Supervisor
 from safegym.rollouts.sources.logged import Bystander, LoggedBatch
 from safegym.specs import Outcome, ReachAvoid
 from safegym.storage.files import PathLike
@@ -56,7 +56,7 @@ def certify_log(
 
 def _judge(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Episodes:
     """An episode whose first steps are missing, or whose last are, is undecided."""
-    job = Job(LoggedBatch(log, episodes), Bystander(), spec, None, 0, "log")
+    job = Job(Supervisor(LoggedBatch(log, episodes)), Bystander(), spec, None, 0, "log")
     result, cut = job.run(Block(0, 0, len(episodes))), len(log.partial)
     outcome = result.outcome = np.pad(result.outcome, (0, cut), constant_values=Outcome.UNDECIDED)
     length = result.length = np.pad(result.length, (0, cut))

@@ -26,6 +26,8 @@ def recipe(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tupl
             f"The seed does not fix this certificate's episodes, so they cannot be repeated. {' '.join(cert.notes)}"
         )
     arguments = {"seed": run.seed, "purpose": run.stream, "spec": changes.get("spec") or cert.spec}
+    if run.schedule is not None:
+        arguments["schedule"] = run.schedule
     if cert.live is not None:
         return cert, {**arguments, **cert.live.arguments, **changes}
     stored = run.agent.get("options", {})

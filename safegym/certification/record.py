@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from safegym.certification.running.plan import Plan
-from safegym.frames.layers import layers
-from safegym.rollouts import Setup, Source
+from safegym.rollouts import Setup
+from safegym.rollouts.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Run:
     agent: dict[str, Any]
     """``kind`` and ``sha256``; for a saved agent also ``path`` and the ``options`` that load it."""
     env: dict[str, Any]
-    """``name`` and ``sha256``; ``id``, ``kwargs`` and ``wrappers`` where they can make it again."""
+    """``name``, ``layers`` and ``sha256``; ``id``, ``kwargs`` and ``wrappers`` where they can make it again."""
     spec: dict[str, Any]
     claim: str
     """The spec in words."""
@@ -39,6 +37,8 @@ class Run:
     versions: dict[str, str]
     set_state: str | None = None
     """The name of the user's function that put the env into its starts."""
+    schedule: Schedule | None = None
+    """How the episodes were played. ``None`` for a log, and in version 1 of the format, whose hashes differ too."""
 
     @classmethod
     def of(cls, setup: Setup, plan: Plan) -> Run:
@@ -47,7 +47,7 @@ class Run:
         stochastic, setter = setup.policy.stochastic, job.batch.setter
         return cls(
             agent=agent,
-            env={**setup.source.description, "sha256": _env_digest(setup.source)},
+            env=setup.env_record(),
             spec=job.spec.encode(),
             claim=str(job.spec),
             starts=None if job.starts is None else job.starts.encode(),
@@ -56,10 +56,16 @@ class Run:
             deterministic=agent.get("deterministic", None if stochastic is None else not stochastic),
             planned=plan.total,
             fixed=plan.fixed,
-            repeatable=job.repeatable,
+            repeatable=job.schedule.repeatable,
             versions=versions(sb3=agent["kind"] == "sb3"),
             set_state=setter and getattr(setter, "__name__", type(setter).__name__),
+            schedule=job.schedule,
         )
+
+    def after(self, setup: Setup) -> Run:
+        """With the schedule under which the run ended."""
+        schedule = setup.job.schedule
+        return replace(self, env=setup.env_record(), schedule=schedule, repeatable=schedule.repeatable)
 
     @property
     def agent_name(self) -> str:
@@ -76,15 +82,3 @@ def versions(*, sb3: bool = False) -> dict[str, str]:
 def _version(name: str) -> str:
     module = sys.modules.get(name.replace("-", "_"))
     return str(module.__version__) if module else metadata.version(name)
-
-
-def _env_digest(source: Source) -> str:
-    """Of the spaces, the settings, and the source files of the env's class and its wrappers."""
-    batch, system = source.batch, source.system
-    parts = [*([] if system is None else [system]), *layers(source.env)]
-    digest = hashlib.sha256(f"{batch.layout.space} {batch.action_layout.space} {source.settings}".encode())
-    for module in dict.fromkeys(type(part).__module__ for part in parts):
-        file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-        if module != "gymnasium.wrappers.common" and file.is_file():
-            digest.update(file.read_bytes())
-    return digest.hexdigest()

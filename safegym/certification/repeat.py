@@ -1,9 +1,10 @@
-"""Running a certificate again: one episode of it, or all."""
+"""Running one episode of a certificate again."""
 
 from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,17 +12,18 @@ import gymnasium
 import numpy as np
 
 from safegym.arguments import whole_number
+from safegym.certification import version_1
 from safegym.certification.certificate import Certificate
-from safegym.certification.certify import certify
 from safegym.certification.recipe import recipe
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import state_text
-from safegym.rollouts import prepare
+from safegym.rollouts import Job, prepare
 from safegym.rollouts.loop import Moment
 from safegym.specs import Outcome
 from safegym.storage.files import PathLike, atomic_write, writable
 
 MAX_GIF_FRAMES = 500
+_CHANGED = "The agent or the environment has changed: `safegym verify` says which."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,30 +43,6 @@ class Replay:
         return f"Episode {self.episode}: {ending}\n  from {first}\n  to   {last}"
 
 
-@dataclass(frozen=True, repr=False)
-class Verification:
-    """Whether each part still matches the stored certificate. It is true if all do."""
-
-    agent: bool
-    environment: bool
-    result: bool
-    stored: Certificate
-    fresh: Certificate
-
-    def __bool__(self) -> bool:
-        return self.agent and self.environment and self.result
-
-    def __repr__(self) -> str:
-        lines = ["VERIFIED: the certificate still holds." if self else "MISMATCH: the certificate does not repeat."]
-        for part in ("agent", "environment", "result"):
-            lines.append(f"  {part:<12} {'matches' if getattr(self, part) else 'DIFFERS'}")
-        then, now = self.stored.run.versions, self.fresh.run.versions
-        lines += [
-            f"  {name} was {then[name]}, and is {now[name]}" for name in then if then[name] != now.get(name, then[name])
-        ]
-        return "\n".join(lines if self.result else [*lines, "", f"Now: {self.fresh}"])
-
-
 def replay(
     certificate: Certificate | PathLike, episode: int | None = None, *, gif: PathLike | None = None, **changes: Any
 ) -> Replay:
@@ -81,35 +59,66 @@ def replay(
         writable(gif)
         if isinstance(arguments["env"], str):
             arguments["env_kwargs"] = {**(arguments.get("env_kwargs") or {}), "render_mode": "rgb_array"}
-    job = prepare(**arguments).job
+    jobs = version_1.jobs(cert, arguments) if cert.run.schedule is None else iter([prepare(**arguments).job])
+    for job in jobs:
+        with closing(job):
+            if cert.run.schedule is None and not _repeats_first_failure(cert, job):
+                continue
+            again, images = job.retrying(partial(_play, cert, job, number, draws=gif is not None))
+        _require_as_kept(cert, again)
+        if gif is not None:
+            with atomic_write(gif) as file:
+                pause = [max(min(4000 // len(images), 250), 20)] * (len(images) - 1) + [1500]
+                images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=pause, loop=0)
+        return again
+    raise EnvError(f"Episode {cert.counterexamples[0].episode} no longer fails as it did. {_CHANGED}")
+
+
+def _play(cert: Certificate, job: Job, number: int, *, draws: bool) -> tuple[Replay, list[Any]]:
+    """The episode, and its images if it ``draws``."""
     block = next(block for block in job.blocks(cert.run.planned) if number < block.first + block.size)
-    states, actions, images, stride = [], [], [], 1 + _length(cert, number) // MAX_GIF_FRAMES
+    stride = 1 + _length(cert, number) // MAX_GIF_FRAMES
+    states = []
+    actions = []
+    images = []
 
     def watch(offset: int, moment: Moment) -> None:
         row = number - block.first - offset
         for at in np.flatnonzero(moment.rows == row):
             states.append(moment.frame.states[at].copy())
-            actions.extend([] if moment.actions is None else [moment.actions[at].copy()])
-            if gif is not None and (moment.frame.step % stride == 0 or moment.outcome[at]):
+            if moment.actions is not None:
+                actions.append(moment.actions[at].copy())
+            if draws and (moment.frame.step % stride == 0 or moment.outcome[at]):
                 images.append(_draw(job.batch, row))
 
-    with closing(job.batch):
-        for earlier in islice(job.blocks(cert.run.planned), block.number if job.carries else 0):
+    if job.schedule.in_sequence:  # the env takes what the earlier episodes left in it
+        for earlier in islice(job.blocks(cert.run.planned), block.number):
             job.run(earlier)
-        result, at = job.run(block, watch), number - block.first
+    result = job.run(block, watch)
+    at = number - block.first
     outcome = Outcome(result.outcome[at]).name.lower()
-    again = Replay(number, outcome, len(actions), result.reason[at], np.array(states), np.array(actions))
+    return Replay(number, outcome, len(actions), result.reason[at], np.array(states), np.array(actions)), images
+
+
+def _repeats_first_failure(cert: Certificate, job: Job) -> bool:
+    """Version 1 does not store its schedule, so the first failure tells which one it had."""
+    if not cert.counterexamples or job.schedule.in_sequence:  # playing it would move what the env carries
+        return True
+    kept = cert.counterexamples[0]
+    again, _ = _play(cert, job, kept.episode, draws=False)
+    if (again.step, again.reason) != (kept.step, kept.reason):
+        return False
+    logged_another_state = again.states.shape[1] != kept.end.size
+    return logged_another_state or np.allclose(again.states[-1], kept.end, rtol=1e-3, atol=1e-6, equal_nan=True)
+
+
+def _require_as_kept(cert: Certificate, again: Replay) -> None:
     for kept in cert.counterexamples:
-        if kept.episode == number and (kept.step, kept.reason) != (again.step, again.reason):
+        if kept.episode == again.episode and (kept.step, kept.reason) != (again.step, again.reason):
             raise EnvError(
-                f"Episode {number} no longer fails at step {kept.step}; it ends in {outcome} at step {again.step}. "
-                "The agent or the environment has changed: `safegym verify` says which."
+                f"Episode {again.episode} no longer fails at step {kept.step}; it ends in {again.outcome} at step "
+                f"{again.step}. {_CHANGED}"
             )
-    if gif is not None:
-        with atomic_write(gif) as file:
-            pause = [max(min(4000 // len(images), 250), 20)] * (len(images) - 1) + [1500]
-            images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=pause, loop=0)
-    return again
 
 
 def _length(cert: Certificate, number: int) -> int:
@@ -127,21 +136,3 @@ def _draw(batch: Any, row: int) -> Any:
         raise EnvError(f"The environment cannot draw itself: {error}") from error
     except (gymnasium.error.Error, NotImplementedError, TypeError, ValueError) as error:
         raise EnvError(f'The environment cannot draw itself: {error}. It needs render_mode="rgb_array".') from error
-
-
-def verify(certificate: Certificate | PathLike, **changes: Any) -> Verification:
-    """Run a certificate again, and say whether agent, environment and result still match. See ``replay``."""
-    cert, arguments = recipe(certificate, changes)
-    if cert.stopped == "interrupted":
-        raise ArgumentError("The run of this certificate was interrupted. Run it to its end, and verify that.")
-    size: dict[str, Any] = {"episodes" if cert.run.fixed else "max_episodes": cert.run.planned}
-    fresh = certify(**arguments, **size, threshold=cert.threshold, confidence=cert.confidence, estimate=False)
-    if fresh.stopped == "interrupted":
-        raise KeyboardInterrupt
-    claims = [(c.verdict, c.episodes, c.successes, c.failures, c.undecided, c.run.claim) for c in (cert, fresh)]
-    bounds = np.allclose([cert.lower, cert.upper], [fresh.lower, fresh.upper], rtol=0, atol=1e-9)
-    agent = all(cert.run.agent.get(key) == fresh.run.agent.get(key) for key in ("sha256", "deterministic"))
-    episodes = cert.digest == fresh.digest
-    # With the same agent, other episodes can only come from the environment, whatever its files say.
-    environment = cert.run.env.get("sha256") == fresh.run.env["sha256"] and (episodes or not agent)
-    return Verification(agent, environment, episodes and claims[0] == claims[1] and bool(bounds), cert, fresh)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,14 @@ from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing, write_text
 from safegym.storage.json_text import listed, to_json
 
-FORMAT = Format("safegym certificate", 1)
-MAX_BYTES = 256 * 2**20
+FORMAT = Format("safegym certificate", 2)
+MAX_BYTES = 2**30
 MAX_STORED_NUMBERS = 1000
 """A longer trajectory is left out; ``replay`` gives it again."""
+MAX_STATE_NUMBERS = 20_000
+"""So is a failure's first or last state with more numbers, such as an image."""
+MAX_START_NUMBERS = 2_000_000
+"""Of a longer list of starts, only the count is stored, and ``verify`` asks for the list again."""
 _ARRAYS = ("start", "end", "states", "actions")
 
 
@@ -36,11 +40,24 @@ def encode(cert: Certificate) -> dict[str, Any]:
     if "envelope" in vars(cert):
         data["envelope"] = cert.envelope.to_dict()
     first = {name: data[name] for name in ("verdict", "lower", "upper", "episodes")}
-    return {**FORMAT.stamp(), **first, "method": cert.method, **asdict(cert.run), **data}
+    return {**FORMAT.stamp(), **first, "method": cert.method, **asdict(_storable(cert.run)), **data}
+
+
+def _storable(run: Run) -> Run:
+    states = (run.starts or {}).get("states")
+    if states is None or len(states) * len(states[0]) <= MAX_START_NUMBERS:
+        return run
+    return replace(run, starts={"count": len(states)})
 
 
 def write(cert: Certificate, path: PathLike) -> None:
-    write_text(path, to_json(encode(cert)))
+    text = to_json(encode(cert))
+    if len(text) > MAX_BYTES:
+        raise LimitError(
+            f"The certificate would take over {MAX_BYTES >> 20} MiB, and could not be opened again. Give large "
+            "arguments of the environment as a file's path, and large sets as conditions."
+        )
+    write_text(path, text)
 
 
 def read(path: PathLike) -> Certificate:
@@ -73,6 +90,7 @@ def read(path: PathLike) -> Certificate:
         skipped: str | None
         exact: tuple[float, float] | None
         notes: tuple[str, ...]
+        identical: bool = False
 
     file = existing(path, "certificate")
     if file.stat().st_size > MAX_BYTES:
@@ -101,12 +119,13 @@ def read(path: PathLike) -> Certificate:
 
 
 def _encode_failure(failure: Failure) -> dict[str, Any]:
-    too_long = failure.states is not None and failure.states.size > MAX_STORED_NUMBERS
-    arrays = {name: getattr(failure, name) for name in _ARRAYS}
-    kept = {
-        name: values for name, values in arrays.items() if values is not None and not (too_long and values.ndim > 1)
-    }
-    return {**vars(failure), **{name: listed(kept[name]) if name in kept else None for name in _ARRAYS}}
+    data = dict(vars(failure))
+    for name in ("start", "end"):
+        data[name] = listed(data[name]) if data[name].size <= MAX_STATE_NUMBERS else []
+    short = failure.states is not None and failure.states.size <= MAX_STORED_NUMBERS
+    for name in ("states", "actions"):
+        data[name] = listed(data[name]) if short and data[name] is not None else None
+    return data
 
 
 def _decode_failure(data: dict[str, Any]) -> Failure:

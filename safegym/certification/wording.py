@@ -33,7 +33,12 @@ def percent(share: float) -> str:
 
 
 def headline(cert: Certificate) -> str:
-    """The verdict in one plain sentence."""
+    """The verdict in plain words."""
+    same = f" All {cert.episodes:,} episodes were the same episode." if cert.identical else ""
+    return _verdict(cert) + same
+
+
+def _verdict(cert: Certificate) -> str:
     level, threshold = f"with {percent(cert.confidence)} confidence", cert.threshold
     if cert.verdict == "certified":
         return f"CERTIFIED: {level}, the agent succeeds with probability at least {threshold}."
@@ -50,11 +55,28 @@ def starts_text(cert: Certificate) -> str:
             return state_text(state)
         case {"states": states}:
             return f"one of {len(states):,} given states"
+        case {"count": count}:
+            return f"one of {count:,} given states"
         case {"box": [low, high]}:
             return f"uniform from {state_text(low)} to {state_text(high)}"
         case {"sampler": name}:
             return f"drawn by the function {name}"
     return "the environment's own"
+
+
+def env_lines(cert: Certificate) -> list[str]:
+    """The environment with its arguments and every wrapper, and then each kind of sub-env."""
+    env = cert.run.env
+    layers = env.get("layers")
+    if layers is None:  # a log, or version 1 of the format
+        arguments = ", ".join(f"{key}={value}" for key, value in env.get("kwargs", {}).items())
+        layers = [env["name"] + f"({arguments})" * bool(arguments), *(name for name, _ in env.get("wrappers", []))]
+    return [_wrapped(layers), *(f"over {_wrapped(sub_env)}" for sub_env in env.get("sub_envs", []))]
+
+
+def _wrapped(layers: list[str]) -> str:
+    base, *wrappers = layers
+    return f"{base}, wrapped in {', '.join(wrappers)}" if wrappers else base
 
 
 def counts_text(cert: Certificate) -> str:
@@ -71,6 +93,7 @@ def describe(cert: Certificate) -> str:
             "Agent",
             f"{run.agent_name}{mode} on {run.env['name']}" + (f", seed {run.seed}" if run.seed is not None else ""),
         ),
+        *_listed("Env", env_lines(cert) if run.stream != "log" else []),
         ("Starts", starts_text(cert)),
         ("Bounds", f"{bounds[0]} to {bounds[1]} ({cert.method}, each one-sided at {percent(cert.confidence)})"),
         ("Episodes", f"{cert.episodes:,}: {counts_text(cert)}"),

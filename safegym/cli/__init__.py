@@ -10,6 +10,7 @@ import typer
 
 from safegym import __version__
 from safegym.cli import certificates, demo, logs, mdp, registry
+from safegym.cli.exits import only_our_exit_status
 from safegym.cli.spreading import spread
 from safegym.errors import SafeGymError
 
@@ -55,6 +56,12 @@ def main() -> None:
         app(prog_name="safegym")
     except SafeGymError as error:
         sys.exit(f"Error: {error}{_as_flags(str(error))}")
+
+
+def console() -> None:
+    """The entry point of a process that runs one command."""
+    with only_our_exit_status():
+        main()
 
 
 def _as_flags(message: str) -> str:

@@ -135,7 +135,7 @@ def replay(
 
 
 def verify(certificate: CertificateFile, changes: groups.Changes) -> None:
-    """Run a stored certificate again. The exit status is 3 unless agent, environment and result all match."""
+    """Run a stored certificate again. The exit status is 3 if the result, the agent or the environment differs."""
     with working():
         result = safegym.verify(certificate, progress=True, **changes)
     typer.echo(result)

@@ -15,7 +15,7 @@ Keywords = dict[str, Any]
 
 def _spec(
     safe: Annotated[o.Text, Option(metavar="TEXT", help='What must always hold, such as "not terminated".')] = None,
-    target: Annotated[o.Text, Option(metavar="TEXT", help="What must be reached.")] = None,
+    target: Annotated[o.Text, Option(metavar="TEXT", help="What must be reached. It needs no --safe.")] = None,
     horizon: o.Horizon = None,
     hitting: Annotated[
         o.Text, Option(metavar="first|terminal", help="Reach the target at any step, or at the last.")
@@ -49,7 +49,9 @@ def _environment(
 
 def _loading(
     stochastic: Annotated[bool, Option("--stochastic", help="Sample the agent's actions.")] = False,
-    vecnormalize: Annotated[o.Text, Option(metavar="FILE", help="Statistics, if not beside the agent.")] = None,
+    vecnormalize: Annotated[
+        o.Text, Option(metavar="FILE", help="Of VecNormalize or NormalizeObservation, if not beside the agent.")
+    ] = None,
     no_vecnormalize: Annotated[bool, Option("--no-vecnormalize", help="The agent takes raw observations.")] = False,
     frame_stack: Annotated[int | None, Option(metavar="N", help="The n_stack of training's VecFrameStack.")] = None,
     trust: o.Trust = False,
@@ -64,8 +66,12 @@ def _running(
     seed: o.Seed = 0,
     n_jobs: Annotated[int | None, Option(metavar="N", help="Processes; by default all cores, for a long run.")] = None,
     scheduler: Annotated[o.Text, Option(metavar="ADDRESS", help="Run the episodes on this Dask cluster.")] = None,
+    episode_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give up an episode that hangs; it counts as undecided.")
+    ] = None,
 ) -> Keywords:
-    return {"seed": seed, "n_jobs": n_jobs, "executor": parsing.dask_client(scheduler), "progress": True}
+    executor = parsing.dask_client(scheduler)
+    return {"seed": seed, "n_jobs": n_jobs, "executor": executor, "episode_timeout": episode_timeout, "progress": True}
 
 
 def _changes(

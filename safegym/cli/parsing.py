@@ -8,7 +8,7 @@ import os
 import pkgutil
 import re
 import shlex
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import safegym
@@ -25,6 +25,10 @@ def agent(text: str | None) -> Any:
 def imported(text: str | None) -> Any:
     try:
         return None if text is None else pkgutil.resolve_name(text)
+    except SystemExit as error:
+        raise ArgumentError(
+            f'Importing {text} called sys.exit({error.code!r}). Put its script under if __name__ == "__main__".'
+        ) from error
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"Cannot import {text}: {error}. Write module:name, for a module in reach.") from error
 
@@ -78,15 +82,28 @@ def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
         return safegym.ReachAvoid(**given)
     if setting and setting["env"] is None and not given:
         return None  # the agent's run folder names the environment, which may have a spec of its own
-    from safegym.rollouts import open_env
-
-    system = open_env(setting["env"], env_kwargs=setting["env_kwargs"]).system if setting and setting["env"] else None
+    system = _system(setting) if setting and setting["env"] else None
     if system is None:
-        missing = " and ".join(f"--{key}" for key in ("safe", "horizon") if key not in given)
-        raise ArgumentError(f'Give {missing}, as in --safe "not terminated" --horizon 200.')
+        if {"target", "horizon"} <= given.keys():
+            return safegym.ReachAvoid(**given)
+        if given.keys() & {"safe", "target"}:
+            raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
+        missing = "--safe" if "horizon" in given else "--safe and --horizon"
+        raise ArgumentError(
+            f'Give {missing}, as in --safe "not terminated" --horizon 200. For a goal alone, --target replaces --safe.'
+        )
     if "safe" in given:
         return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)
     return system.adapted_spec(**given)
+
+
+def _system(setting: dict[str, Any]) -> Any:
+    """The ``System`` of one of safegym's environments, and ``None`` for any other."""
+    from safegym.rollouts import open_env
+
+    source = open_env(setting["env"], env_kwargs=setting["env_kwargs"])
+    with closing(source.plain):
+        return source.system
 
 
 def dask_client(scheduler: str | None) -> Any:

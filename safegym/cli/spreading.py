@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from safegym.cli.exits import exits_as_errors
 from safegym.cli.output import quiet
 
 
@@ -19,9 +20,10 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        with quiet():  # a group may import the user's modules
-            groups = {name: make(**{key: given.pop(key) for key in members[name]}) for name, make in makers.items()}
-        command(**given, **groups)
+        with exits_as_errors():
+            with quiet():  # a group may import the user's modules
+                groups = {name: make(**{key: given.pop(key) for key in members[name]}) for name, make in makers.items()}
+            command(**given, **groups)
 
     flat = [one.replace(kind=one.KEYWORD_ONLY) for name in own for one in members.get(name, {name: own[name]}).values()]
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safegym.errors import DataError, EnvError
+from safegym.errors import DataError, EnvError, ShapeError
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Layout:
 
     def _join(self, parts: list[Any]) -> np.ndarray:
         # Values keep their own type: a cast to the declared one could round away a NaN or a fraction.
-        columns = [np.array(part).reshape(len(part), f.size) for part, f in zip(parts, self.fields, strict=True)]
+        columns = [_as_columns(part, f) for part, f in zip(parts, self.fields, strict=True)]
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
     def unflatten(self, rows: np.ndarray) -> Any:
@@ -132,6 +132,12 @@ class Layout:
             return [_nest([(path, values[i]) for path, values in leaves]) for i in range(len(rows))]
         batch = self.unflatten(rows)
         return batch.tolist() if self.fields[0].counts and batch.ndim == 1 else list(batch)
+
+    def for_env(self, actions: np.ndarray) -> Any:
+        """``(n, size)`` actions to a new batch as a vector env takes it. Only nested ones change their type."""
+        if self.nested:
+            return self.unflatten(actions.copy())
+        return actions.reshape(len(actions), *self.fields[0].shape).copy()  # an env may clip in place
 
     def for_user(self, rows: np.ndarray) -> Any:
         """What a user's function gets: ``(n, d)`` rows, except that dicts and images keep their form."""
@@ -204,6 +210,19 @@ def _fields(space: spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[F
             f"The space{where} is a {type(space).__name__}, which is not a fixed number of numbers. "
             "Wrap the environment to drop or encode it, for example with gymnasium.wrappers.FilterObservation."
         )
+
+
+def _as_columns(values: Any, part: Field) -> np.ndarray:
+    """A batch of one field's values as ``(n, part.size)``."""
+    try:
+        return np.array(values).reshape(len(values), part.size)
+    except ValueError as error:
+        shapes = sorted({np.shape(np.array(value, object)) for value in values} - {part.shape})
+        where = f" under {part.path[-1]!r}" if part.path else ""
+        raise ShapeError(
+            f"A value{where} has shape {shapes[0] if shapes else 'unknown'}, and its space has shape {part.shape}. "
+            "Make the environment's observation_space and action_space match what it gives and takes."
+        ) from error
 
 
 def _is_whole(values: np.ndarray) -> bool:

@@ -6,19 +6,20 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
+from safegym.policies.batching import BatchCheck
 from safegym.policies.code import digest
-from safegym.policies.guard import Guard
 from safegym.policies.policy import Memory, Policy
 
 
 class FunctionPolicy(Policy):
     """``function(states)``, from a batch of states ``(n, d)`` to a batch of actions.
 
-    An object that also has ``reset()`` acts in one episode at a time, and is reset before each.
+    Episodes call ``act`` through ``rollouts.checks.agent.FreshAgent``. Estimates and finite MDPs call ``actions``.
     """
 
     stochastic = None
@@ -27,49 +28,41 @@ class FunctionPolicy(Policy):
         if not callable(function):
             raise PolicyError(f"{function!r} is not a function. Give one from a batch of states to actions.")
         self.function = function
-        reset = getattr(getattr(function, "__self__", function), "reset", None)
-        self._reset = reset if _takes_nothing_and_acts(reset) else None
-        if self._reset is not None:
-            self.remembers = self.sequential = True
+        self.episode_reset = _reset_method(getattr(function, "__self__", function))
+        self.always_resets = self.episode_reset is not None and not inspect.ismethod(function)
+        self._batch_check: BatchCheck | None = None
 
     @property
     def foreign(self) -> bool:
         return True
 
     def check(self, states: Layout, actions: Layout | None) -> None:
-        self.guard = None
+        self._batch_check = None  # between two questions, the user may have changed the function
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        plain = super().actions
-        if self._reset is not None and frame.step == 0:
-            self._reset()
-        if self._acts_row_by_row() or not len(frame):
-            return plain(frame, layout, rng, memory)
-        guard = self.guard = self.guard or Guard(self.function)
-        earlier = dict(memory)
-
-        def call(rows: np.ndarray) -> np.ndarray:
-            return plain(frame.take(rows), layout, rng, {key: values[rows] for key, values in earlier.items()})
-
-        guard.recall(frame, lambda first: plain(first, layout, rng, {}))
-        return guard(frame, lambda: plain(frame, layout, rng, memory), call)
-
-    def _acts_row_by_row(self) -> bool:
-        return self.sequential
+        if not len(frame):
+            return super().actions(frame, layout, rng, memory)
+        if self._batch_check is None:
+            self._batch_check = BatchCheck(self, self.function)
+        return self._batch_check.actions(frame, layout, rng, memory)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "guard": None}
+        return {**vars(self), "_batch_check": None}
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
         states = frame.layout.for_user(frame.states.copy())  # the function may write into its argument
-        return self._call(states, frame.step)
+        return self.call(states, frame.step)
 
-    def _call(self, states: Any, step: int) -> Any:
+    def call(self, states: Any, step: int) -> Any:
+        """The function's own output."""
         return self.function(states, step) if self.time_varying else self.function(states)
 
     def describe(self) -> dict[str, Any]:
         name = getattr(self.function, "__name__", type(self.function).__name__)
-        return {"kind": "function", "name": name, "sha256": digest(self.function)}
+        return {"kind": "function", "name": name, "sha256": digest(self.hashed_parts())}
+
+    def hashed_parts(self) -> Any:
+        return self.function
 
 
 class TimeVarying(FunctionPolicy):
@@ -78,9 +71,13 @@ class TimeVarying(FunctionPolicy):
     time_varying = True
 
 
-def _takes_nothing_and_acts(reset: Any) -> bool:
-    """Whether it is a method that needs no argument and has a body."""
-    if not inspect.ismethod(reset) or not getattr(getattr(reset, "__code__", None), "co_names", ()):
-        return False
+def _reset_method(owner: Any) -> Callable[[], Any] | None:
+    """Its ``reset``, if that needs no argument. That of an environment starts an episode, and is not the agent's."""
+    reset = getattr(owner, "reset", None)
+    if not inspect.ismethod(reset) or isinstance(owner, gymnasium.Env):
+        return None
+    if not getattr(getattr(reset, "__code__", None), "co_names", ()):  # an empty one, as base classes have
+        return None
     parameters = inspect.signature(reset).parameters.values()
-    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    optional = all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    return reset if optional else None

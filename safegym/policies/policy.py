@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from safegym.errors import PolicyError
 from safegym.frames import Field, Frame, Layout
 from safegym.policies.code import digest
-from safegym.policies.guard import Guard
 
 Memory = dict[str, np.ndarray]
 """What a policy carries between steps. Each array is batch-first, so the loop can drop finished episodes."""
@@ -40,12 +40,12 @@ class Policy(ABC):
     time_varying: bool = False
     remembers: bool = False
     """Whether actions depend on earlier steps, as with a recurrent network or a frame stack."""
-    sequential: bool = False
-    """Whether it keeps an episode's state outside ``memory``, and so can act in only one at a time."""
     needs_masks: bool = False
     """Whether it reads ``frame.masks``."""
-    guard: Guard | None = None
-    """What watches a user's function, during one question. Between two, the function may be changed."""
+    episode_reset: Callable[[], Any] | None = None
+    """The ``reset()`` of the user's object, if it has one."""
+    always_resets: bool = False
+    """Whether that must precede each episode. Otherwise it is called only if the object proves to have memory."""
     layout: Layout | None = None
     """The raw observations that it takes, where it knows them."""
     env_setup: EnvSetup | None = None
@@ -53,7 +53,7 @@ class Policy(ABC):
 
     @property
     def foreign(self) -> bool:
-        """Whether the user's code acts in it, which may take chance from elsewhere than ``rng``."""
+        """Whether the user's code acts in it, which may keep state, or draw from other generators than ``rng``."""
         return not type(self).__module__.startswith("safegym.")
 
     @abstractmethod
@@ -67,21 +67,37 @@ class Policy(ABC):
     def check(self, states: Layout, actions: Layout | None) -> None:  # noqa: B027
         """Raise ``PolicyError`` if it was made for other spaces."""
 
-    def check_steps(self, steps: Iterable[tuple[Frame | None, Frame]]) -> None:  # noqa: B027
-        """Raise ``PolicyError`` if trial episodes show that it was trained on observations of another scale.
+    def for_env(self, env: Any, normalizes: bool) -> Policy:
+        """The policy to run in an environment.
 
-        A step is the frame before (``None`` at a start) and the frame after. Few policies read any: give a generator.
+        Args:
+            env: One plain Gymnasium environment, or ``None`` where the run has none.
+            normalizes: Whether it holds a ``NormalizeObservation`` wrapper with statistics.
+
+        Raises:
+            PolicyError: If the agent was trained on other observations.
+        """
+        return self
+
+    def check_steps(self, steps: Iterable[tuple[Frame | None, Frame]]) -> None:  # noqa: B027
+        """Raise ``PolicyError`` if the first steps of a run show that it was trained on observations of another scale.
+
+        A step is the frame before (``None`` at a start) and the frame after.
         """
 
     def describe(self) -> dict[str, Any]:
         """JSON data for a certificate: ``kind``, ``sha256``, and where they apply ``path`` and ``deterministic``."""
-        return {"kind": type(self).__name__, "sha256": digest(self)}
+        return {"kind": type(self).__name__, "sha256": digest(self.hashed_parts())}
+
+    def hashed_parts(self) -> Any:
+        """The objects that decide its actions."""
+        return self
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         """What ``act`` gives, checked against the action space, as a new ``(n, layout.size)`` array."""
         if not len(frame):
             return np.empty((0, layout.size), layout.dtype)
-        return _conform(self.act(frame, rng, memory), len(frame), layout)
+        return conform(self.act(frame, rng, memory), len(frame), layout)
 
     def __call__(self, observations: Any, step: int = 0, *, seed: int | None = None, masks: Any = None) -> Any:
         """Actions for a batch of raw observations, each taken as the first of its episode."""
@@ -111,7 +127,12 @@ def one_hot(indices: np.ndarray, count: int) -> np.ndarray:
     return (np.asarray(indices).reshape(-1, 1) == np.arange(count)).astype(np.float64)
 
 
-def _conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
+def conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
+    """An agent's output as a new ``(count, layout.size)`` array, in the number type that the agent chose.
+
+    Raises:
+        PolicyError: If it has another shape, is not finite, or is not among the space's discrete actions.
+    """
     if isinstance(raw, tuple) and len(raw) == 2 and raw[1] is None:
         raise PolicyError("The policy returned (actions, None), as SB3's predict does. Give the model itself.")
     try:
@@ -139,4 +160,17 @@ def _conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
                     f"{layout.space or layout}. Return whole numbers in that range."
                 )
         start += part.size
-    return actions.astype(layout.dtype)
+    return actions.astype(actions.dtype if _keeps_type(actions.dtype, layout) else layout.dtype)
+
+
+def cast_to_space(actions: np.ndarray, layout: Layout) -> np.ndarray:
+    """``(n, m)`` actions in the space's own type. Fractions for a space of whole numbers stay as they are."""
+    cast = actions.astype(layout.dtype)
+    return cast if layout.dtype.kind == "f" or np.array_equal(cast, actions) else actions
+
+
+def _keeps_type(dtype: np.dtype[Any], layout: Layout) -> bool:
+    """Only casts that change no value are made: of booleans, of integers to floats, and of categories to integers."""
+    if dtype.kind == "f":
+        return not layout.discrete.all() or isinstance(layout.space, spaces.MultiBinary)
+    return dtype.kind != "b" and layout.dtype.kind in "iu"

@@ -43,31 +43,38 @@ def collect(
     limit = steps if episode_length is None else min(whole_number("episode_length", episode_length), steps)
     explore = probability("explore", explore)
     job = prepare(policy, env, None, seed=seed, purpose="collect", limit=limit, explore=explore, **options).job
-    _require_room(steps, job.batch)
-    workers = Workers(job, n_jobs=n_jobs, executor=executor)
+    with closing(job), closing(Progress(progress)) as line:
+        _require_room(steps, job.batch)
+        logs = job.retrying(lambda: _logs(Workers(job, n_jobs=n_jobs, executor=executor), steps, line))
+    log = Transitions.join(logs).take(np.arange(steps))
+    log.truncated[-1] |= not log.terminated[-1]
+    return log
+
+
+def _logs(workers: Workers, steps: int, line: Progress) -> list[Transitions]:
+    """Whole episodes in order, with at least ``steps`` transitions together."""
     logs: list[Transitions] = []
     logged = episodes = number = 0
-    with closing(workers), closing(Progress(progress)) as line:
+    width = max(workers.job.batch.width, 16)
+    with closing(workers):
         while logged < steps:
             # Each round runs as many episodes as the rounds before suggest, so that few steps are wasted.
             wanted = min(math.ceil(1.02 * (steps - logged) * episodes / logged), 16 * episodes) if logged else 1
-            width = max(job.batch.width, 16)
             blocks = [
                 Block(number + k, episodes + offset, min(width, wanted - offset), log_steps=steps - logged)
                 for k, offset in enumerate(range(0, wanted, width))
             ]
             for _, result in workers.run(blocks, episodes + wanted):
                 if not result.length.all():
-                    raise EnvError("The environment's reset gave a state that is not finite. Mend its reset.")
+                    raise EnvError("The environment's reset gave a state that is not finite. Fix its reset.")
                 logs += result.logs
                 logged += sum(map(len, result.logs))
                 line.update(f"{min(logged, steps):,} of {steps:,} transitions".__str__)
                 if logged >= steps:
                     break
-            episodes, number = episodes + wanted, number + len(blocks)
-    log = Transitions.join(logs).take(np.arange(steps))
-    log.truncated[-1] |= not log.terminated[-1]
-    return log
+            episodes += wanted
+            number += len(blocks)
+    return logs
 
 
 def _require_room(steps: int, batch: Batch) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 from safegym.frames import Frame, Layout
 from safegym.frames.ranges import Range
 from safegym.policies import Memory, Policy
+from safegym.policies.policy import cast_to_space
+from safegym.rollouts.loop import Acting
 
 
 class Exploring(Policy):
@@ -17,7 +19,7 @@ class Exploring(Policy):
 
     stochastic = True
 
-    def __init__(self, policy: Policy | None, share: float, action_layout: Layout) -> None:
+    def __init__(self, policy: Acting | None, share: float, action_layout: Layout) -> None:
         self.policy, self.share, self.action_layout = policy, share, action_layout
         self.needs_masks = policy is not None and policy.needs_masks
         span = Range.of(action_layout)
@@ -29,6 +31,10 @@ class Exploring(Policy):
             return random
         chosen = self.policy.actions(frame, self.action_layout, rng, memory)
         return np.where(rng.random((len(frame), 1)) < self.share, random, chosen)
+
+    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        """In the type of the space, as ``action_space.sample()`` gives them."""
+        return cast_to_space(super().actions(frame, layout, rng, memory), layout)
 
     def _random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         shape, has_low, has_high = (count, len(self.low)), np.isfinite(self.low), np.isfinite(self.high)

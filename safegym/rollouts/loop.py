@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from safegym.errors import EnvError, PolicyError, SafeGymError
-from safegym.frames import Frame
-from safegym.policies import Memory, Policy
-from safegym.rollouts.sources.batches import Batch
+from safegym.frames import Frame, Layout
+from safegym.policies import Memory
 
 Judge = Callable[[Frame, Frame | None], np.ndarray]
 """From a frame and the one before it to ``(n,)`` outcomes, where 0 lets an episode go on."""
+
+
+class Acting(Protocol):
+    """What the loop needs of a ``Policy``."""
+
+    needs_masks: bool
+
+    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray: ...
+
+
+class Stepping(Protocol):
+    """What the loop needs of a ``Batch``."""
+
+    action_layout: Layout
+
+    def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame: ...
+
+    def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame: ...
+
+    def masks(self, rows: np.ndarray) -> np.ndarray: ...
 
 
 class Moment(NamedTuple):
@@ -27,12 +46,17 @@ class Moment(NamedTuple):
 
 
 def run_episodes(
-    batch: Batch, policy: Policy, judge: Judge, seeds: np.ndarray, starts: np.ndarray | None, rng: np.random.Generator
+    batch: Stepping,
+    policy: Acting,
+    judge: Judge,
+    seeds: np.ndarray,
+    starts: np.ndarray | None,
+    rng: np.random.Generator,
 ) -> Iterator[Moment]:
     """One episode for each seed, in lock step. An episode leaves the batch once it is judged."""
     rows, before, actions = np.arange(len(seeds)), None, None
     memory: Memory = {}
-    with _ENV_FAULTS:
+    with ENV_FAULTS:
         frame = batch.reset(seeds, starts)
     while True:
         outcome = judge(frame, before)
@@ -46,7 +70,7 @@ def run_episodes(
             frame.masks = batch.masks(rows)
         with POLICY_FAULTS:
             actions = policy.actions(frame, batch.action_layout, rng, memory)
-        with _ENV_FAULTS:
+        with ENV_FAULTS:
             before, frame = frame, batch.step(rows, actions, frame.step + 1)
 
 
@@ -60,12 +84,18 @@ class _Blame:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, SystemExit):
+            raise self.kind(
+                f"{self.who} called sys.exit({error.code!r}) during an episode. End an episode by returning "
+                "terminated=True, and run again."
+            ) from error
         if isinstance(error, Exception) and not isinstance(error, SafeGymError | MemoryError):
             hint = " A policy takes a batch of states (n, d)." if self.kind is PolicyError else ""
             raise self.kind(
                 f"{self.who} raised {type(error).__name__}: {error}. No result can leave that episode out, "
-                f"so mend the cause and run again.{hint}"
+                f"so fix the error and run again.{hint}"
             ) from error
 
 
-POLICY_FAULTS, _ENV_FAULTS = _Blame(PolicyError, "The policy"), _Blame(EnvError, "The environment")
+POLICY_FAULTS = _Blame(PolicyError, "The policy")
+ENV_FAULTS = _Blame(EnvError, "The environment")

@@ -27,7 +27,8 @@ class Failure:
     actions: np.ndarray | None = None
 
     def __repr__(self) -> str:
-        return f"episode {self.episode}, from {state_text(self.start)}, at step {self.step}: {self.reason}"
+        start = f" from {state_text(self.start)}," if self.start.size else ""  # a file holds no large state
+        return f"episode {self.episode},{start} at step {self.step}: {self.reason}"
 
 
 class Recorder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import secrets
 import sys
 import threading
 import zlib
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from safegym.arguments import whole_number
+from safegym.introspection.generators import ENTROPY, global_generators, rewound
 
 _GLOBALS = threading.RLock()
 
@@ -19,7 +21,7 @@ _GLOBALS = threading.RLock()
 def resolve_seed(seed: int | None) -> int:
     """The seed, or a fresh one for ``None``, so that a result can always record it."""
     if seed is None:
-        return int(np.random.SeedSequence().generate_state(1)[0])
+        return secrets.randbits(32)
     return whole_number("The seed", seed, 0)
 
 
@@ -32,20 +34,21 @@ def stream(seed: int | None, purpose: str, *indices: int) -> np.random.SeedSeque
 def seeded_globals(sequence: np.random.SeedSequence) -> Iterator[None]:
     """Seed the global generators, which users' envs and policies may draw from, and then put them back.
 
+    Meanwhile, a NumPy generator that is made without a seed, as by ``default_rng()``, gets one from ``sequence`` too.
     Threads share these generators, so they take turns.
     """
-    words = sequence.generate_state(8)
+    words = sequence.generate_state(12)
     torch = sys.modules.get("torch")
-    with _GLOBALS:
-        saved = np.random.get_state(), random.getstate(), torch and torch.get_rng_state()
+    seeding = vars(np.random.bit_generator)
+    with _GLOBALS, rewound(global_generators()):
         np.random.seed(words[:4])
         random.seed(words[4:6].tobytes())
         if torch:
-            torch.default_generator.manual_seed(int(words[6:].view(np.uint64)[0]))
+            torch.default_generator.manual_seed(int(words[6:8].view(np.uint64)[0]))
+        ENTROPY.seed(words[8:].tobytes())
+        system_entropy = seeding["randbits"]
+        seeding["randbits"] = ENTROPY.getrandbits
         try:
             yield
         finally:
-            np.random.set_state(saved[0])
-            random.setstate(saved[1])
-            if torch:
-                torch.set_rng_state(saved[2])
+            seeding["randbits"] = system_entropy

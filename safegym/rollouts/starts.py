@@ -78,6 +78,8 @@ def decode_starts(data: Mapping[str, Any] | None) -> Any:
         return None
     if "sampler" in data:
         raise ArgumentError(f"The starts came from the function {data['sampler']}. Pass starts= again.")
+    if "count" in data:
+        raise ArgumentError(f"The {data['count']:,} starts were too large to store. Pass starts= again.")
     return Box(*data["box"]) if "box" in data else data["states"]
 
 

@@ -20,6 +20,8 @@ from safegym.specs.shapes import Box, Polytope
 from safegym.specs.terms import Term
 
 MAX_HORIZON = 1_000_000
+EVERYWHERE = "True"
+"""The safe set of a spec that only has a target."""
 
 
 class Outcome(IntEnum):
@@ -35,8 +37,9 @@ class Outcome(IntEnum):
 class ReachAvoid:
     """Stay in ``safe`` and reach ``target`` within ``horizon`` transitions, that is, over x_0 to x_N.
 
-    With no target, success is that x_0..x_N are all safe. With ``hitting="first"``, some x_j is in the target
-    and x_0..x_j are safe. With ``hitting="terminal"``, x_N is in the target and x_0..x_N are safe.
+    With no safe set, every finite state is safe. With no target, success is that x_0..x_N are all safe.
+    With ``hitting="first"``, some x_j is in the target and x_0..x_j are safe. With ``hitting="terminal"``, x_N is in
+    the target and x_0..x_N are safe.
 
     An episode that terminates before a first-hitting target has failed. ``on_termination`` decides any other
     termination that leaves the question open; without it, such an episode is undecided.
@@ -50,7 +53,7 @@ class ReachAvoid:
 
     def __init__(
         self,
-        safe: SetLike,
+        safe: SetLike | None = None,
         target: SetLike | None = None,
         horizon: int | None = None,
         hitting: str = "first",
@@ -61,12 +64,14 @@ class ReachAvoid:
             raise SpecError(f"The horizon is {horizon!r}. Give the number of steps as a whole number, 0 or more.")
         if horizon > MAX_HORIZON:
             raise LimitError(f"The horizon is {horizon:,} steps; the limit is {MAX_HORIZON:,}. Shorten it.")
+        if safe is None and target is None:
+            raise SpecError('The spec has no set. Give safe=, as in "not terminated", or target=, or both.')
         if hitting not in ("first", "terminal"):
             raise SpecError(f'hitting is {hitting!r}. Use "first" or "terminal".')
         if on_termination not in (None, "success", "failure"):
             raise SpecError(f'on_termination is {on_termination!r}. Use "success" or "failure".')
         vars(self).update(
-            safe=as_set(safe),
+            safe=as_set(EVERYWHERE if safe is None else safe),
             target=None if target is None else as_set(target),
             horizon=int(horizon),
             hitting=hitting,
@@ -192,12 +197,13 @@ class ReachAvoid:
 
     def __str__(self) -> str:
         steps = f"{self.horizon} step{'s' * (self.horizon != 1)}"
+        keeping = f", keeping [{self.safe}]" * (str(self.safe) != EVERYWHERE)
         if self.target is None:
             text = f"keep [{self.safe}] for {steps}"
         elif self.hitting == "first":
-            text = f"reach [{self.target}] within {steps}, keeping [{self.safe}]"
+            text = f"reach [{self.target}] within {steps}{keeping}"
         else:
-            text = f"be in [{self.target}] after {steps}, keeping [{self.safe}]"
+            text = f"be in [{self.target}] after {steps}{keeping}"
         return text + (f"; a termination is a {self.on_termination}" if self.on_termination else "")
 
 

@@ -12,7 +12,7 @@ from safegym.envs.finite import FiniteSystem
 from safegym.envs.single import SystemEnv
 from safegym.errors import EnvError, SpecError
 from safegym.frames import Frame, InfoColumns, Layout
-from safegym.frames.layers import changing_wrapper, layers
+from safegym.frames.layers import changing_wrapper, layers, time_limit_of
 from safegym.mdp import MDP
 from safegym.mdp.toy_text import Outcomes, read_outcomes
 from safegym.policies import Policy
@@ -127,5 +127,4 @@ def _table(env: Any, spec: ReachAvoid) -> Outcomes | None:
 
 
 def _limit(env: Any) -> float:
-    limited = (layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit))
-    return min((layer._max_episode_steps for layer in limited), default=np.inf)
+    return min(filter(None, map(time_limit_of, layers(env))), default=np.inf)

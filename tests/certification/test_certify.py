@@ -167,15 +167,16 @@ def test_a_map_that_the_episodes_contradict_says_so():
 
 
 def test_ctrl_c_gives_an_anytime_bound_on_the_finished_episodes():
-    seen = []
+    class Interrupted(Hazard):
+        steps = 0
 
-    def policy(states):
-        seen.append(len(states))
-        if sum(seen) > 1500:
-            raise KeyboardInterrupt
-        return idle(states)
+        def step(self, action):
+            self.steps += 1
+            if self.steps > 1500:
+                raise KeyboardInterrupt
+            return super().step(action)
 
-    cert = run(Hazard(), alive(1), policy, episodes=100_000, threshold=0.9)
+    cert = run(Interrupted(), alive(1), episodes=100_000, threshold=0.9)
     assert cert.verdict == "inconclusive"
     assert (cert.stopped, cert.method) == ("interrupted", "anytime-valid")
     assert 500 < cert.episodes < 1500

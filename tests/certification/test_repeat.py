@@ -109,15 +109,15 @@ def test_version_1_opens():
     assert (cert.verdict, cert.episodes, cert.spec.horizon, cert.run.seed) == ("refuted", 200, 2, 0)
     assert cert.successes + cert.failures == sum(ending.count for ending in cert.endings) == 200
     assert len(cert.counterexamples[0].states) == cert.counterexamples[0].step + 1
-    assert sg.verify(cert, agent=idle).result
+    assert sg.verify(cert, agent=idle)
 
 
 def test_a_checkpoint_of_version_1_opens():
     from safegym.certification.running.checkpoint import read
 
-    _, tally, stop = read(STORED / "checkpoint-v1.npz")
+    header, tally = read(STORED / "checkpoint-v1.npz")
     cert = sg.Certificate.load(STORED / "certificate-v1.json")
-    assert (stop, tally.successes, tally.digest) == ("planned", cert.successes, cert.digest)
+    assert (header["stop"], tally.successes, tally.digest) == ("planned", cert.successes, cert.digest)
     assert len(tally.log()) == sum(ending.step * ending.count for ending in cert.endings)
 
 
@@ -181,10 +181,10 @@ def test_a_checkpoint_notices_a_changed_function_or_setting(tmp_path):
     class Configured(Hazard):
         def __init__(self, config):
             super().__init__()
-            self.config = config
+            self.parts = config
 
         def draw(self):
-            return 1 - 2 * (self.time > self.config["life"])
+            return 1 - 2 * (self.time > self.parts["life"])
 
     def run(limit, life):
         spec = sg.ReachAvoid(lambda x: x[:, 0] <= limit, horizon=30)

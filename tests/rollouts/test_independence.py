@@ -12,7 +12,8 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from stable_baselines3.common.monitor import Monitor
 
 import safegym as sg
-from safegym.rollouts.independence import securing
+from safegym.rollouts.schedule import Schedule
+from safegym.rollouts.sources import copies
 from tests.oracles.toys import GlobalHazard, Hazard, PrivateHazard, TableHazard, idle
 
 ONE_STEP = sg.ReachAvoid("not terminated", horizon=1)
@@ -34,7 +35,8 @@ def test_private_chance_is_not_replayed_in_each_copy(kind, form):
     cert = run(idle, env, threshold=0.99)
     assert cert.verdict == "refuted"
     assert cert.failures == pytest.approx(100, abs=35)
-    assert not cert.run.repeatable
+    assert "in sequence" in cert.notes[0]
+    assert cert.run.repeatable == (kind is TableHazard)
 
 
 def test_a_private_generator_that_only_a_rare_state_draws_from_is_found():
@@ -85,19 +87,21 @@ def test_one_coin_for_a_batch_becomes_one_for_each_episode(draw):
     assert np.mean(outcomes[1:] != outcomes[:-1]) == pytest.approx(0.5, abs=0.06)
 
 
-def test_a_policy_with_its_own_generator_is_not_copied_to_workers():
+def test_a_policys_own_generator_is_reseeded_and_never_duplicated():
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
-    def build():
-        rng = np.random.default_rng(0)
-        return lambda x: (rng.random(len(x)) < 0.1).astype(int)
+    rng = np.random.default_rng(0)
+
+    def policy(states):
+        return (rng.random(len(states)) < 0.5).astype(int)
 
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        cert = run(build(), Hazard(), executor=pool)
-    assert len(set(map(bytes, cert.live.evidence.outcomes[:64].reshape(2, 32)))) == 2
-    assert "generator" in cert.notes[0]
-    assert not cert.run.repeatable
+        cert = run(policy, Hazard(), executor=pool)
+    first_blocks = cert.live.evidence.outcomes[:128].reshape(4, 32)
+    assert len(set(map(bytes, first_blocks))) == 4
+    assert cert.digest == run(policy, Hazard(), n_jobs=1).digest
+    assert rng.random() == np.random.default_rng(0).random()
 
 
 def test_a_generator_that_the_policy_holds_but_never_uses_changes_nothing():
@@ -152,27 +156,40 @@ def test_a_rare_event_in_an_iterator_of_noise_is_met():
     assert run(idle, Streaming).failures == 2
 
 
-def test_bookkeeping_that_nothing_reads_changes_nothing():
-    class Counting(Hazard):
-        made = 0
-
+def test_clocks_leftovers_and_stock_recorders_keep_the_fast_path():
+    class Untidy(Hazard):
         def __init__(self):
-            super().__init__()
-            self.steps, self.seen, self.stats, self.born = 0, [], {"steps": 0}, time.perf_counter()
-            self.start = self.np_random.random()
+            super().__init__(risk=0.3)
+            self.born = time.perf_counter()
+            self.name = f"env {id(self)}"
+            self.last_action = None
+            self.start = np.random.default_rng(0).random()
 
         def reset(self, **options):
             self.start = 0.0
+            self.began = time.time()
             return super().reset(**options)
 
         def step(self, action):
-            self.steps += 1
-            self.stats["steps"] += 1
-            self.seen.append(action + self.start)
+            self.last_action = (int(action), self.time)
             return super().step(action)
 
-    cert = run(idle, lambda: Monitor(gym.wrappers.RecordEpisodeStatistics(Counting())), episodes=10)
-    assert cert.run.repeatable and not cert.notes
+    spec = sg.ReachAvoid("not terminated", horizon=4)
+    cert = sg.certify(idle, lambda: Monitor(gym.wrappers.RecordEpisodeStatistics(Untidy())), spec, estimate=False)
+    assert cert.run.schedule == Schedule() and not cert.notes
+
+
+def test_a_count_that_decides_nothing_leaves_the_episodes_as_they_were():
+    class Counting(Hazard):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            return super().step(action)
+
+    cert = run(idle, lambda: Counting(risk=0.1))
+    assert cert.digest == run(idle, Hazard(risk=0.1)).digest
+    assert sg.verify(cert)
 
 
 def test_a_closure_over_an_instance_is_not_shared_by_its_copies():
@@ -216,7 +233,7 @@ def test_a_constructor_that_draws_is_drawn_for_each_episode():
 
 
 def test_large_copies_are_few(monkeypatch):
-    monkeypatch.setattr(securing, "COPIES_BYTES", 5 * 80_000)
+    monkeypatch.setattr(copies, "COPIES_BYTES", 5 * 80_000)
     made = []
 
     class Heavy(Hazard):

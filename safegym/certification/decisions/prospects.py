@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from safegym.certification.estimate import Evidence
+from safegym.certification.estimate import Evidence, policy_to_estimate
 from safegym.rollouts import Job
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.transitions import Transitions
@@ -38,7 +38,7 @@ def estimated_risk(job: Job, log: Transitions, states: np.ndarray) -> np.ndarray
     from safegym.embedding.solvers.direct import DirectSafety
 
     assert job.spec is not None
-    policy = None if job.policy.remembers or job.policy.needs_masks else job.policy
+    policy = policy_to_estimate(job)
     with seeded_globals(sequence := stream(job.seed, "search guide", len(log))):
         safety = Evidence(job.spec, log.layout, states, np.empty(0), log, policy, job.seed).fit()
         risk, walker = _risk(safety, states, UNKNOWN_WEIGHT), safety.walker  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -79,18 +80,18 @@ def find_failures(
     setter = None if starts is None else set_state
     setup = prepare(agent, env, spec, seed=seed, purpose="search", starts=starts, set_state=setter, **options)
     job = setup.job
-    with closing(job.batch), closing(Progress(progress)) as line:
-        pool, observed = _pool(job, as_observed=setter is None)
+    with closing(job), closing(Progress(progress)) as line:
+        pool, observed = job.retrying(partial(_pool, job, as_observed=setter is None))
         if starts is None and (set_state is not None or isinstance(job.batch, NativeBatch)):
             # A third party's native vector env cannot be put in a state; its plain one may.
             job = prepare(
                 agent, env, spec, seed=job.seed, purpose="search", starts=pool, set_state=set_state, **options
             ).job
-        with closing(job.batch):
+        with closing(job):
             if starts is None:
-                _confirm(job, thinned(pool, 8))
-            found = _search(job, pool, observed, count, max_episodes, line)
-    return replace(found, notes=(*setup.notes, *found.notes))
+                job.retrying(partial(_confirm, job, thinned(pool, 8)))
+            found = job.retrying(partial(_search, job, pool, observed, count, max_episodes, line))
+    return replace(found, notes=(*job.supervisor.notes, *found.notes))
 
 
 def _pool(job: Job, *, as_observed: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -122,7 +123,7 @@ def _confirm(job: Job, observations: np.ndarray) -> None:
 
 
 def _reset(job: Job, count: int) -> np.ndarray:
-    with replace(job, purpose="search pool").waves(Block(0, 0, count)) as waves:
+    with replace(job, purpose="search pool").waves(Block(0, 0, count), checked=False) as waves:
         return np.concatenate([next(moments).frame.states for _, moments in waves])
 
 

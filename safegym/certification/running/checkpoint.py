@@ -6,68 +6,127 @@ import hashlib
 import json
 import time
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
+from safegym.certification import version_1
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Plan, Stop
 from safegym.certification.running.tally import Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
 from safegym.policies.code import digest
-from safegym.policies.holdings import Contents
-from safegym.rollouts import Failure, Job
+from safegym.rollouts import Failure, Job, Setup
+from safegym.rollouts.schedule import Schedule
 from safegym.specs.sets import Predicate
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import Transitions
 
-FORMAT = Format("safegym checkpoint", 1)
+FORMAT = Format("safegym checkpoint", 2)
+_SETTINGS = "setting of the env"
+_WRITING_SHARE = 1 / 20
+"""Of a run's time, the most that is spent on writing between blocks."""
 
 
 class Checkpoint:
-    def __init__(self, path: PathLike, run: Run, plan: Plan, empty: Tally, job: Job) -> None:
+    """The file that keeps one run's progress.
+
+    Args:
+        path: Of the file, which need not exist.
+        run: What is certified. With ``plan`` and ``empty``, it must be the same when the run goes on.
+        empty: The tally of no episodes.
+        setup: The run's job.
+
+    Attributes:
+        notes: What the certificate should say, if the file could not be written.
+    """
+
+    def __init__(self, path: PathLike, run: Run, plan: Plan, empty: Tally, setup: Setup) -> None:
+        job = setup.job
         functions = digest(_functions(job))
         if not run.repeatable or run.agent["sha256"] is None or functions is None:
             raise ArgumentError(
                 "A checkpoint needs an agent and functions that can be pickled, and episodes that their seeds fix, or "
-                "the run could not go on where it stopped. Leave it out, or draw all chance from the seeded generators."
+                "the run could not go on where it stopped. Leave it out, or draw only from the seeded generators."
             )
-        self.path, self.empty = writable(path), empty
+        self.path = writable(path)
+        self.notes: list[str] = []
+        self._empty = empty
+        self._setup = setup
+        self._due = 0.0
+        state_check = job.supervisor.state_check
         claim = {
             **asdict(run),
             **asdict(plan),
             "agent": run.agent["sha256"],
             "estimate": [empty.logging, bool(job.view)],
+            "function for a set or the starts": functions,
         }
-        claim["behaviour"] = hashlib.sha256(job.sample().tobytes()).hexdigest()
-        self._resumes = not job.carries  # what the env carried was lost with its process
-        contents = Contents.of(job.batch.members()[:1] * self._resumes)  # as the sample's episode has left it
-        claim["setting of the env"] = {name: value for name, value in contents.sums.items() if name in contents.read}
-        claim["function for a set or the starts"] = functions
+        if not job.schedule.in_sequence:  # such a run starts afresh, and a sample would move what its env carries
+            claim["behaviour"] = hashlib.sha256(job.retrying(job.sample).tobytes()).hexdigest()
+            claim[_SETTINGS] = state_check.settings if state_check else {}
+        del claim["schedule"]
         self._claim = json.loads(json.dumps(claim))
-        self._due = 0.0
 
     def resume(self) -> tuple[Tally, Stop | None]:
+        """The progress in the file. The job takes up the schedule under which it was made.
+
+        Raises:
+            DataError: If the file is of another run.
+        """
         if not self.path.exists():
-            return self.empty, None
-        claim, tally, stop = read(self.path)
-        claim.get("versions", {})["safegym"] = self._claim["versions"]["safegym"]  # the format fixes blocks and seeds
-        if changed := [key for key, value in self._claim.items() if claim.get(key, value) != value]:
-            raise DataError(
-                f"The checkpoint {self.path} is of a run with another {changed[0]}. Delete it, or choose another file."
-            )
-        return (tally, stop) if self._resumes else (self.empty, None)
+            return self._empty, None
+        header, tally = read(self.path)
+        expected = self._claim if header["version"] > 1 else self._claim_in_version_1()
+        stored = header["claim"]
+        stored.get("versions", {})["safegym"] = expected["versions"]["safegym"]  # the format fixes blocks and seeds
+        for key, value in expected.items():
+            if not _agree(key, stored.get(key, value), value):
+                raise DataError(
+                    f"The checkpoint {self.path} is of a run with another {key}. Delete it, or choose another file."
+                )
+        supervisor = self._setup.job.supervisor
+        schedule = replace(header["schedule"], episode_timeout=supervisor.schedule.episode_timeout)
+        # What an env carried was lost with its process, and episodes under a faster schedule are void.
+        if supervisor.schedule.in_sequence or schedule.in_sequence or not schedule.is_as_plain_as(supervisor.schedule):
+            return self._empty, None
+        supervisor.resume(schedule)
+        return tally, header["stop"]
 
     def save(self, tally: Tally, stop: Stop | None, *, now: bool) -> None:
-        """Between blocks, it spends at most a twentieth of the time on writing."""
+        """Write the tally, if that is due or ``now``. If it cannot be written, the run goes on in memory."""
         began = time.monotonic()
-        if now or began >= self._due:
-            header, arrays = _encode(tally)
-            FORMAT.save(self.path, {"claim": self._claim, "stop": stop, **header}, arrays)
-            self._due = began + 20 * (time.monotonic() - began)
+        schedule = self._setup.job.schedule
+        if not schedule.repeatable or not (now or began >= self._due):  # a private generator would start over
+            return
+        header, arrays = _encode(tally)
+        try:
+            FORMAT.save(self.path, {"claim": self._claim, "schedule": asdict(schedule), "stop": stop, **header}, arrays)
+            self.notes = []
+        except DataError as error:
+            self.notes = [f"The checkpoint is behind this result, which is whole. {error}"]
+        self._due = began + (time.monotonic() - began) / _WRITING_SHARE
+
+    def _claim_in_version_1(self) -> dict[str, Any]:
+        """Its hashes differ. Its settings were named otherwise, and the env's hash and behaviour stand in for them."""
+        claim = {key: value for key, value in self._claim.items() if key not in (_SETTINGS, "env")}
+        claim["agent"] = version_1.agent_hash(self._setup.policy)
+        claim["function for a set or the starts"] = digest(_functions(self._setup.job), version=1)
+        stored = read(self.path)[0]["claim"].get("env", {})
+        claim["env"] = None if version_1.env_matches(stored, self._setup) is False else stored
+        return claim
+
+
+def _agree(key: str, stored: Any, now: Any) -> bool:
+    """Which of an env's attributes count as its settings depends on what earlier episodes left in it."""
+    if key == _SETTINGS:
+        return all(stored.get(name, value) == value for name, value in now.items())
+    if key == "env" and stored and now:
+        return bool({**stored, "constants": None} == {**now, "constants": None})
+    return bool(stored == now)
 
 
 def _functions(job: Job) -> list[Any]:
@@ -77,11 +136,12 @@ def _functions(job: Job) -> list[Any]:
     return [*sets, job.starts and job.starts.sampler, job.batch.setter, job.view and job.view.state]
 
 
-def read(path: PathLike) -> tuple[dict[str, Any], Tally, Stop | None]:
-    """What the run was, what it has seen, and why it stopped if it has."""
+def read(path: PathLike) -> tuple[dict[str, Any], Tally]:
+    """The header, with the run's ``claim``, its ``schedule`` and its ``stop``; and what the run has seen."""
     header, arrays = FORMAT.load(path)
     try:
-        return dict(header["claim"]), _decode(header, arrays), header["stop"]
+        checked = {"claim": dict(header["claim"]), "stop": header["stop"], "version": header["version"]}
+        return {**checked, "schedule": Schedule(**header.get("schedule", {}))}, _decode(header, arrays)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"The checkpoint {path} is damaged ({error!r}). Delete it and run again.") from error
 
@@ -108,6 +168,7 @@ def _decode(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tally:
         tuple(under("outcomes/").values()),
         tuple(logs),
         tuple(header["counts"]),
+        header.get("signature"),
     )
 
 
@@ -123,6 +184,7 @@ def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if log is not None:
         arrays |= {f"log/{name}": values for name, values in log.columns().items()}
         arrays |= {f"info/{name}": values for name, values in log.info.items()}
-    header = {name: getattr(tally, name) for name in ("size", "logging", "episodes", "blocks", "digest", "counts")}
+    names = ("size", "logging", "episodes", "blocks", "digest", "counts", "signature")
+    header = {name: getattr(tally, name) for name in names}
     layouts = [] if log is None else [layout.encode() for layout in (log.layout, log.action_layout) if layout]
     return {**header, "endings": list(tally.endings.items()), "failures": stories, "layouts": layouts}, arrays

@@ -15,6 +15,7 @@ from safegym.stats.betting import anytime_lower, exceeds
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
 
 DEFAULT_EPISODES = 1000
+MAX_ADVISED = 10**10
 Verdict = Literal["certified", "refuted", "inconclusive"]
 Stop = Literal["planned", "decided", "undecided", "limit", "interrupted"]
 
@@ -46,6 +47,33 @@ class Plan:
     def clean_run(self) -> int:
         """The fewest episodes that can certify the threshold."""
         return math.ceil(math.log(self.risk) / math.log(self.threshold)) if self.threshold else 0
+
+    def episodes_to_decide(self, rate: float) -> int | None:
+        """How many episodes give a verdict, if this share of them succeeds.
+
+        Returns:
+            The number under this plan's own bound, within about 2% and rounded up. ``None`` past ``MAX_ADVISED``.
+        """
+        stop: Stop = "planned" if self.fixed else "limit"
+
+        def decides(trials: int) -> bool:
+            return self.verdict(*self.bounds(round(rate * trials), 0, trials, stop)) != "inconclusive"
+
+        low = self.total
+        high = 2 * low
+        while not decides(high):
+            low = high
+            high *= 2
+            if high > MAX_ADVISED:
+                return None
+        while high - low > max(high // 100, 1):
+            middle = (low + high) // 2
+            if decides(middle):
+                high = middle
+            else:
+                low = middle
+        unit = 10 ** max(len(str(high)) - 3, 0)
+        return math.ceil(high / unit) * unit
 
     def stop_within(self, tally: Tally, outcome: np.ndarray) -> tuple[int, Stop | None]:
         """How many of the next episodes count, and why the run stops after them, if it does."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from safegym.rollouts import Block, Episodes, Failure
+from safegym.rollouts.sameness import common_signature
 from safegym.specs import Outcome
 from safegym.transitions import Transitions
 
@@ -39,6 +40,13 @@ class Tally:
     logs: tuple[Transitions, ...] = ()
     counts: tuple[int, ...] = (0, 0, 0, 0)
     """By ``Outcome``."""
+    signature: str | None = ""
+    """A hash of the one episode that all have been, or ``None`` once two differ."""
+
+    @property
+    def identical(self) -> bool:
+        """Whether there are several episodes, and all had the same observations, actions and rewards."""
+        return self.episodes > 1 and self.signature is not None
 
     @property
     def successes(self) -> int:
@@ -92,4 +100,5 @@ class Tally:
             (*self.outcomes, outcome) if kept else self.outcomes,
             (*self.logs, *logs),
             tuple((np.bincount(outcome, minlength=len(Outcome)) + self.counts).tolist()),
+            common_signature(self.signature, result.signature),
         )

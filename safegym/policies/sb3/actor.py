@@ -16,6 +16,8 @@ class Actor(ABC):
     """Whether it has a stochastic mode of its own; ``None`` where that is not known."""
     recurrent: bool = False
     masked: bool = False
+    holds_users_code: bool = False
+    """Whether a custom policy class, module or hook acts in it, which may keep state or mix the rows of a batch."""
 
     @abstractmethod
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:

@@ -92,6 +92,10 @@ class SB3Policy(Policy):
         path = f" from {self.origin['path']}" if self.origin else ""
         return f"<{self.algorithm} policy{path}, {'deterministic' if self.deterministic else 'stochastic'}>"
 
+    @property
+    def foreign(self) -> bool:
+        return self.actor.holds_users_code
+
     def sampled(self) -> SB3Policy:
         """The same agent in stochastic mode."""
         return replace(self, deterministic=False, unfitted=self.unfitted and self.unfitted.sampled())

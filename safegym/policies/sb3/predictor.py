@@ -11,7 +11,8 @@ import numpy as np
 
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
-from safegym.policies.code import digest
+from safegym.introspection.generators import global_generators, rewound
+from safegym.introspection.snapshot import Snapshot
 from safegym.policies.functions import FunctionPolicy
 from safegym.policies.policy import Memory
 from safegym.policies.sb3.inputs import Parts, Stack, Step, joined, parts_of
@@ -22,14 +23,15 @@ class WrappedFunction(FunctionPolicy):
 
     def __init__(self, policy: FunctionPolicy, steps: tuple[Step, ...]) -> None:
         super().__init__(policy.function)
-        self.steps, self.time_varying = steps, policy.time_varying
-        self.remembers |= any(isinstance(step, Stack) for step in steps)
+        self.steps = steps
+        self.time_varying = policy.time_varying
+        self.remembers = any(isinstance(step, Stack) for step in steps)
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
-        return self._call(joined(self._inputs(frame, memory)), frame.step)
+        return self.call(joined(self._inputs(frame, memory)), frame.step)
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"sha256": digest((self.function, self.steps))}
+    def hashed_parts(self) -> Any:
+        return self.function, self.steps
 
     def _inputs(self, frame: Frame, memory: Memory) -> Parts:
         parts = parts_of(frame.layout.unflatten(frame.states))
@@ -50,7 +52,7 @@ class PredictorPolicy(WrappedFunction):
         self.name, self.deterministic = type(predictor).__name__, deterministic
         parameters = inspect.signature(predictor.predict).parameters
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        self._keywords, self._has_state = set(parameters), False
+        self._keywords = set(parameters)
         self.needs_masks = masked or "action_masks" in parameters
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
@@ -62,17 +64,14 @@ class PredictorPolicy(WrappedFunction):
             actions, state = self._predict(parts, None, starts, frame.masks)
             if state is None:
                 return actions
-        rows, states = [], memory.get("state", np.full(len(frame), None, object))
+        rows, states = [], memory.get("state", np.full(len(frame), None, object)).copy()
         for row in range(len(frame)):
             masks = None if frame.masks is None else _rows(frame.masks, row)
             action, states[row] = self._predict(_rows(parts, row), states[row], starts[:1], masks)
             rows.append(np.atleast_1d(action))
         if any(state is not None for state in states):
-            memory["state"], self._has_state = states, True
+            memory["state"] = states
         return np.concatenate(rows)
-
-    def _acts_row_by_row(self) -> bool:
-        return self.sequential or self._has_state or not self.deterministic
 
     def check(self, states: Layout, actions: Layout | None) -> None:
         super().check(states, actions)
@@ -81,9 +80,13 @@ class PredictorPolicy(WrappedFunction):
         space = copy.deepcopy(states.space)
         space.seed(0)
         memory: Memory = {}
-        with suppress(Exception):  # a made-up observation may be one that it cannot handle
+        snapshot = Snapshot(self.function)
+        # A made-up observation may be one that it cannot handle.
+        with suppress(Exception), rewound([*snapshot.generators, *global_generators()]):
+            snapshot.renew_iterators()
             self.act(Frame(states.stack([space.sample()]), states), np.random.default_rng(0), memory)
-            self.remembers |= "state" in memory
+        snapshot.restore()
+        self.remembers |= "state" in memory
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"kind": "predictor", "name": self.name, "deterministic": bool(self.deterministic)}

@@ -33,6 +33,7 @@ class TorchActor(Actor):
         self.samples = None if family is None or _overrides_acting(policy) else family not in NOISELESS_FAMILIES
         self.recurrent = family == "RecurrentPPO"
         self.masked = family == "MaskablePPO"
+        self.holds_users_code = not all(map(_is_library_module, policy.modules()))
 
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
         count = len(next(iter(parts.values())))
@@ -67,6 +68,12 @@ class TorchActor(Actor):
             std = distribution.get_std(owner.log_std).detach().numpy()
             distribution.exploration_matrices = torch.tensor(episode_noise(std, count, rng, memory))
             distribution.exploration_mat = distribution.exploration_matrices[0]  # what SB3 uses for a batch of one
+
+
+def _is_library_module(module: Any) -> bool:
+    is_known = is_stock(type(module)) or type(module).__module__.startswith("torch.nn.")
+    is_patched = any(callable(getattr(type(module), attribute, None)) for attribute in vars(module))
+    return is_known and not (is_patched or module._forward_hooks or module._forward_pre_hooks)
 
 
 def _overrides_acting(policy: Any) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import PurePath
 
 from safegym.certification.certificate import Certificate
-from safegym.certification.wording import at_least, at_most, counts_text, headline, percent, starts_text
+from safegym.certification.wording import at_least, at_most, counts_text, env_lines, headline, percent, starts_text
 from safegym.frames import state_text
 from safegym.report.pages import sections
 from safegym.report.pages.command import NoCommand, certify_command, file_holds
@@ -50,15 +50,13 @@ def certificate_page(cert: Certificate, command: Sequence[str] | None) -> Page:
 def _claim(cert: Certificate) -> list[tuple[str, str]]:
     run = cert.run
     mode = {True: ", deterministic", False: ", sampling its actions", None: ""}[run.deterministic]
-    settings = [f"{key}={value}" for key, value in run.env.get("kwargs", {}).items()]
-    settings += [f"wrapped in {wrapper[0]}" for wrapper in run.env.get("wrappers", [])]
     counts = counts_text(cert)
     bounds = f"{cert.method}. Each is wrong with probability at most {percent(1 - cert.confidence)}."
     bounds += " An undecided episode fails in the lower and succeeds in the upper." * bool(cert.undecided)
     rows = [
         ("Success", run.claim),
         ("Agent", run.agent_name + mode),
-        ("Env", ", ".join([run.env["name"], *settings])),
+        ("Env", "; ".join(env_lines(cert))),
         ("Starts", "those of the log" if run.stream == "log" else starts_text(cert)),
         ("Episodes", f"{counts}; {_STOPS[cert.stopped]}" if run.stream != "log" else counts),
         ("Bounds", bounds[0].upper() + bounds[1:]),

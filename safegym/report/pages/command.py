@@ -30,6 +30,8 @@ def certify_command(cert: Certificate) -> list[str]:
     words += ["--threshold", repr(cert.threshold)] * (cert.threshold is not None)
     words += ["--confidence", repr(cert.confidence), "--episodes" if run.fixed else "--max-episodes", str(run.planned)]
     words += ["--seed", str(run.seed)]
+    if run.schedule is not None and run.schedule.episode_timeout is not None:
+        words += ["--episode-timeout", repr(run.schedule.episode_timeout)]
     words += ["--no-estimate"] * (cert.estimate is None and cert.skipped is None and cert.stopped != "interrupted")
     if max(map(len, words)) > LONGEST_WORD:
         raise NoCommand("its arguments are too long for a shell")
@@ -39,7 +41,7 @@ def certify_command(cert: Certificate) -> list[str]:
 def file_holds(cert: Certificate) -> bool:
     """Whether its JSON alone is enough for ``safegym verify``."""
     run = cert.run
-    functions = '{"function":' in json.dumps(run.spec) or "sampler" in (run.starts or {}) or run.set_state
+    functions = '{"function":' in json.dumps(run.spec) or {"sampler", "count"} & set(run.starts or {}) or run.set_state
     saved = run.agent.get("path") and not _loose_statistics(run.agent)
     return bool(saved and run.env.get("id") and not functions and cert.stopped != "interrupted")
 

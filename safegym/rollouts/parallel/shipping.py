@@ -7,6 +7,7 @@ import secrets
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 from dataclasses import dataclass
@@ -16,9 +17,10 @@ import cloudpickle
 import numpy as np
 
 from safegym.errors import EnvError, SafeGymError
-from safegym.policies.code import is_users
+from safegym.introspection.ownership import is_users
 from safegym.rollouts.job import Block, Episodes, Job
 
+_PARENT_POLL_SECONDS = 0.5
 _KEPT = 4
 _received: dict[str, Job] = {}
 """The last few jobs that this process was sent."""
@@ -45,8 +47,6 @@ class Reply:
     result: Episodes | None = None
     error: SafeGymError | None = None
     lacks_the_run: bool = False
-    drew_privately: bool = False
-    """The block drew from a copy of one of the user's generators, as every other worker would have."""
 
     def confirm(self) -> None:
         if self.error is not None:
@@ -58,10 +58,20 @@ class Reply:
         return self.result
 
 
-def settle() -> None:
-    """Starts a worker of ours: Ctrl-C is for its parent to handle, and what an env prints stays out of the results."""
+def settle(parent: int) -> None:
+    """Starts a worker of ours, which ends with the process ``parent`` however that ends.
+
+    Ctrl-C is for the parent to handle, and what an env prints stays out of the results.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:  # an orphan gets another parent
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(1)
 
 
 def serve(parcel: Parcel | str, block: Block | None) -> Reply:
@@ -70,12 +80,11 @@ def serve(parcel: Parcel | str, block: Block | None) -> Reply:
         job = _job(parcel)
         if job is None:
             return Reply(lacks_the_run=True)
-        result = None if block is None else job.run(block)
-        return Reply(result) if job.repeatable else Reply(drew_privately=True)
+        return Reply(None if block is None else job.run(block))
     except SafeGymError as error:
         error.add_note(traceback.format_exc())
         return Reply(error=error)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Reply(error=EnvError(f"A worker raised {error!r}. Try n_jobs=1 to see where."))
 
 

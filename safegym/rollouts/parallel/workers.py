@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
@@ -14,6 +15,7 @@ from typing import Any
 from safegym.errors import ArgumentError, EnvError, SafeGymError
 from safegym.rollouts.job import Block, Episodes, Job
 from safegym.rollouts.parallel.shipping import Parcel, Reply, serve, settle
+from safegym.rollouts.schedule import Restart
 
 _WORTH_A_POOL = 1.0
 """Seconds of work, done or foreseen, from which other cores repay their start."""
@@ -42,7 +44,7 @@ class Workers:
             raise ArgumentError("executor takes a concurrent.futures executor or a Dask client, without n_jobs.")
         self.job, self.n_jobs, self.given = job, n_jobs, executor
         self.notes: list[str] = []
-        self._alone = n_jobs == 1 or not job.portable
+        self._alone = n_jobs == 1 or not job.supervisor.portable
         self._asked = executor is not None or n_jobs not in (None, 1)
         self._pool: Any = None
         self._parcel: Parcel
@@ -50,8 +52,8 @@ class Workers:
         self._hello: Future[Reply] | None = None
         self._newest: Future[Reply] | None = None
         self._spent, self._done, self._long = 0.0, 0, False
-        if self._asked and not job.portable and job.repeatable:
-            self.notes.append("The environment cannot be copied to workers, so all episodes ran in this process.")
+        if self._asked and not job.supervisor.portable and not job.supervisor.notes:
+            self.notes.append("The agent or the environment cannot be copied, so all episodes ran in this process.")
 
     def run(self, blocks: Iterable[Block], foreseen: int = 0) -> Generator[tuple[Block, Episodes], None, None]:
         """``foreseen`` is how many episodes will surely be read. ``blocks`` is drawn from only a little ahead."""
@@ -81,7 +83,7 @@ class Workers:
                     task.future.cancel()
 
     def close(self) -> None:
-        """End the processes that it started, which may be busy with blocks that nobody needs, and the job's envs."""
+        """End the processes that it started, which may be busy with blocks that nobody needs."""
         if self.given is None and self._pool is not None:
             # Loky's thread raises if it is shut down between a submission and its turn to pass that on.
             for _ in range(200):
@@ -89,7 +91,6 @@ class Workers:
                 if self._newest is None or self._newest.running() or self._newest.done():
                     break
             self._pool.shutdown(kill_workers=True)
-        self.job.batch.close()
 
     def _lends_a_hand(self, tasks: deque[_Task]) -> bool:
         return self._alone or (self.given is None and len(tasks) < 8 * max(self._helpers, 1))
@@ -101,7 +102,6 @@ class Workers:
         except SafeGymError as error:  # it is raised in its turn, and not at all if the run stops before it
             return Reply(error=error)
         finally:
-            self._alone |= not self.job.repeatable
             self._spent, self._done = self._spent + time.perf_counter() - began, self._done + block.size
 
     def _consider_pool(self, foreseen: int) -> None:
@@ -114,6 +114,8 @@ class Workers:
                 self._parcel = Parcel.of(self.job)
                 self._hello = self._newest = self._pool.submit(serve, self._parcel, None)
             self._alone = not self._helpers
+        except Restart:
+            raise
         except Exception as error:  # the user's objects may refuse to be pickled, each in its own way
             self._give_up(f"the run cannot be sent to workers ({error})")
 
@@ -126,7 +128,8 @@ class Workers:
             by_default = 1 if nested else min(cpu_count(), _MOST_UNASKED)
             self._helpers = (effective_n_jobs(self.n_jobs) if self.n_jobs else by_default) - 1
             single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-            self._pool = ProcessPoolExecutor(self._helpers, initializer=settle, env=single) if self._helpers else None
+            if self._helpers:
+                self._pool = ProcessPoolExecutor(self._helpers, initializer=settle, initargs=(os.getpid(),), env=single)
         elif hasattr(self.given, "get_executor"):
             self._pool, self._helpers = self.given.get_executor(pure=False), max(len(self.given.nthreads()), 1)
         else:
@@ -184,8 +187,7 @@ class Workers:
                         "The environment may crash or run out of memory there; try n_jobs=1."
                     )
                 )
-            self._alone |= reply.drew_privately
-            if reply.lacks_the_run or reply.drew_privately:
+            if reply.lacks_the_run:
                 self._submit(task, whole=True)
             else:
                 task.reply = reply

@@ -1,21 +1,20 @@
-"""Episodes in lock step, over a ``System`` or over copies of a plain environment."""
+"""What the episode loop steps: a batch of environments in lock step."""
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from safegym.envs.system import System
 from safegym.errors import EnvError
-from safegym.frames import Frame, InfoColumns, InfoRows, Layout
-from safegym.frames.layers import is_patched
-from safegym.rollouts.sources.setters import Setter, reset_to
+from safegym.frames import Frame, InfoColumns, Layout
+from safegym.introspection.fingerprint import Fingerprint
+from safegym.rollouts.sources.setters import Setter
+
+T = TypeVar("T")
 
 
 class Batch(ABC):
@@ -25,22 +24,18 @@ class Batch(ABC):
     action_layout: Layout
     width: int
     """The size of a full block. A stored certificate depends on it."""
-    most_rows: int = 2**62
-    """Where not all of those can run at once."""
     setter: Setter | None = None
-    renews: bool = False
-    """Whether each episode gets a new environment."""
-    remote: bool = False
-    """Whether its environments live in other processes."""
     portable: bool = True
-    """Whether a copy in another process gives the same episodes."""
+    """Whether another process can make the same batch."""
 
     @property
     def rows(self) -> int:
-        return min(self.width, self.most_rows)
+        """How many episodes can run at once."""
+        return self.width
 
     def describe_spaces(self, observations: Any, actions: Any, names: Any = ()) -> None:
-        self.layout, self.action_layout = Layout.of(observations), Layout.of(actions)
+        self.layout = Layout.of(observations)
+        self.action_layout = Layout.of(actions)
         if len(names) == self.layout.size:
             self.layout = Layout.of(observations, names)
 
@@ -65,9 +60,21 @@ class Batch(ABC):
         """The users' objects that it steps in this process."""
         return []
 
-    def narrow(self) -> None:
-        """From now on, run one copy in sequence."""
-        self.width, self.portable = 1, False
+    def for_each_env(self, function: Callable[[Any], T]) -> list[T]:
+        """``function(env)`` for each of its environments, in whichever process that lives."""
+        return [function(env) for env in self.members()]
+
+    def fingerprint(self) -> Fingerprint:
+        """Of all that its environments hold."""
+        return Fingerprint.of(self.members())
+
+    def singles(self) -> list[Batch]:
+        """The smallest batches that it consists of, which can be reset and stepped alone."""
+        return [self]
+
+    def recover(self) -> bool:
+        """After an episode was cut off in the middle of a call: make the next one possible, and say whether it is."""
+        return True
 
     def close(self) -> None:  # noqa: B027
         """Close the environments that it made itself."""
@@ -94,101 +101,3 @@ class SystemBatch(Batch):
 
     def render(self, row: int) -> np.ndarray:
         return self.system.render(self._states[self._rows.searchsorted(row)])
-
-
-class CopiesBatch(Batch):
-    """``given`` are environments to use as they are, and ``make`` gives more. Finished rows are not stepped."""
-
-    def __init__(
-        self, given: list[Any], make: Callable[[], Any] | None, *, owned: bool, names: Any, setter: Setter | None
-    ) -> None:
-        self.make, self.setter = make, setter
-        self.describe_spaces(given[0].observation_space, given[0].action_space, names)
-        self._envs, self._borrowed = list(given), 0 if owned else len(given)
-        self._inner = [peel(env) for env in given]
-        self.portable = make is not None
-        self.constructs = make is not None and getattr(make, "func", None) is not copy.deepcopy
-        """Whether ``make`` builds an environment, and does not copy the user's instance."""
-        # A physics engine or an image makes each copy costly, and its step dwarfs the loop's overhead.
-        heavy = isinstance(given[0].unwrapped, gymnasium.utils.EzPickle)
-        self.width = len(given) if make is None else 8 if self.layout.size > 2048 else 32 if heavy else 256
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_envs": [], "_inner": [], "_borrowed": 0}
-
-    def reserve(self, count: int) -> None:
-        while self.make is not None and len(self._envs) < count:
-            self._envs.append(self.make())
-            self._inner.append(peel(self._envs[-1]))
-
-    def only(self, row: int) -> CopiesBatch:
-        """A batch of one of its environments."""
-        return CopiesBatch([self._envs[row]], None, owned=False, names=self.layout.names, setter=self.setter)
-
-    def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        if self.renews:
-            self.close()
-            self._envs, self._inner, self._borrowed = [], [], 0
-            self.reserve(len(seeds))
-        pairs = zip(self._envs, seeds.tolist(), strict=False)
-        if starts is None:
-            results = [env.reset(seed=seed) for env, seed in pairs]
-        else:
-            results = [reset_to(env, x, seed, self.setter) for (env, seed), x in zip(pairs, starts, strict=True)]
-        if not (isinstance(results[0], tuple) and len(results[0]) == 2 and isinstance(results[0][1], dict)):
-            raise EnvError("reset must return (observation, info). Update the environment to the Gymnasium API.")
-        observations, infos = zip(*results, strict=True)
-        self._limits = np.array([limit for _, limit in self._inner])
-        return Frame(self.layout.stack(observations), self.layout, info=InfoRows(infos))
-
-    def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
-        layout, inner, copied = self.action_layout, self._inner, actions.copy()  # an env may clip in place
-        moves = layout.unstack(copied) if layout.nested else layout.unflatten(copied)
-        results = [inner[row][0].step(move) for row, move in zip(rows.tolist(), moves, strict=True)]
-        if len(results[0]) == 6:  # Safety-Gymnasium puts the cost third
-            results = [(x, reward, *ends, {**info, "cost": cost}) for x, reward, cost, *ends, info in results]
-        elif len(results[0]) != 5:
-            raise EnvError(f"step returned {len(results[0])} values. Update the environment to the Gymnasium API.")
-        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        return Frame(
-            self.layout.stack(observations),
-            self.layout,
-            step,
-            _column(rewards, float),
-            _column(terminated, bool),
-            _column(truncated, bool) | (step >= self._limits[rows]),
-            InfoRows(infos),
-        )
-
-    def masks(self, rows: np.ndarray) -> np.ndarray:
-        if not self._envs[0].has_wrapper_attr("action_masks"):
-            return super().masks(rows)
-        return np.array([np.hstack(self._envs[row].get_wrapper_attr("action_masks")()) for row in rows], bool)
-
-    def render(self, row: int) -> np.ndarray:
-        return np.array(self._envs[row].render())
-
-    def members(self) -> list[Any]:
-        return self._envs
-
-    def close(self) -> None:
-        for env in self._envs[self._borrowed :]:
-            env.close()
-        del self._envs[self._borrowed :], self._inner[self._borrowed :]
-
-
-def peel(env: Any) -> tuple[Any, float]:
-    """The env under the outer wrappers that ``gymnasium.make`` adds, and the time limit that they set."""
-    limit = np.inf
-    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) and not is_patched(env):
-        if isinstance(env, TimeLimit):
-            limit = min(limit, env._max_episode_steps)
-        env = env.env
-    return env, limit
-
-
-def _column(values: tuple[Any, ...], dtype: type) -> np.ndarray:
-    try:
-        return np.array(values, dtype).reshape(len(values))
-    except ValueError:  # some rows are arrays of one number and some are plain numbers
-        return np.array([np.asarray(value).item() for value in values], dtype)

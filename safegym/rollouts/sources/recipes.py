@@ -1,18 +1,18 @@
-"""What a certificate notes about an environment, to make it again and to tell whether it has changed."""
+"""What a certificate notes about an environment's id, to make it again."""
 
 from __future__ import annotations
 
 import ast
-import inspect
 import json
+import pkgutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from safegym.envs.single import SystemEnv
 from safegym.errors import DataError
-from safegym.frames.layers import layers
+from safegym.rollouts.sources.description import show
 
 
 def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Any]) -> dict[str, Any]:
@@ -20,7 +20,8 @@ def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[An
 
     JSON has no tuples, and no keys but text. Where that would change the arguments, ``literal`` spells them in Python.
     """
-    recipe = {"kwargs": kwargs, "wrappers": [list(w) if isinstance(w, tuple | list) else [w, {}] for w in wrappers]}
+    pairs = [item if isinstance(item, tuple | list) else (item, {}) for item in wrappers]
+    recipe = {"kwargs": kwargs, "wrappers": [[_import_path(wrapper), keywords] for wrapper, keywords in pairs]}
     try:
         data = json.loads(json.dumps(recipe, allow_nan=False))
         if data != recipe:
@@ -28,7 +29,17 @@ def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[An
             arguments_of(data)
         return {"id": name if isinstance(name, str) else None, **data}
     except (TypeError, ValueError):
-        return {"id": None, "kwargs": {key: f"{value!r:.200}" for key, value in kwargs.items()}}
+        return {"id": None, "kwargs": {key: show(key, value) for key, value in kwargs.items()}}
+
+
+def _import_path(wrapper: Any) -> Any:
+    """``module:Class`` for a class that another process can import. Anything else stays as it is."""
+    if isinstance(wrapper, type) and wrapper.__module__ != "__main__":
+        path = f"{wrapper.__module__}:{wrapper.__qualname__}"
+        with suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(path) is wrapper:
+                return path
+    return wrapper
 
 
 def arguments_of(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
@@ -38,15 +49,3 @@ def arguments_of(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         return exact.get("kwargs") or {}, exact.get("wrappers", [])
     except (ValueError, TypeError, SyntaxError, AttributeError, RecursionError, MemoryError) as error:
         raise DataError("The environment's arguments are not plain values. Pass env= again.") from error
-
-
-def settings_of(env: Any) -> str:
-    """Attributes named after a constructor's arguments. Others may hold what an episode or a clock left there."""
-    found = []
-    for layer in layers(env):
-        holder = layer.system if isinstance(layer, SystemEnv) else layer
-        for name in inspect.signature(type(holder).__init__).parameters:
-            value = vars(holder).get(name, vars(holder).get(f"_{name}"))
-            if isinstance(value, str | int | float) and name != "render_mode":
-                found.append(f"{name}={value!r}")
-    return ", ".join(found)

@@ -12,7 +12,7 @@ from safegym.envs.single import SystemEnv
 from safegym.errors import EnvError, SafeGymError
 from safegym.frames import Layout
 from safegym.frames.layers import is_onlooker, layers
-from safegym.policies.holdings import Contents
+from safegym.introspection.fingerprint import Fingerprint
 
 Setter = Callable[[Any, np.ndarray], Any]
 """``set_state(env, state)`` puts the unwrapped, freshly reset env into ``state`` and returns its observation."""
@@ -65,7 +65,7 @@ def _numbers(base: Any) -> dict[str, Any]:
     """The attributes that may hold its state."""
     held = {**vars(base), **({"qpos and qvel": base.state_vector()} if hasattr(base, "state_vector") else {})}
     kinds = np.ndarray | np.generic | int | float | tuple | list
-    return {key: Contents.of(value).sums for key, value in held.items() if isinstance(value, kinds)}
+    return {key: Fingerprint.of(value).checksums for key, value in held.items() if isinstance(value, kinds)}
 
 
 def confirm(observed: np.ndarray, starts: np.ndarray) -> None:

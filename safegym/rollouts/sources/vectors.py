@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -16,75 +17,107 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from safegym.errors import EnvError
 from safegym.frames import Frame, Info, InfoColumns, InfoRows
-from safegym.rollouts.sources.batches import Batch
+from safegym.introspection.fingerprint import Fingerprint
+from safegym.rollouts.sources.batches import Batch, T
 from safegym.rollouts.sources.setters import confirm
+from safegym.rollouts.sources.subprocesses import (
+    call_in_subprocesses,
+    clear_pending_resets,
+    fingerprint_with_globals,
+    has_subprocesses,
+)
+
+_FINAL_OBSERVATION = ("final_obs", "final_observation")
+"""Where an env that resets in the same step puts an episode's last observation; the second is the older name."""
 
 
 class VectorBatch(Batch):
-    """A Gymnasium vector env, in any autoreset mode."""
+    """A Gymnasium vector env, in any autoreset mode.
 
-    def __init__(self, env: Any, names: Any) -> None:
-        self.env, self.width, self.portable = env, env.num_envs, False
-        self.describe_spaces(env.single_observation_space, env.single_action_space, names)
-        self.remote = isinstance(env.unwrapped, AsyncVectorEnv)
+    Its sub-envs may differ, so each wave gives its episodes to sub-envs at random. ``shuffles=False`` gives them out
+    in order.
+    """
+
+    def __init__(self, env: Any, names: Any, *, shuffles: bool = True) -> None:
+        self.env = env
+        self.width = env.num_envs
+        self.portable = False
+        self.shuffles = shuffles
+        self._ended: np.ndarray | None = None
+        self._read_spaces(names)
+
+    def _read_spaces(self, names: Any) -> None:
+        self.describe_spaces(self.env.single_observation_space, self.env.single_action_space, names)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        env, count = self.env, len(seeds)
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._ended = np.zeros(env.num_envs, bool)
+        env = self.env
+        self._assign(seeds)
+        self._mode = _autoreset_mode(env)
         one_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        seed = np.resize(seeds, env.num_envs).tolist() if one_each else int(seeds[0])
+        seed = self._for_all(seeds, self._sub_envs).tolist() if one_each else int(seeds[0])
+        if self._mode is AutoresetMode.NEXT_STEP:
+            clear_pending_resets(env.unwrapped, self._ended, partial(self._reset, seed, starts))
+        self._ended = np.zeros(env.num_envs, bool)
         with _exact_infos(env):
             observations, info = self._reset(seed, starts)
             info = _as_columns(env, info)
-        states = self.layout.flatten(observations)[:count]
+        states = self.layout.flatten(observations)[self._sub_envs]
         if starts is not None:
             confirm(states, starts)
-        return Frame(states, self.layout, info=InfoColumns(info, np.arange(count)))
+        return Frame(states, self.layout, info=InfoColumns(info, self._sub_envs))
+
+    def _assign(self, seeds: np.ndarray) -> None:
+        """Choose the sub-env of each row."""
+        count = self.env.num_envs
+        order = np.random.default_rng(seeds).permutation(count) if self.shuffles else np.arange(count)
+        self._sub_envs = order[: len(seeds)]
+
+    def _for_all(self, values: np.ndarray, sub_envs: np.ndarray) -> np.ndarray:
+        """A value for every sub-env. Those that nobody reads repeat a valid one."""
+        if not self.shuffles and len(values) == self.env.num_envs:
+            return values
+        full = np.repeat(values[:1], self.env.num_envs, axis=0)
+        full[sub_envs] = values
+        return full
 
     def _reset(self, seed: Any, starts: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
         if starts is None:
             return self.env.reset(seed=seed)
         same = (starts == starts[0]).all()
-        state = starts[0] if same else np.resize(starts, (self.env.num_envs, starts.shape[1]))
+        state = starts[0] if same else self._for_all(starts, self._sub_envs)
         return self.env.reset(seed=seed, options={"state": state})
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         env = self.env
+        sub_envs = self._sub_envs[rows] if self.shuffles else rows
         with _exact_infos(env):
-            if self._mode is AutoresetMode.DISABLED and self._ended.any():
+            if self._mode is AutoresetMode.DISABLED and self._ended is not None and self._ended.any():
                 env.reset(options={"reset_mask": self._ended})
-            observations, reward, terminated, truncated, info = env.step(self._padded(rows, actions, env.num_envs))
+            all_actions = self.action_layout.for_env(self._for_all(actions, sub_envs))
+            observations, reward, terminated, truncated, info = env.step(all_actions)
             info = _as_columns(env, info)
-        self._ended = np.logical_or(terminated, truncated)
+        self._ended = has_ended = np.logical_or(terminated, truncated)
         states = self.layout.flatten(observations)
-        infos: Info = InfoColumns(info, rows)
-        if self._mode is AutoresetMode.SAME_STEP and self._ended[rows].any():
-            ended = rows[self._ended[rows]]
-            if "final_obs" not in info:
+        infos: Info = InfoColumns(info, sub_envs)
+        final_key = next((key for key in _FINAL_OBSERVATION if key in info), None)
+        if (final_key or self._mode is AutoresetMode.SAME_STEP) and has_ended[sub_envs].any():
+            if final_key is None:
                 raise EnvError('The vector env resets in the same step but gives no info["final_obs"]. Use plain envs.')
-            states[ended] = self.layout.stack([info["final_obs"][row] for row in ended])
+            ended = sub_envs[has_ended[sub_envs]]
+            states[ended] = self.layout.stack([info[final_key][index] for index in ended])
             final = info.get("final_info", {})
-            infos = InfoRows([_row(final if self._ended[row] else info, row) for row in rows])
-        return self._frame(rows, step, states, reward, terminated, truncated, infos)
-
-    def _padded(self, rows: np.ndarray, actions: np.ndarray, count: int) -> Any:
-        """Actions for every sub-env: those that nobody reads repeat a valid one."""
-        if len(rows) == count:
-            return self.action_layout.unflatten(actions.copy())
-        full = np.repeat(actions[:1], count, axis=0)
-        full[rows] = actions
-        return self.action_layout.unflatten(full)
+            infos = InfoRows([_row(final if has_ended[index] else info, index) for index in sub_envs])
+        return self._frame(sub_envs, step, states, reward, terminated, truncated, infos)
 
     def _frame(self, rows: np.ndarray, step: int, states: np.ndarray, *results: Any) -> Frame:
         reward, terminated, truncated, info = results
-        pick = slice(None) if len(rows) == len(states) else rows
+        pick = slice(None) if len(rows) == len(states) and not self.shuffles else rows
         ends = np.array(terminated, bool)[pick], np.array(truncated, bool)[pick]
         return Frame(states[pick], self.layout, step, np.array(reward, float)[pick], *ends, info)
 
     def masks(self, rows: np.ndarray) -> np.ndarray:
         try:
-            return np.array([np.hstack(mask) for mask in self._call("action_masks")], bool)[rows]
+            return np.array([np.hstack(mask) for mask in self._call("action_masks")], bool)[self._sub_envs[rows]]
         except AttributeError:
             return super().masks(rows)
 
@@ -94,12 +127,27 @@ class VectorBatch(Batch):
     def members(self) -> list[Any]:
         return [self.env]
 
+    def for_each_env(self, function: Callable[[Any], T]) -> list[T]:
+        """The vector env with its own wrappers comes first, and then each sub-env that can be reached."""
+        base = self.env.unwrapped
+        if has_subprocesses(base):
+            return [function(self.env), *call_in_subprocesses(base, function)]
+        return [function(env) for env in (self.env, *getattr(base, "envs", ()))]
+
+    def fingerprint(self) -> Fingerprint:
+        if not has_subprocesses(self.env.unwrapped):
+            return super().fingerprint()
+        return Fingerprint.merged(call_in_subprocesses(self.env.unwrapped, fingerprint_with_globals))
+
+    def recover(self) -> bool:
+        return not has_subprocesses(self.env.unwrapped)  # the reply to the last call is still due
+
 
 class NativeBatch(VectorBatch):
     """A registered native vector env, made anew at the size of each block."""
 
     def __init__(self, make: Callable[..., Any], names: Any) -> None:
-        super().__init__(make(num_envs=1), names)
+        super().__init__(make(num_envs=1), names, shuffles=False)
         self.make, self.portable = make, True
         self.width = int(np.clip(2**16 // self.layout.size, 8, 4096))
 
@@ -136,28 +184,29 @@ class CartPoleBatch(NativeBatch):
 class VecEnvBatch(VectorBatch):
     """An SB3 ``VecEnv``, which hides an episode's end in ``info["terminal_observation"]``."""
 
-    def __init__(self, env: Any, names: Any) -> None:
-        self.env, self.width, self.portable = env, env.num_envs, False
-        self.describe_spaces(env.observation_space, env.action_space, names)
-        self.remote = True
+    def _read_spaces(self, names: Any) -> None:
+        self.describe_spaces(self.env.observation_space, self.env.action_space, names)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        self._assign(seeds)
         self.env.seed(int(seeds[0]))
         if starts is not None:
-            self.env.set_options([{"state": starts[row % len(starts)]} for row in range(self.env.num_envs)])
-        states = self.layout.flatten(self.env.reset())[: len(seeds)]
+            self.env.set_options([{"state": start} for start in self._for_all(starts, self._sub_envs)])
+        states = self.layout.flatten(self.env.reset())[self._sub_envs]
         if starts is not None:
             confirm(states, starts)
-        return Frame(states, self.layout, info=InfoRows(self.env.unwrapped.reset_infos[: len(seeds)]))
+        infos = self.env.unwrapped.reset_infos
+        return Frame(states, self.layout, info=InfoRows([infos[index] for index in self._sub_envs]))
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
-        observations, reward, done, infos = self.env.step(self._padded(rows, actions, self.env.num_envs))
+        sub_envs = self._sub_envs[rows]
+        observations, reward, done, infos = self.env.step(self.action_layout.for_env(self._for_all(actions, sub_envs)))
         states = self.layout.flatten(observations)
         if done.any():
-            states[done] = self.layout.stack([infos[row]["terminal_observation"] for row in np.flatnonzero(done)])
+            states[done] = self.layout.stack([infos[index]["terminal_observation"] for index in np.flatnonzero(done)])
         truncated = done & np.array([info.get("TimeLimit.truncated", False) for info in infos])
-        own = [{k: v for k, v in infos[row].items() if k not in _ADDED_BY_SB3} for row in rows]
-        return self._frame(rows, step, states, reward, done & ~truncated, truncated, InfoRows(own))
+        own = [{k: v for k, v in infos[index].items() if k not in _ADDED_BY_SB3} for index in sub_envs]
+        return self._frame(sub_envs, step, states, reward, done & ~truncated, truncated, InfoRows(own))
 
     def _call(self, method: str) -> Any:
         if not self.env.has_attr(method):  # a subprocess would die of the error
@@ -166,6 +215,12 @@ class VecEnvBatch(VectorBatch):
 
 
 _ADDED_BY_SB3 = ("terminal_observation", "TimeLimit.truncated")
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    """Gymnasium 1.1 to 1.3 keep the metadata on the class, where the last env that was made overwrites it."""
+    stated = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(stated or AutoresetMode.NEXT_STEP)
 
 
 @contextmanager
@@ -197,8 +252,10 @@ def _as_float(value: Any) -> Any:
     return float(value) if isinstance(value, int | np.integer | np.bool_) else value
 
 
-def _row(info: dict[str, Any], row: int) -> dict[str, Any]:
+def _row(info: Any, row: int) -> dict[str, Any]:
     """One sub-env's dict, from a vector env's columns."""
+    if not isinstance(info, dict):  # before Gymnasium 1.0, final_info held a dict for each sub-env
+        return dict(info[row])
     return {
         key: _row(values, row) if isinstance(values, dict) else values[row]
         for key, values in info.items()

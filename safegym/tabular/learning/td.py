@@ -58,14 +58,20 @@ def td0_bounds(
     spec = ReachAvoid(_Unsettled(world, placed), horizon=whole_number("max_steps", max_steps), on_termination="success")
     agent = _agent(world, policy, placed)
     setup = prepare(agent, env, spec, seed=seed, purpose="td0", starts=starts, env_kwargs=env_kwargs)
-    job, returns = setup.job, Returns(world.frame, placed, confidence, episodes)
-    width = max(job.batch.width, 64)
-    with closing(job.batch):
+    job = setup.job
+
+    def attempt() -> Returns:
+        returns = Returns(world.frame, placed, confidence, episodes)
+        width = max(job.batch.width, 64)
         for number, first in enumerate(range(0, episodes, width)):
             size = min(width, episodes - first)
             with job.waves(Block(number, first, size)) as waves:
                 steps = [_steps(world, offset, moment) for offset, moments in waves for moment in moments]
             returns.add(size, *map(np.concatenate, zip(*steps, strict=True)))
+        return returns
+
+    with closing(job):
+        returns = job.retrying(attempt)
     return returns.result([*notes, *setup.notes])
 
 

@@ -1,0 +1,107 @@
+"""Random generators of NumPy, Python and torch: the global ones, and those that a user's object holds."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+ENTROPY = random.Random()
+"""Seeds the generators that NumPy makes without a seed during a run. See ``rollouts.seeds.seeded_globals``."""
+_MT19937_BYTES = 625 * 4
+
+
+def global_generators() -> list[Any]:
+    generators = [np.random.mtrand._rand, random._inst, ENTROPY]
+    if torch := sys.modules.get("torch"):
+        generators.append(torch.default_generator)
+    return generators
+
+
+def is_generator(item: Any) -> bool:
+    """Whether it is a random generator whose state can be read and set."""
+    if isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
+        return not isinstance(item, random.SystemRandom)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.Generator)
+
+
+def is_private_generator(item: Any) -> bool:
+    """Whether it is a random generator, and none of the global ones."""
+    return is_generator(item) and not any(item is shared for shared in global_generators())
+
+
+def positions(generators: Sequence[Any]) -> list[Hashable]:
+    """For each generator, a value that changes when it draws. This is several times quicker than ``get_states``."""
+    return [_position(generator) for generator in generators]
+
+
+def _position(generator: Any) -> Hashable:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if not isinstance(generator, np.random.Generator | np.random.RandomState):
+        return generator.get_state().numpy().tobytes()
+    bits = _bit_generator(generator)
+    if isinstance(bits, np.random.MT19937):
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return repr(bits.state)
+
+
+def get_states(generators: Sequence[Any]) -> list[Any]:
+    """What ``set_states`` takes to put the generators back."""
+    states: list[Any] = []
+    for generator in generators:
+        if isinstance(generator, np.random.Generator):
+            states.append(generator.bit_generator.state)
+        elif isinstance(generator, np.random.RandomState):
+            states.append(generator.get_state(legacy=False))
+        elif isinstance(generator, random.Random):
+            states.append(generator.getstate())
+        else:
+            states.append(generator.get_state())
+    return states
+
+
+def set_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, random.Random):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
+
+
+@contextmanager
+def rewound(generators: Sequence[Any]) -> Iterator[None]:
+    """Puts the generators back afterwards, as if nothing had been drawn inside."""
+    states = get_states(generators)
+    try:
+        yield
+    finally:
+        set_states(generators, states)
+
+
+def reseed(generators: Sequence[Any], sequence: np.random.SeedSequence) -> None:
+    """Give each generator, in place, a stream of its own from ``sequence``."""
+    for generator, child in zip(generators, sequence.spawn(len(generators)), strict=True):
+        if isinstance(generator, np.random.Generator | np.random.RandomState):
+            bits = _bit_generator(generator)
+            state = type(bits)(child).state
+            if isinstance(generator, np.random.RandomState):
+                generator.set_state(state)  # this also drops the normal draw that it keeps in reserve
+            else:
+                bits.state = state
+        elif isinstance(generator, random.Random):
+            generator.seed(child.generate_state(4).tobytes())
+        else:
+            generator.manual_seed(int(child.generate_state(1, np.uint64)[0]))
+
+
+def _bit_generator(generator: Any) -> Any:
+    return generator._bit_generator if isinstance(generator, np.random.RandomState) else generator.bit_generator

@@ -1,1 +1,0 @@
-"""Making sure that the episodes of a run are independent."""

@@ -1,0 +1,196 @@
+"""Episodes in lock step over several plain environments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+
+from safegym.errors import EnvError
+from safegym.frames import Frame, InfoRows
+from safegym.introspection.fingerprint import Fingerprint
+from safegym.introspection.generators import reseed
+from safegym.rollouts.sources.batches import Batch
+from safegym.rollouts.sources.normalizers import set_learning
+from safegym.rollouts.sources.setters import Setter, reset_to
+from safegym.rollouts.sources.time_limits import peel
+
+Origin = Literal["constructed", "copied", "given"]
+"""Whether further environments come from a constructor, are copies of the user's instance, or cannot be had."""
+COPIES_BYTES = 2**29
+"""What the copies of an environment may take together."""
+_WIDTH_FOR_IMAGES = 8
+_WIDTH_FOR_PHYSICS = 32
+_WIDTH = 256
+"""A physics engine or an image makes each copy costly, and its step dwarfs the loop's overhead."""
+_IMAGE_SIZE = 2048
+
+
+class CopiesBatch(Batch):
+    """Steps plain environments one after another. Rows that have finished are not stepped.
+
+    Args:
+        given: Environments to use as they are. Where there are several, they may differ, so each wave gives its
+            episodes to them at random.
+        make: Gives one more, or ``None``.
+        origin: Where ``make`` takes it from.
+        owned: Whether ``given`` were made for this run, and are closed with it.
+        names: Of the state's columns.
+        setter: The user's ``set_state``.
+    """
+
+    def __init__(
+        self,
+        given: list[Any],
+        make: Callable[[], Any] | None,
+        origin: Origin,
+        *,
+        owned: bool,
+        names: Any,
+        setter: Setter | None,
+    ) -> None:
+        self.make = make
+        self.origin = origin
+        self.setter = setter
+        self.portable = make is not None
+        self.describe_spaces(given[0].observation_space, given[0].action_space, names)
+        self._envs = list(given)
+        self._borrowed = [] if owned else list(given)
+        self._most_rows = 2**62
+        self._freezes = False
+        self._singles: dict[int, Batch] = {}
+        if make is None:
+            self.width = len(given)
+        elif self.layout.size > _IMAGE_SIZE:
+            self.width = _WIDTH_FOR_IMAGES
+        else:
+            self.width = _WIDTH_FOR_PHYSICS if isinstance(given[0].unwrapped, gymnasium.utils.EzPickle) else _WIDTH
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_envs": [], "_borrowed": [], "_playing": [], "_inner": [], "_singles": {}}
+
+    @property
+    def rows(self) -> int:
+        return min(self.width, self._most_rows)
+
+    def fit_in_memory(self, bytes_each: int) -> None:
+        """Run no more copies at once than ``COPIES_BYTES`` holds."""
+        self._most_rows = max(COPIES_BYTES // max(bytes_each, 1), 1)
+
+    def freeze_new_normalizers(self) -> None:
+        self._freezes = True
+
+    def reserve(self, count: int) -> None:
+        while self.make is not None and len(self._envs) < count:
+            self._envs.append(self.make())
+            if self._freezes:
+                set_learning(False, self._envs[-1])
+
+    def keep_one(self) -> None:
+        """From now on, use only the first environment; a new one, if it can be constructed."""
+        kept = [] if self.origin == "constructed" else self._envs[:1]
+        self._drop(self._envs[len(kept) :])
+        self._envs = kept
+        self._most_rows = 1
+
+    def renew(self, count: int, sequence: np.random.SeedSequence) -> None:
+        """Construct ``count`` new environments. Generators of their own are reseeded, or all would start alike."""
+        self.close()
+        self.reserve(count)
+        held = [item for env in self._envs for item in Fingerprint.of(env).held]
+        reseed([item for item in held if not hasattr(item, "__next__")], sequence)
+
+    def recover(self) -> bool:
+        if self.origin == "constructed":
+            self._envs = [env for env in self._envs if env is not self._playing[0]]  # its close() may hang too
+            self.reserve(1)
+        return True
+
+    def singles(self) -> list[Batch]:
+        options: dict[str, Any] = {"owned": False, "names": self.layout.names, "setter": self.setter}
+        self._singles = {
+            id(env): self._singles.get(id(env)) or CopiesBatch([env], None, "given", **options) for env in self._envs
+        }
+        return [self._singles[id(env)] for env in self._envs]
+
+    def playing(self, row: int) -> Any:
+        """The environment of a row of the last wave."""
+        return self._playing[row]
+
+    def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        self._playing = self._envs[: len(seeds)]
+        if self.make is None and len(self._envs) > 1:
+            order = np.random.default_rng(seeds).permutation(len(self._envs))
+            self._playing = [self._envs[index] for index in order[: len(seeds)]]
+        peeled = [peel(env) for env in self._playing]
+        self._inner = [inner for inner, _ in peeled]
+        self._limits = np.array([limit for _, limit in peeled])
+        pairs = zip(self._playing, seeds.tolist(), strict=True)
+        if starts is None:
+            results = [env.reset(seed=seed) for env, seed in pairs]
+        else:
+            results = [reset_to(env, x, seed, self.setter) for (env, seed), x in zip(pairs, starts, strict=True)]
+        if not (isinstance(results[0], tuple) and len(results[0]) == 2 and isinstance(results[0][1], dict)):
+            raise EnvError("reset must return (observation, info). Update the environment to the Gymnasium API.")
+        self._follow_spaces(self._playing[0])
+        observations, infos = zip(*results, strict=True)
+        return Frame(self.layout.stack(observations), self.layout, info=InfoRows(infos))
+
+    def _follow_spaces(self, env: Any) -> None:
+        """Some envs, such as those of highway-env, apply a new configuration to their spaces only when reset."""
+        pairs = (env.observation_space, self.layout.space), (env.action_space, self.action_layout.space)
+        if any(now is not before and now != before for now, before in pairs):
+            self.describe_spaces(env.observation_space, env.action_space, self.layout.names)
+
+    def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
+        layout = self.action_layout
+        inner = self._inner
+        moves = layout.unstack(actions.copy()) if layout.nested else layout.for_env(actions)
+        results = [inner[row].step(move) for row, move in zip(rows.tolist(), moves, strict=True)]
+        if len(results[0]) == 6:  # Safety-Gymnasium puts the cost third
+            results = [(x, reward, *ends, {**info, "cost": cost}) for x, reward, cost, *ends, info in results]
+        elif len(results[0]) != 5:
+            raise EnvError(f"step returned {len(results[0])} values. Update the environment to the Gymnasium API.")
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        return Frame(
+            self.layout.stack(observations),
+            self.layout,
+            step,
+            _column(rewards, float),
+            _column(terminated, bool),
+            _column(truncated, bool) | (step >= self._limits[rows]),
+            InfoRows(infos),
+        )
+
+    def masks(self, rows: np.ndarray) -> np.ndarray:
+        if not self._playing[0].has_wrapper_attr("action_masks"):
+            return super().masks(rows)
+        return np.array([np.hstack(self._playing[row].get_wrapper_attr("action_masks")()) for row in rows], bool)
+
+    def render(self, row: int) -> np.ndarray:
+        return np.array(self._playing[row].render())
+
+    def members(self) -> list[Any]:
+        return self._envs
+
+    def close(self) -> None:
+        self._drop(self._envs)
+        self._envs = [] if self.origin == "constructed" else [env for env in self._envs if self._is_borrowed(env)]
+
+    def _drop(self, envs: list[Any]) -> None:
+        for env in envs:
+            if not self._is_borrowed(env):
+                env.close()
+
+    def _is_borrowed(self, env: Any) -> bool:
+        """A function that makes envs may give the same one each time, or wrap it anew."""
+        return any(env.unwrapped is given.unwrapped for given in self._borrowed)
+
+
+def _column(values: tuple[Any, ...], dtype: type) -> np.ndarray:
+    try:
+        return np.array(values, dtype).reshape(len(values))
+    except ValueError:  # some rows are arrays of one number and some are plain numbers
+        return np.array([np.asarray(value).item() for value in values], dtype)
