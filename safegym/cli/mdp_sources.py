@@ -17,7 +17,7 @@ from safegym.errors import ArgumentError
 if TYPE_CHECKING:
     from safegym.mdp import MDP
 
-_SUFFIXES = ".csv", ".tsv", ".txt", ".map", ".npz"
+_SUFFIXES = ".csv", ".tsv", ".txt", ".map", ".npz", ".gz", ".parquet"
 
 
 def source(
@@ -91,7 +91,7 @@ def read_policy(text: str | None, mdp: MDP, trust: bool) -> Any:
 
     if text is None or text == "uniform":
         return "uniform"
-    if text.lower().endswith((".csv", ".tsv", ".txt", ".json")):
+    if text.lower().endswith((".csv", ".tsv", ".txt", ".json", ".gz", ".parquet", ".xlsx")):
         return read_policy_file(text, mdp)
     return as_policy(parsing.agent(text), trust=trust)
 
@@ -104,7 +104,10 @@ def _is_a_log(path: str) -> bool:
     """A table of an MDP has a column of probabilities, and a log has none."""
     from safegym.mdp.csv_file import lists_probabilities
     from safegym.mdp.grid import is_map
+    from safegym.storage.tables import kinds
 
+    if kinds.kind_of(path, "model") in (kinds.NPZ, kinds.PICKLE, kinds.HDF5, "a safegym log"):
+        return True
     return path.lower().endswith(".npz") or not (is_map(path) or lists_probabilities(path))
 
 

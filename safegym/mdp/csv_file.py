@@ -18,6 +18,7 @@ from safegym.storage.tables.table import Table, read_table
 
 MAX_PAIRS = 50_000_000
 """States times distinct actions."""
+ACCEPTED = "a CSV or Parquet file with the columns state, action, next state, probability and cost, or a text map"
 COLUMNS = {
     "state": ("state", "from", "from state", "source", "current state", "s"),
     "action": ("action", "a"),
@@ -105,7 +106,8 @@ def lists_probabilities(path: PathLike) -> bool:
 
 
 def _read(path: PathLike) -> Table:
-    return read_table(path, "table", expected=[name for names in COLUMNS.values() for name in names])
+    expected = [name for names in COLUMNS.values() for name in names]
+    return read_table(path, "table", expected=expected, accepted=ACCEPTED)
 
 
 def probabilities(table: Table, columns: dict[str, int], group: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -12,7 +12,8 @@ from scipy import sparse
 
 from safegym.arguments import probability
 from safegym.errors import DataError, LimitError
-from safegym.storage.files import PathLike, existing
+from safegym.storage.files import PathLike, existing, read_bytes
+from safegym.storage.tables import kinds
 
 MAX_CELLS = 16_000_000
 LEGEND = "S start, G goal, H hole, ~ hazard that can be left, # wall, and . or F floor"
@@ -35,6 +36,8 @@ class Grid:
         """From the map's text, its rows, or its file. Cells may stand apart, as a spreadsheet saves them."""
         if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_file(source)):
             path = existing(source, "map")
+            if kind := kinds.kind_of(path, "map"):
+                raise kinds.unsupported(source, kind, "map", f"a text file drawn with {LEGEND}")
             if path.stat().st_size > 4 * MAX_CELLS:
                 raise LimitError(f"{source} is too large for a map of {MAX_CELLS:,} cells. Use a smaller one.")
             try:
@@ -105,8 +108,9 @@ class Grid:
 
 def is_map(path: PathLike) -> bool:
     """Whether a file is drawn in cells. A table has words, and a mistyped map still has almost none."""
-    with existing(path, "model").open("rb") as file:
-        head = file.read(4096).upper()
+    if kinds.kind_of(path, "model") is not None:
+        return False
+    head = read_bytes(path, "model", 4096).upper()
     cells, others = len(re.findall(rb"[SGHF~#.]", head)), len(re.findall(rb"[A-EI-RT-Z0-9]", head))
     return cells > 2 * others or (not re.search(rb"[,;\t|]|STATE", head) and bool(head.strip()))
 

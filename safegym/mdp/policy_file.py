@@ -11,9 +11,11 @@ from safegym.mdp.csv_file import COLUMNS, labels, plain, probabilities
 from safegym.mdp.model import MDP
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing
+from safegym.storage.tables import kinds
 from safegym.storage.tables.table import read_table
 
 RESULT = Format("safegym tabular result", 1)
+ACCEPTED = "a CSV or Parquet file with the columns state and action, or the --json of an mdp command"
 
 
 def read_policy_file(path: PathLike, mdp: MDP) -> np.ndarray:
@@ -23,7 +25,8 @@ def read_policy_file(path: PathLike, mdp: MDP) -> np.ndarray:
     """
     if str(path).lower().endswith(".json"):
         return _from_json(path, mdp)
-    table = read_table(path, "policy", expected=[*COLUMNS["state"], *COLUMNS["action"], *COLUMNS["probability"]])
+    expected = [*COLUMNS["state"], *COLUMNS["action"], *COLUMNS["probability"]]
+    table = read_table(path, "policy", expected=expected, accepted=ACCEPTED)
     columns = {key: table.require(*COLUMNS[key]) for key in ("state", "action")}
     row = np.zeros(len(table), int)
     for key, names in (("state", list(map(mdp.states.name, range(mdp.n_states)))), ("action", mdp.action_names)):
@@ -49,6 +52,9 @@ def read_policy_file(path: PathLike, mdp: MDP) -> np.ndarray:
 
 
 def _from_json(path: PathLike, mdp: MDP) -> np.ndarray:
+    kind = kinds.kind_of(path, "policy")
+    if kind not in (None, kinds.JSON, f"a {RESULT.name}"):
+        raise kinds.unsupported(path, str(kind), "policy", ACCEPTED)
     try:
         data = json.loads(existing(path, "policy").read_bytes())
         RESULT.check(data, path)

@@ -13,7 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from safegym.errors import DataError, LimitError, SafeGymError
-from safegym.storage.files import PathLike, atomic_write, existing
+from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
+from safegym.storage.tables import kinds
 
 HEADER = "safegym"
 MAX_UNPACKED_BYTES = 16 * 2**30
@@ -51,7 +52,12 @@ class Format:
                     np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
     def load(self, path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return self.unpack(read_arrays(path, self.name), path)
+        """The header and the arrays of a file of this format. A ``DataError`` names a file of another kind."""
+        accepted = f"the .npz file that safegym wrote when it saved a {self.name.removeprefix('safegym ')}"
+        arrays = read_arrays(path, self.name, accepted)
+        if HEADER not in arrays:
+            raise kinds.unsupported(path, kinds.kind_of(path, self.name) or kinds.ZIP, self.name, accepted)
+        return self.unpack(arrays, path)
 
     def unpack(self, arrays: dict[str, np.ndarray], path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Split what ``read_arrays`` gave into the checked header and the other arrays."""
@@ -77,9 +83,14 @@ def open_zip(path: Path) -> zipfile.ZipFile:
     return archive
 
 
+def unpacked_limit(packed: int) -> int:
+    """The most bytes that a compressed file of ``packed`` bytes may unpack to."""
+    return min(MAX_UNPACKED_BYTES, max(2**30, MAX_INFLATION * packed))
+
+
 def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
     size = sum(member.file_size for member in members)
-    limit = min(MAX_UNPACKED_BYTES, max(2**30, MAX_INFLATION * path.stat().st_size))
+    limit = unpacked_limit(path.stat().st_size)
     if size > limit:
         raise LimitError(
             f"{path} unpacks to {size / 2**30:.1f} GiB, and the limit for a file of its size is "
@@ -94,8 +105,23 @@ def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
             raise DataError(f"{path} has a damaged directory. Save or copy it again.")
 
 
-def read_arrays(path: PathLike, what: str) -> dict[str, np.ndarray]:
-    """Every array of an ``.npz`` file."""
+def read_arrays(path: PathLike, what: str, accepted: str = "an .npz file") -> dict[str, np.ndarray]:
+    """Every array of an ``.npz`` file.
+
+    Args:
+        path: The file.
+        what: Its name in errors, such as "log".
+        accepted: What the error for a file of another kind asks for.
+
+    Raises:
+        DataError: If the file is damaged, or is no zip archive.
+        LimitError: If it unpacks to more than ``unpacked_limit``.
+    """
+    head = read_bytes(path, what, kinds.HEAD_BYTES)
+    if len(head) >= len(kinds.ZIP_SIGNATURES[0]) and not head.startswith(kinds.ZIP_SIGNATURES):
+        kind = kinds.kind_of(path, what, head)
+        if kind is not None or b"\0" not in head:
+            raise kinds.unsupported(path, kind or "a text file", what, accepted)
     arrays = {}
     with open_zip(existing(path, what)) as archive:
         for name in archive.namelist():

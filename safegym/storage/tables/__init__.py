@@ -1,1 +1,1 @@
-"""Tables of text, as people and spreadsheets save them."""
+"""Tables as people, spreadsheets and data frames save them: CSV, gzipped CSV and Parquet."""

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from safegym.storage.tables.cells import Cells
+
 _TO_POINT = {",": {".": "x", ",": "."}, None: {".": "x"}}
 """A point that may not be the decimal mark must keep its cell from being read as plain."""
 
 
 @dataclass(frozen=True)
-class BulkCells:
-    lines: np.ndarray
+class BulkCells(Cells):
     frame: pl.DataFrame
     mark: str | None
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import csv
 import re
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Protocol
 
 import numpy as np
 
@@ -18,21 +18,32 @@ from safegym.errors import DataError
 _FORMULA = re.compile(r"'*[=+\-@]")
 
 
-class Cells(Protocol):
-    @property
-    def lines(self) -> np.ndarray: ...
+@dataclass(frozen=True)
+class Cells(ABC):
+    lines: np.ndarray
+    """``(n,)``: the line of the file, from 1, on which each row starts."""
 
-    def raw(self, column: int, rows: np.ndarray) -> list[str]: ...
+    @abstractmethod
+    def raw(self, column: int, rows: np.ndarray) -> list[str]:
+        """The text of the cells in these rows."""
 
+    @abstractmethod
     def plain(self, column: int) -> np.ndarray:
         """``(n,)`` numbers, with NaN wherever the text needs a closer look."""
 
+    def arrays(self, column: int) -> np.ndarray | None:
+        """``(n, *shape)`` numbers, if the file stores the column as arrays of one shape. Text never does."""
+        return None
+
+    def is_float32(self, column: int) -> bool:
+        """Whether the file stores the column in single precision. Text never does."""
+        return False
+
 
 @dataclass(frozen=True)
-class ListedCells:
+class ListedCells(Cells):
     """Any table, as the ``csv`` module splits it."""
 
-    lines: np.ndarray
     columns: list[tuple[str, ...]]
     mark: str | None
 

@@ -1,7 +1,8 @@
-"""The one reader and writer of CSV files.
+"""The one reader of tables, and the writer of CSV files.
 
 It reads a table as people save it: with commas, semicolons, tabs, bars or spaces, with decimal commas, with a
 title above the header, and with empty rows. What is ambiguous gets an error that names the line, value and fix.
+A gzipped CSV file and a Parquet file give the same kind of table.
 """
 
 from __future__ import annotations
@@ -18,15 +19,17 @@ import numpy as np
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.spelling import key
 from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
-from safegym.storage.tables import numerals
+from safegym.storage.tables import kinds, numerals
 from safegym.storage.tables.cells import Cells, clean, inert, listed, split
 from safegym.storage.tables.header import MAX_TITLE_LINES, Header, locate
+from safegym.storage.tables.text import check_utf8, gunzip
 
 MAX_BYTES = 2 * 2**30
 BULK_FROM_BYTES = 4 * 2**20
 """Below this size, the ``csv`` module is done before Polars has loaded."""
 SAMPLED_CELLS = 2_000
 """So many cells at the top decide the decimal mark."""
+TABLE_KINDS = "a CSV file, a gzipped one, or a Parquet file"
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +39,8 @@ class Table(Header):
     cells: Cells
     mark: str | None
     """The decimal mark, if the file shows it."""
+    unit: str = "line"
+    """What ``lines`` counts. A Parquet file has only rows."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -92,21 +97,73 @@ class Table(Header):
         """An error about one cell, where ``problem`` goes on from its value: "is negative. Give ..."."""
         (text,) = self.text(column, np.array([row]))
         value = repr(text[:60]) if text else "the cell"
-        return DataError(f"{self.path}, line {self.lines[row]}, column {self.header[column]!r}: {value} {problem}")
+        return DataError(f"{self.place(row)}, column {self.header[column]!r}: {value} {problem}")
+
+    def place(self, row: int) -> str:
+        """Where a row is, as in "run.csv, line 7"."""
+        return f"{self.path}, {self.unit} {self.lines[row]}"
 
 
 def read_table(
-    path: PathLike, what: str = "table", *, expected: Collection[str] = (), decimal: str | None = None
+    path: PathLike,
+    what: str = "table",
+    *,
+    expected: Collection[str] = (),
+    decimal: str | None = None,
+    header_optional: bool = False,
+    accepted: str = TABLE_KINDS,
 ) -> Table:
-    """Read a CSV file that has a header and at least one row.
+    """Read a CSV file, a gzipped one or a Parquet file.
 
-    ``what`` names the file in errors. ``expected`` lists names that the header may hold, which tell it from a title.
-    ``decimal`` is ``"."`` or ``","``; by default the numbers show it.
+    Args:
+        path: The file. Its content shows its kind.
+        what: Its name in errors, such as "log".
+        expected: Names that the header may hold, which tell it from a title.
+        decimal: ``"."`` or ``","``; by default the numbers show it.
+        header_optional: Whether a file with no header is read, with columns named "0", "1", ...
+        accepted: What the error for a file of another kind asks for.
+
+    Returns:
+        A table of at least one row.
+
+    Raises:
+        DataError: If the file is of another kind, malformed or ambiguous.
+        LimitError: If it is too large, packed or unpacked.
     """
     if decimal not in (None, ".", ","):
         raise ArgumentError(f'decimal={decimal!r} is not a decimal mark. Give "." or ",".')
-    data = _read(path, what)
+    data = _read(path, what, accepted)
+    kind = kinds.kind_of(path, what, data)
+    if kind == kinds.PARQUET:
+        return _parquet_table(data, path, what)
+    if kind == kinds.GZIP:
+        data = gunzip(data, path, MAX_BYTES)
+        if inner := kinds.kind_of(path, what, data):
+            raise kinds.unsupported(path, f"{inner} packed with gzip", what, accepted)
+    elif kind is not None:
+        raise kinds.unsupported(path, kind, what, accepted)
+    check_utf8(data, path, what)
+    keys = {key(name) for name in expected}
+    table = _csv_table(data, path, what, keys, decimal, header_optional)
+    if len(table):
+        return table
+    if keys and not keys & set(map(key, table.header)):
+        raise kinds.unsupported(path, "text with no table in it", what, accepted)
+    raise DataError(f"The {what} {path} is empty: it has a header and no rows. Save it again with its rows.")
 
+
+def _parquet_table(data: bytes, path: PathLike, what: str) -> Table:
+    from safegym.storage.tables.parquet import read_parquet
+
+    cells = read_parquet(data, path)
+    if not len(cells.lines):
+        raise DataError(f"The {what} {path} is empty: it has columns and no rows. Save it again with its rows.")
+    return Table(str(path), tuple(map(clean, cells.frame.columns)), cells, ".", unit="row")
+
+
+def _csv_table(
+    data: bytes, path: PathLike, what: str, expected: set[str], decimal: str | None, header_optional: bool
+) -> Table:
     def lines(start: int = 0) -> Iterator[str]:
         return islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline=""), start, None)
 
@@ -114,7 +171,7 @@ def read_table(
     if not "".join(head).strip():
         raise DataError(f"The {what} {path} is empty. Save it again, with a header and its rows.")
     try:
-        top, separator, header = locate(head, {key(name) for name in expected}, path)
+        top, separator, header = locate(head, expected, path, optional=header_optional)
         sample = chain.from_iterable(cells for _, cells in split(lines(top), separator))
         shown = {decimal} if decimal else numerals.marks_shown(islice(sample, SAMPLED_CELLS))
     except csv.Error as error:
@@ -131,22 +188,15 @@ def read_table(
         while not header[-1]:
             header.pop()
         cells = listed(lines(top), top + 1, separator, mark, len(header), str(path))
-    if not len(cells.lines):
-        raise DataError(f"The {what} {path} is empty: it has a header and no rows. Save it again with its rows.")
     return Table(str(path), tuple(header), cells, mark)
 
 
-def _read(path: PathLike, what: str) -> bytes:
+def _read(path: PathLike, what: str, accepted: str) -> bytes:
     if (size := existing(path, what).stat().st_size) > MAX_BYTES:
-        raise LimitError(f"{path} has {size / 2**30:.1f} GiB, and the limit for a CSV file is 2 GiB. Split it.")
-    data = read_bytes(path, what)
-    try:
-        if not data.isascii():
-            data.decode()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f'{path}, line {line}: this is not UTF-8 text. Save the {what} as "CSV UTF-8".') from None
-    return data
+        if (kind := kinds.kind_of(path, what)) not in (None, kinds.GZIP, kinds.PARQUET):
+            raise kinds.unsupported(path, str(kind), what, accepted)
+        raise LimitError(f"{path} has {size / 2**30:.1f} GiB, and the limit for a table is 2 GiB. Split it.")
+    return read_bytes(path, what)
 
 
 def write_table(path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
