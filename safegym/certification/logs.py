@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from safegym.certification.running.conclusion import conclude
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
+from safegym.frames import Frame, InfoColumns
 from safegym.rollouts import Block, Episodes, Failure, Job, Supervisor
 from safegym.rollouts.sources.logged import Bystander, LoggedBatch
 from safegym.specs import Outcome, ReachAvoid
+from safegym.specs.sets import Doubt, Set
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
 
@@ -51,13 +55,14 @@ def certify_log(
     run = Run(agent, env, spec.encode(), str(spec), None, None, "log", None, count, True, False, versions())
     tally = Tally(log.layout.size, logging=False).plus(Block(0, 0, count), result, count)
     note = "It rests on your statement that the episodes are independent, unselected, and of one fixed policy."
-    return replace(conclude(plan, tally, "planned", run, [note]), live=Live(spec, {}))
+    return replace(conclude(plan, tally, "planned", run, [note, *log.notes]), live=Live(spec, {}))
 
 
 def _judge(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Episodes:
-    """An episode whose first steps are missing, or whose last are, is undecided."""
-    job = Job(Supervisor(LoggedBatch(log, episodes)), Bystander(), spec, None, 0, "log")
-    result, cut = job.run(Block(0, 0, len(episodes))), len(log.partial)
+    """An episode whose first steps are missing, or whose last are, is undecided. One with gaps counts once."""
+    result = _play(log, episodes, spec)
+    _excuse_unknown_info(log, episodes, spec, result)
+    cut = len(log.partial) - len(log.continued)
     outcome = result.outcome = np.pad(result.outcome, (0, cut), constant_values=Outcome.UNDECIDED)
     length = result.length = np.pad(result.length, (0, cut))
     result.reason = np.pad(result.reason, (0, cut), constant_values="truncated before the horizon")
@@ -69,3 +74,60 @@ def _judge(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Ep
             Failure(number, len(steps), result.reason[number], states[0], states[-1], states, actions)
         )
     return result
+
+
+def _play(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Episodes:
+    job = Job(Supervisor(_WithStartInfo(log, episodes)), Bystander(), spec, None, 0, "log")
+    return job.run(Block(0, 0, len(episodes)))
+
+
+def _excuse_unknown_info(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid, result: Episodes) -> None:
+    """Make undecided each episode that failed only because the file lacks its info after the last step.
+
+    Such a value is NaN, which fails every test. So these episodes are judged again, with each test on a NaN passed.
+    """
+    if not log.info_before or "info" not in spec.reads:
+        return
+    unknown = np.zeros(len(log), bool)
+    for key in log.info_before.keys() & log.info.keys():
+        unknown |= np.isnan(log.info[key].reshape(len(log), -1)).any(axis=1)
+    failed = np.flatnonzero((result.outcome == Outcome.FAILURE) & (result.length > 0))
+    failing_rows = np.array([episodes[number][result.length[number] - 1] for number in failed], int)
+    doubtful = failed[unknown[failing_rows]]
+    if not len(doubtful):
+        return
+    target = None if spec.target is None else _Optimistic(spec.target)
+    optimistic = spec.replace(safe=_Optimistic(spec.safe), target=target)
+    at_best = _play(log, [episodes[number] for number in doubtful], optimistic)
+    excused = doubtful[at_best.outcome != Outcome.FAILURE]
+    result.outcome[excused] = Outcome.UNDECIDED
+    result.reason[excused] = "the log lacks the info after the last step"
+
+
+class _WithStartInfo(LoggedBatch):
+    """Info that was recorded before each step is known at x_0 too, as a reset's info is."""
+
+    def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        frame = super().reset(seeds, starts)
+        if self.log.info_before:
+            frame.info = InfoColumns(self.log.info_before, self.leaving(slice(None), 0), typed=True)
+        return frame
+
+
+@dataclass(frozen=True, repr=False)
+class _Optimistic(Set):
+    """A set in which every test on a NaN falls in favour of membership."""
+
+    inner: Set
+
+    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return self.inner.holds(frame, doubt._replace(undefined=True))
+
+    def children(self) -> Sequence[Set]:
+        return (self.inner,)
+
+    def encode(self) -> dict[str, Any]:
+        return self.inner.encode()
+
+    def __str__(self) -> str:
+        return str(self.inner)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -39,7 +40,7 @@ def collect(
 
 
 def estimate(
-    log: Annotated[str, Argument(help="Our .npz, a D4RL .npz, a CSV file, a Minari dataset or an SB3 replay buffer.")],
+    log: Annotated[str, Argument(help="An .npz, CSV or Parquet file, a Minari dataset or an SB3 replay buffer.")],
     *,
     policy: o.Policy = None,
     spec: groups.Spec,
@@ -56,6 +57,8 @@ def estimate(
     reading: log_options.Reading,
 ) -> None:
     """Estimate a policy's safety from a log, with no new episodes. With no policy: that of whatever acted in it."""
+    from safegym.transitions import LogWarning
+
     if independent and (policy or at):
         raise ArgumentError("--independent certifies the logged policy over the logged starts. Drop --policy and --at.")
     if threshold is not None and not independent:
@@ -67,10 +70,13 @@ def estimate(
     with working(json_file, report, reads=[log, policy, loading["vecnormalize"]]):
         question, states = parsing.spec(spec), [parsing.state(text) for text in at] if at else None
         agent = None if policy is None else safegym.as_policy(parsing.agent(policy), **loading)
-        steps = safegym.Transitions.load(log, **reading, trust=loading["trust"])
+        with warnings.catch_warnings(action="ignore", category=LogWarning):  # its notes are printed below
+            steps = safegym.Transitions.load(log, **reading, trust=loading["trust"])
         if independent:
             result = safegym.certify_log(steps, question, independent=True, threshold=threshold, confidence=confidence)
         else:
+            for note in steps.notes:  # a certificate prints them itself
+                typer.echo(f"Note: {note}", err=True)
             result = safegym.survey(steps, agent, question, at=states, seed=seed)
     emit(result, json_file, report)
     raise typer.Exit(EXIT_STATUS[result.verdict] if independent else 0)

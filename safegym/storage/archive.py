@@ -55,8 +55,9 @@ class Format:
         """The header and the arrays of a file of this format. A ``DataError`` names a file of another kind."""
         accepted = f"the .npz file that safegym wrote when it saved a {self.name.removeprefix('safegym ')}"
         arrays = read_arrays(path, self.name, accepted)
-        if HEADER not in arrays:
-            raise kinds.unsupported(path, kinds.kind_of(path, self.name) or kinds.ZIP, self.name, accepted)
+        kind = kinds.kind_of(path, self.name) or kinds.ZIP
+        if HEADER not in arrays or (kind.startswith("a safegym ") and kind != f"a {self.name}"):
+            raise kinds.unsupported(path, kind, self.name, accepted)
         return self.unpack(arrays, path)
 
     def unpack(self, arrays: dict[str, np.ndarray], path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

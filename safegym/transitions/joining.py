@@ -25,31 +25,37 @@ def join(given: Iterable[Transitions]) -> Transitions:
             )
     layout = _common([log.layout for log in logs], "states")
     action_layouts = [log.action_layout for log in logs if log.action_layout and log.actions is not None]
-    parts, partial, offset = [log.columns() for log in logs], [], 0
+    parts = [log.columns() for log in logs]
+    partial: list[int] = []
+    continued: list[int] = []
+    offset = 0
     for log, part in zip(logs, parts, strict=True):
         if log.layout.names not in ((), layout.names):
             order = [log.layout.names.index(name) for name in layout.names]
             part |= {name: part[name][:, order] for name in ("states", "next_states")}
         if any(other.episode is not None for other in logs):
-            numbers, cut = _episodes(log)
+            numbers, cut, after_gap = _episodes(log)
             part["episode"] = numbers + offset
             partial += (cut + offset).tolist()
-            offset += int(numbers.max()) + 1
+            continued += (after_gap + offset).tolist()
+            offset += int(max(numbers.max(), cut.max(initial=0))) + 1
     return Transitions.from_columns(
         {name: np.concatenate([part[name] for part in parts]) for name in parts[0]},
-        info=join_info([log.info for log in logs], [len(log) for log in logs]),
+        info=join_info([log.info_columns() for log in logs], [len(log) for log in logs]),
         layout=layout,
         action_layout=_common(action_layouts, "actions") if action_layouts else None,
         partial=partial,
+        continued=continued,
+        notes=[note for log in logs for note in log.notes],
     )
 
 
-def _episodes(log: Transitions) -> tuple[np.ndarray, np.ndarray]:
-    """Episode numbers from 0 for each row, and those of the partial episodes."""
+def _episodes(log: Transitions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Episode numbers from 0 for each row, those of the partial episodes, and those of the continued ones."""
     if log.episode is None:
-        return runs(log)
-    labels, numbers = np.unique(log.episode, return_inverse=True)
-    return numbers, np.flatnonzero(np.isin(labels, log.partial))
+        return *runs(log), np.zeros(0, int)
+    labels = np.union1d(log.episode, np.array(log.partial, np.int64))  # a partial episode may have no row left
+    return labels.searchsorted(log.episode), labels.searchsorted(log.partial), labels.searchsorted(log.continued)
 
 
 def _common(layouts: Sequence[Layout], what: str) -> Layout:

@@ -14,6 +14,12 @@ from safegym.storage.files import PathLike
 from safegym.transitions import checks
 
 Batch = ArrayLike | Mapping[str, Any]
+BEFORE = "info_before/"
+"""In the argument ``info`` and in files, the prefix of the keys that go to ``Transitions.info_before``."""
+
+
+class LogWarning(UserWarning):
+    """Reading a log split, moved or left out a part of it."""
 
 
 class Transitions:
@@ -22,6 +28,10 @@ class Transitions:
     ``rewards`` and ``episode`` are ``(n,)`` or ``None``; ``terminated`` and ``truncated`` are ``(n,)`` booleans.
     ``info`` maps a key to its values, batch first; a nested key is ``"outer/inner"`` and NaN marks a step without it.
     The rows of one episode are in order of time. ``partial`` numbers the episodes whose first steps are missing.
+    ``continued`` numbers those of them that follow a gap in another episode, and so are no episodes of their own.
+
+    ``info_before`` holds, for the keys that the source recorded before each step, their values at ``states``. For
+    these keys a NaN in ``info`` is a value that the source does not hold. ``notes`` say how the source was read.
 
     States and actions are finite, with one exception: a terminated row keeps a next state that is not finite, and
     then may have a NaN reward. ``diverged`` marks such rows. They fail every spec, and dropping them would hide that.
@@ -44,6 +54,8 @@ class Transitions:
         layout: Layout | None = None,
         action_layout: Layout | None = None,
         partial: Iterable[int] = (),
+        continued: Iterable[int] = (),
+        notes: Iterable[str] = (),
         copy: bool = True,
     ) -> None:
         self.states, layout = checks.table(states, "states", layout, copy=copy)
@@ -61,8 +73,12 @@ class Transitions:
         self.terminated = checks.flags(terminated, "terminated", count)
         self.truncated = checks.flags(truncated, "truncated", count)
         self.episode = None if episode is None else checks.episode_numbers(episode, count)
-        self.info = checks.info_columns({} if info is None else info, count, copy=copy)
-        self.partial = tuple(sorted({int(number) for number in partial}))
+        given = checks.info_columns({} if info is None else info, count, copy=copy)
+        self.info = {key: values for key, values in given.items() if not key.startswith(BEFORE)}
+        self.info_before = {key.removeprefix(BEFORE): given[key] for key in given if key.startswith(BEFORE)}
+        self.continued = tuple(sorted({int(number) for number in continued}))
+        self.partial = tuple(sorted({int(number) for number in (*partial, *self.continued)}))
+        self.notes = tuple(dict.fromkeys(map(str, notes)))
         self.diverged = checks.not_finite(self.next_states)
         self._check_finite()
 
@@ -90,13 +106,13 @@ class Transitions:
         parts += [f"{rows.sum():,} {name}" for name, rows in ends.items() if rows.any()]
         if self.info:
             parts.append(f"info {list(self.info)}")
-        return f"Transitions({', '.join(parts)})"
+        return "\n".join([f"Transitions({', '.join(parts)})", *(f"  Note: {note}" for note in self.notes)])
 
     def arrivals(self, rows: np.ndarray, step: int = 1) -> Frame:
         """The next states of the rows with these indices, with what their steps returned."""
         columns: dict[str, Any] = dict(self.info)
         for key, values in self.info.items():
-            if values.dtype.kind == "f" and values.ndim == 1:
+            if values.dtype.kind == "f" and values.ndim == 1 and key not in self.info_before:
                 columns[f"_{key}"] = ~np.isnan(values)
         reward = None if self.rewards is None else self.rewards[rows]
         ends = self.terminated[rows], self.truncated[rows]
@@ -106,6 +122,10 @@ class Transitions:
         """The arrays that the log has, apart from ``info``, by the name of their argument."""
         names = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
         return {name: values for name in names if (values := getattr(self, name)) is not None}
+
+    def info_columns(self) -> dict[str, np.ndarray]:
+        """``info`` and ``info_before`` together, as the argument ``info`` takes them."""
+        return self.info | {BEFORE + key: values for key, values in self.info_before.items()}
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, Any], **options: Any) -> Transitions:
@@ -125,11 +145,17 @@ class Transitions:
             partial = numbers[cut & np.isin(numbers, self.episode[index])].tolist()
         return Transitions.from_columns(
             {name: values[index] for name, values in self.columns().items()},
-            info={key: values[index] for key, values in self.info.items()},
+            info={key: values[index] for key, values in self.info_columns().items()},
             layout=self.layout,
             action_layout=self.action_layout,
             partial=partial,
+            continued=self._still_continued(index),
+            notes=self.notes,
         )
+
+    def _still_continued(self, index: np.ndarray) -> list[int]:
+        """The parts after a gap that have a row among ``index``."""
+        return [] if self.episode is None else np.intersect1d(self.continued, self.episode[index]).tolist()
 
     def episodes(self) -> list[np.ndarray]:
         """The rows of each episode, in order of time; episodes come in the order in which they began.
@@ -150,10 +176,12 @@ class Transitions:
 
     @classmethod
     def load(cls, source: Any, **options: Any) -> Transitions:
-        """Read our ``.npz``, a D4RL-style ``.npz``, a CSV file, a Minari dataset or an SB3 replay buffer.
+        """Read our ``.npz``, a D4RL-style ``.npz``, a CSV or Parquet file, a Minari dataset or an SB3 replay buffer.
 
         ``source`` is a path, a local Minari id, a ``MinariDataset``, a ``ReplayBuffer`` or an off-policy model.
         The options are the fields of ``safegym.transitions.files.options.Options``. One that is ``None`` is not given.
+
+        Whatever reading changed, split or left out is in the log's ``notes``, and is given as a ``LogWarning``.
         """
         from safegym.transitions.files.loading import load
 

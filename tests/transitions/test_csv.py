@@ -186,7 +186,6 @@ def test_dates_and_clock_times_order_the_rows(tmp_path, clock, name, direction):
 @pytest.mark.parametrize(
     ("times", "message"),
     [
-        ([f"10:00:{s:02}" for s in (*range(9), 20)], "line 11.*12 after the row before"),
         (["01/02/2027", "02/01/2027"], "day or the month first"),
         (["02:59", "02:00", "02:30", "02:59"], "occurs twice"),
         (["10:00", "soon"], "not all dates"),

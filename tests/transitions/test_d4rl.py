@@ -25,6 +25,7 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.filterwarnings("ignore::safegym.transitions.LogWarning")
 def test_with_next_observations(load):
     extras = {"infos/qpos": np.ones((7, 2)), "costs": np.arange(7), "metadata/algorithm": "SAC"}
     log = load(ARRAYS | extras | {"next_observations": np.add(ARRAYS["observations"], 1)})
@@ -113,3 +114,17 @@ def test_an_axis_of_episodes(load):
     paths = np.arange(24.0).reshape(3, 4, 2)
     log = load({"observations": paths[:, :-1], "next_observations": paths[:, 1:], "actions": paths[:, 1:, :1]})
     assert (log.episode.tolist(), log.states[3].tolist()) == ([0, 0, 0, 1, 1, 1, 2, 2, 2], [8, 9])
+
+
+def test_next_observations_that_were_reset_to_the_one_start(load):
+    states = np.tile([0.5, 0.6, 0.7, 0.8], 3)
+    arrays = {"observations": states, "next_observations": np.roll(states, -1), "terminals": states == 0.8}
+    with pytest.raises(DataError, match="first state of the following episode"):
+        load(arrays)
+
+
+def test_observations_that_were_logged_without_a_copy(load):
+    states = np.arange(20.0)
+    with pytest.raises(DataError, match="without a copy"):
+        load({"observations": states, "next_observations": states})
+    assert len(load({"observations": states, "next_observations": states, "terminals": np.ones(20)})) == 20

@@ -1,9 +1,11 @@
 """A damaged file gives a SafeGymError, never a traceback; a failed write leaves the old file."""
 
+import gzip
 import os
 import pickle
 
 import numpy as np
+import polars as pl
 import pytest
 from stable_baselines3.common.buffers import ReplayBuffer
 
@@ -30,6 +32,9 @@ WRITERS = {
     "transitions.csv": LOG.to_csv,
     "steps.csv": lambda path: path.write_text("ep;t;x0;u0;r;terminal;c\n0;0;1,5;1;1;0;a\n0;1;2;1;1;1;b\n0;2;3;;;;\n"),
     "buffer.pkl": write_buffer,
+    "arrays.csv": lambda path: path.write_text('obs,u0,next_obs\n[0. 1.],"(1,)","[2, 3]"\n[2. 3.],"(0,)","[4, 5]"\n'),
+    "log.csv.gz": lambda path: path.write_bytes(gzip.compress(b"x0,next_x0\n0,1\n1,2\n", mtime=0)),
+    "log.parquet": lambda path: pl.DataFrame({"obs": X[:-1], "next_obs": X[1:]}).write_parquet(path),
 }
 
 

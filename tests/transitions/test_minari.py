@@ -10,7 +10,7 @@ from minari.data_collector import EpisodeBuffer
 
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
-from safegym.transitions import Transitions
+from safegym.transitions import LogWarning, Transitions
 from tests.oracles.logs import assert_same, logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*None:UserWarning")
@@ -112,3 +112,26 @@ def test_an_export_replaces_nothing_and_leaves_nothing_when_it_fails(root, monke
     with pytest.raises(DataError, match="Nothing was written"):
         log.to_minari("log-v1")
     assert [path.name for path in root.iterdir()] == ["log-v0"]
+
+
+def test_text_is_left_out_and_named():
+    inner = spaces.Tuple([spaces.Text(9), spaces.Discrete(5)])
+    space = spaces.Dict(heading=spaces.Discrete(4), mission=spaces.Text(9), pair=inner)
+    observations = {"heading": np.array([0, 3]), "mission": ["go", "go"], "pair": (["a", "b"], np.array([4, 2]))}
+    steps = EpisodeBuffer(
+        observations=observations, actions=[1], rewards=[0.0], terminations=[True], truncations=[False]
+    )
+    forms = {"observation_space": space, "action_space": spaces.Discrete(2)}
+    dataset = minari.create_dataset_from_buffers("grid/text-v0", [steps], **forms)
+    with pytest.warns(LogWarning, match=r"observations\['mission'\], observations\['pair'\]\[0\]"):
+        log = Transitions.load(dataset)
+        assert Transitions.load(dataset, states="heading").next_states.tolist() == [[3]]
+    assert (log.states.tolist(), log.next_states.tolist()) == ([[0, 4]], [[3, 2]])
+    assert Transitions.load(log.to_minari("grid/numbers-v0")).next_states.tolist() == [[3, 2]]
+
+
+def test_info_without_the_resets_entry_may_be_from_before_each_step():
+    infos = {"early": [9, 8, 7], "late": [8, 7, 2], "whole": [0, 9, 8, 7]}
+    with pytest.warns(LogWarning, match="The info 'early' was"):
+        log = Transitions.load(create(episode([9, 8, 7, 2], 3, infos=infos)))
+    np.testing.assert_equal(log.info, {"early": [8, 7, 2], "late": [8, 7, 2], "whole": [9, 8, 7]})

@@ -103,3 +103,44 @@ def test_the_callback_with_envs_in_other_processes():
     ppo(venv).learn(32, callback=callback)
     assert_same_steps(callback.log, venv.get_attr("steps")[0])
     venv.close()
+
+
+class Reusing(gym.Env):
+    """Counts to 3, and keeps one dict of observations and one nested info for good."""
+
+    observation_space = gym.spaces.Dict(count=gym.spaces.Box(0, 9, (1,)))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.observation = {"count": np.zeros(1, np.float32)}
+        self.info = {"hit": {"wall": np.zeros(1)}}
+
+    def reset(self, *, seed=None, options=None):
+        self.observation["count"][:] = 0
+        self.info["hit"]["wall"][:] = 0
+        return self.observation, {}
+
+    def step(self, action):
+        self.observation["count"] += 1
+        ended = bool(self.observation["count"][0] == 3)
+        self.info["hit"]["wall"][:] = ended
+        return self.observation, 0.0, ended, False, self.info
+
+
+@pytest.mark.parametrize("vector", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, start_method="fork")])
+def test_the_callback_copies_a_final_step_before_the_reset_overwrites_it(vector):
+    venv = vector([Reusing, Reusing])
+    callback = RecordingCallback()
+    PPO("MultiInputPolicy", venv, n_steps=6, batch_size=12, n_epochs=1).learn(12, callback=callback)
+    venv.close()
+    log = callback.log
+    assert [log.next_states[rows, 0].tolist() for rows in log.episodes()] == [[1, 2, 3]] * 4
+    assert log.info["hit/wall"][:, 0].tolist() == log.terminated.tolist() == ([0] * 4 + [1] * 2) * 2
+
+
+def test_a_replay_buffer_whose_final_observations_were_overwritten():
+    model = td3(Walk(reuse=True)).learn(40)
+    with pytest.raises(DataError, match="reuses its array"):
+        Transitions.load(model)
+    log = Transitions.load(model, ends="truncated")
+    assert (log.next_states[:, 1] == log.states[:, 1] + 1).all()

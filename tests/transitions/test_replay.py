@@ -154,5 +154,5 @@ def test_what_is_no_filled_buffer_is_named(tmp_path):
     with pytest.raises(DataError, match="RecordingCallback"):
         Transitions.load(model)
     model.save(tmp_path / "agent.zip")
-    with pytest.raises(DataError, match="such as an agent"):
+    with pytest.raises(DataError, match="is a Stable-Baselines3 agent"):
         Transitions.load(tmp_path / "agent.zip")

@@ -59,6 +59,7 @@ def read(source: Mapping[str, Any], name: str, options: Options) -> Transitions:
     draft = Draft(columns | flags, checks.info_columns(_info(arrays, count, options, listing), count, copy=True))
     if "next_states" in found:
         draft.mend_resets(options.ends, name)
+        draft.align_info(options.names("info_before"))
     else:
         bounded = "next_states" in columns or found.keys() & {"truncated", "episode", "done"} or options.episode == ""
         if not bounded:
@@ -130,7 +131,11 @@ def _pair(draft: Draft, name: str, options: Options) -> None:
     if "episode" in columns:
         last[:-1] |= np.diff(columns["episode"]) != 0
     last[-1] = not whole
-    columns.setdefault("next_states", np.roll(columns["states"], -1, axis=0))
+    next_states = columns.get("next_states", np.roll(columns["states"], -1, axis=0))
+    # Info is aligned first, since a row that is dropped below holds the info of the step before it.
+    columns["next_states"] = np.where(last[:, None], np.float32("nan"), next_states) if draft.info else next_states
+    draft.align_info(options.names("info_before"))
+    columns["next_states"] = next_states
     lost, unseen = last & columns["terminated"], last & ~columns["terminated"]
     draft.drop(unseen)  # where a time limit falls does not depend on the step, so no failure is singled out
     draft.settle(lost[~unseen], options.ends, f'{name} has no "next_observations"')

@@ -6,16 +6,20 @@ gives a wrong number with no sign of it, so the user says how to read them, with
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from safegym.errors import DataError
-from safegym.transitions.episodes import jumps
+from safegym.transitions.episodes import grouped, jumps
+from safegym.transitions.files import info_timing
 from safegym.transitions.log import Transitions
 
 MAX_ENVS = 4096
+MIN_STILL_STEPS = 16
+"""In a shorter log, states may stand still by chance."""
 
 
 def from_done(done: np.ndarray, known: dict[str, np.ndarray], ends: str | None, what: str) -> dict[str, np.ndarray]:
@@ -49,7 +53,7 @@ def resets(columns: dict[str, np.ndarray], ended: np.ndarray) -> tuple[np.ndarra
         with np.errstate(all="ignore"):
             steps = np.abs(np.subtract(next_states, states, dtype=np.float32))
             usual = 2 * np.quantile(steps[ordinary], 0.99, axis=0)
-        if (np.median(steps[rows], axis=0) > usual).any() and (next_states[rows] != next_states[rows[0]]).any():
+        if (np.median(steps[rows], axis=0) > usual).any() and _may_be_starts(next_states[rows], states):
             return ended, none
         leaps = (np.median(steps[following], axis=0) > usual).any()
         to_the_start = not jumps(next_states[following], states[:1]).any()
@@ -60,12 +64,34 @@ def resets(columns: dict[str, np.ndarray], ended: np.ndarray) -> tuple[np.ndarra
     return none, none
 
 
+def _may_be_starts(finals: np.ndarray, states: np.ndarray) -> bool:
+    """On a grid, a fall that always leads back to the one start is a true step, as in CliffWalking."""
+    return bool((finals != finals[0]).any() or (states != np.rint(states)).any())
+
+
+def _check_motion(states: np.ndarray, next_states: np.ndarray, ended: np.ndarray) -> None:
+    """Refuse a log in which states differ from row to row, yet no step changes one. A bandit's steps all end."""
+    if states.dtype.kind != "f" or len(states) < MIN_STILL_STEPS or ended.all():
+        return
+    if not np.array_equal(states[:MIN_STILL_STEPS], next_states[:MIN_STILL_STEPS]):
+        return  # as nearly every log does, before all of it is compared
+    if np.array_equal(states, next_states) and (states != states[0]).any():
+        raise DataError(
+            "Every step of the log ends in the state where it began, as when an environment returns one array and the "
+            "logger keeps it without a copy. Record it again with copies. If the states truly never move, build the "
+            "log with Transitions(states, actions, next_states)."
+        )
+
+
 @dataclass
 class Draft:
     """The columns of a log, as ``Transitions.columns`` gives them, of which some rows lack their next state."""
 
     columns: dict[str, np.ndarray]
     info: dict[str, np.ndarray] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    partial: list[int] = field(default_factory=list)
+    continued: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in "terminated", "truncated":
@@ -108,5 +134,30 @@ class Draft:
             self.keep(~idle)
         self.settle(lost, ends, f"{source}: the next state at each end is the first state of the following episode")
 
+    def align_info(self, named: list[str] | None, *, settled: Collection[str] = ()) -> None:
+        """Move the keys of info that were recorded before each step. See ``info_timing.align`` for the arguments."""
+        if not self.info and not named:
+            return
+        rows = info_timing.Rows(self.columns["states"], self.columns["next_states"], self._following)
+        moved = info_timing.align(self.info, rows, named, settled=settled)
+        self.info |= moved
+        self.notes += info_timing.note(moved)
+
+    def _following(self) -> np.ndarray:
+        """``(n,)``: the row that goes on from where each row ends, or -1."""
+        episode = self.columns.get("episode", np.zeros(len(self.ended), int))
+        rows = grouped(episode)
+        before = rows[:-1]
+        after = rows[1:]
+        linked = (episode[before] == episode[after]) & ~self.ended[before]
+        linked &= ~jumps(self.columns["next_states"][before], self.columns["states"][after])
+        following = np.full(len(rows), -1)
+        following[before[linked]] = after[linked]
+        return following
+
     def log(self, **options: Any) -> Transitions:
-        return Transitions.from_columns(self.columns, info=self.info, **options)
+        _check_motion(self.columns["states"], self.columns["next_states"], self.ended)
+        partial = [*self.partial, *options.pop("partial", ())]
+        return Transitions.from_columns(
+            self.columns, info=self.info, notes=self.notes, partial=partial, continued=self.continued, **options
+        )

@@ -66,7 +66,7 @@ def _episodes(log: Transitions, actions: np.ndarray, action_layout: Layout, numb
             rewards=np.zeros(len(rows)) if log.rewards is None else log.rewards[rows],
             terminations=log.terminated[rows],
             truncations=truncated,
-            infos={key: _with_reset(values[rows]) for key, values in log.info.items()},
+            infos={key: _with_reset(values[rows]) for key, values in log.info_columns().items()},
         )
 
 

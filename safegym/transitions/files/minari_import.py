@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
 from safegym.transitions import checks
+from safegym.transitions.files.ends import Draft
+from safegym.transitions.files.minari_spaces import leave_out, numeric_part, paths_of_text
 from safegym.transitions.files.options import Options
 from safegym.transitions.joining import join_info
 from safegym.transitions.log import Transitions
@@ -32,7 +35,8 @@ def reporting(action: str, remedy: str) -> Iterator[None]:
     except SafeGymError:
         raise
     except ImportError as error:
-        raise DataError(f'Cannot {action}: {error}. In safegym\'s checkout, run pip install ".[minari]".') from error
+        missing = "pyarrow" if "arrow" in str(error) else '".[minari]"'  # only datasets in Arrow format need it
+        raise DataError(f"Cannot {action}: {error}. In safegym's checkout, run pip install {missing}.") from error
     except Exception as error:
         raise DataError(f"Cannot {action}: {error!r:.300}. {remedy}") from error
 
@@ -66,46 +70,78 @@ def from_folder(folder: Path, options: Options) -> Transitions:
                 "metadata names to find them. If you trust its source, give trust=True (--trust)."
             )
         storage = MinariStorage.read(data)
-        return _convert(storage, storage.get_episodes(range(storage.total_episodes)))
+        return _convert(storage, storage.get_episodes(range(storage.total_episodes)), options)
 
 
-def from_dataset(dataset: Any) -> Transitions:
+def from_dataset(dataset: Any, options: Options) -> Transitions:
     with reporting("read the Minari dataset", "Copy or create it again."):
-        return _convert(dataset.storage, dataset.storage.get_episodes(dataset.episode_indices))
+        return _convert(dataset.storage, dataset.storage.get_episodes(dataset.episode_indices), options)
 
 
-def _convert(storage: Any, episodes: Iterable[Mapping[str, Any]]) -> Transitions:
-    notes = storage.metadata.get(NOTES, {})
-    layout, action_layout = (
-        Layout.of(storage.observation_space, notes.get("names", ())),
-        Layout.of(storage.action_space),
-    )
-    parts, infos = [], []
-    for episode in episodes:
+def _convert(storage: Any, episodes: Iterable[Mapping[str, Any]], options: Options) -> Transitions:
+    exported = storage.metadata.get(NOTES, {})
+    whole_spaces = {"observations": storage.observation_space, "actions": storage.action_space}
+    observation_space = numeric_part(_selected(storage.observation_space, options.names("states")))
+    action_space = numeric_part(storage.action_space)
+    if observation_space is None:
+        raise DataError("The Minari dataset's observations are all text, and a log needs numbers. Encode them first.")
+    layout = Layout.of(observation_space, exported.get("names", ()) if options.states is None else ())
+    layouts = {"observations": layout}
+    if action_space is not None:
+        layouts["actions"] = Layout.of(action_space)
+
+    parts = []
+    infos = []
+    with_reset: set[str] = set()
+    for stored in episodes:
+        episode = {**stored, **{key: leave_out(whole_spaces[key], stored[key]) for key in layouts}}
         steps = len(episode["rewards"])
-        _check(episode, layout, action_layout, steps)
+        _check(episode, layouts, steps)
         if steps:
-            states = layout.flatten(episode["observations"])
-            part = {"states": states[:-1], "actions": action_layout.flatten(episode["actions"])}
-            part |= {"next_states": states[1:], "episode": np.full(steps, episode["id"])}
-            parts.append(part | {name: np.reshape(episode[key], steps) for name, key in STEP_KEYS.items()})
-            infos.append(_info(episode["infos"] or {}, steps))
+            parts.append(_steps(episode, layouts, steps))
+            info = _info(episode["infos"] or {}, steps)
+            with_reset |= {key for key, values in info.items() if len(values) > steps}
+            infos.append({key: values[-steps:] for key, values in info.items()})
     if not parts:
         raise DataError("The Minari dataset is empty. Collect at least one step.")
+
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    if notes.get("rewards") is False and not columns["rewards"].any():
+    if exported.get("rewards") is False and not columns["rewards"].any():
         del columns["rewards"]
-    info = join_info(infos, [len(part["states"]) for part in parts])
-    partial = notes.get("partial", ())
-    return Transitions.from_columns(columns, info=info, layout=layout, action_layout=action_layout, partial=partial)
+    draft = Draft(columns, join_info(infos, [len(part["states"]) for part in parts]))
+    draft.align_info(options.names("info_before"), settled=with_reset)
+    text = [path for key, space in whole_spaces.items() for path in paths_of_text(space, key)]
+    if text:
+        draft.notes.append(f"A log holds numbers, so the text of the Minari dataset was left out: {', '.join(text)}.")
+    return draft.log(layout=layout, action_layout=layouts.get("actions"), partial=exported.get("partial", ()))
 
 
-def _check(episode: Mapping[str, Any], layout: Layout, action_layout: Layout, steps: int) -> None:
+def _selected(space: spaces.Space[Any], keys: list[str] | None) -> spaces.Space[Any]:
+    """The part of a Dict space that the option ``states`` names."""
+    if keys is None:
+        return space
+    known = list(space.keys()) if isinstance(space, spaces.Dict) else []
+    if not isinstance(space, spaces.Dict) or not keys or not set(keys) <= set(known):
+        raise DataError(
+            f"states= names {keys}, and the observations have the keys {known}. Use those, or leave it out."
+        )
+    return spaces.Dict([(key, part) for key, part in space.items() if key in keys])
+
+
+def _steps(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int) -> dict[str, np.ndarray]:
+    states = layouts["observations"].flatten(episode["observations"])
+    columns = {"states": states[:-1], "next_states": states[1:], "episode": np.full(steps, episode["id"])}
+    if "actions" in layouts:
+        columns["actions"] = layouts["actions"].flatten(episode["actions"])
+    return columns | {name: np.reshape(episode[key], steps) for name, key in STEP_KEYS.items()}
+
+
+def _check(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int) -> None:
     """Minari stores and loads an episode whatever the lengths of its parts."""
     where = f"Episode {episode['id']} of the Minari dataset"
     lengths = [(key, len(episode[key])) for key in STEP_KEYS.values()]
-    for key, parts in ("actions", action_layout.fields), ("observations", layout.fields):
-        lengths += [(key, len(reduce(getitem, part.path, episode[key]))) for part in parts]
+    for key, layout in layouts.items():
+        lengths += [(key, len(reduce(getitem, part.path, episode[key]))) for part in layout.fields]
     for key, length in lengths:
         if length != steps + (key == "observations"):
             raise DataError(
@@ -115,7 +151,7 @@ def _check(episode: Mapping[str, Any], layout: Layout, action_layout: Layout, st
 
 
 def _info(infos: Mapping[str, Any], steps: int) -> dict[str, np.ndarray]:
-    """The entries that have a value for each step. Minari's collector puts the reset's info before them."""
+    """The entries that have a value for each step, and before them the reset's, where Minari's collector wrote them."""
     columns = {}
     for path, stored in checks.leaves(infos):
         values = np.asarray(stored)
@@ -123,5 +159,5 @@ def _info(infos: Mapping[str, Any], steps: int) -> dict[str, np.ndarray]:
             if values.dtype.kind in "OS" and isinstance(values.flat[0], bytes):
                 values = np.strings.decode(values.astype(bytes), "utf-8")
             if values.dtype.kind in "biufU":
-                columns["/".join(path)] = values[-steps:]
+                columns["/".join(path)] = values
     return columns

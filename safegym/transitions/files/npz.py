@@ -14,13 +14,16 @@ FORMAT = Format("safegym log", 1)
 
 
 def write(log: Transitions, path: PathLike) -> None:
+    info = log.info_columns()
     header = {
         "layout": log.layout.encode(),
         "action_layout": log.action_layout and log.action_layout.encode(),
-        "info": list(log.info),  # a key may be any text, so it cannot name a member of the zip
+        "info": list(info),  # a key may be any text, so it cannot name a member of the zip
         "partial": log.partial,
+        "continued": log.continued,
+        "notes": log.notes,
     }
-    FORMAT.save(path, header, log.columns() | {f"info_{i}": values for i, values in enumerate(log.info.values())})
+    FORMAT.save(path, header, log.columns() | {f"info_{i}": values for i, values in enumerate(info.values())})
 
 
 def decode(members: dict[str, np.ndarray], path: PathLike) -> Transitions:
@@ -32,7 +35,13 @@ def decode(members: dict[str, np.ndarray], path: PathLike) -> Transitions:
         for part in layout.fields + (action_layout.fields if action_layout else ()):
             _check(part)
         return Transitions.from_columns(
-            arrays, info=info, layout=layout, action_layout=action_layout, partial=header["partial"]
+            arrays,
+            info=info,
+            layout=layout,
+            action_layout=action_layout,
+            partial=header["partial"],
+            continued=header.get("continued", ()),
+            notes=header.get("notes", ()),
         )
     except SafeGymError:
         raise

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
 from safegym.errors import ArgumentError
 
-Names = str | Sequence[str] | None
+Names = str | int | Sequence[str | int] | None
 COLUMNS = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
+LOG_KINDS = "an .npz, CSV, gzipped CSV or Parquet file of steps, a Minari dataset, or an SB3 replay buffer"
 CHOICES = {"ends": ("terminated", "truncated"), "results": ("leaving", "arriving")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The first nine name columns of a CSV file or arrays of an ``.npz``.
+    """The first nine name columns of a table or arrays of an ``.npz``.
 
     Give a name, a list of names, or names with commas between them. ``""`` says that the file has no such column.
+    In a CSV file with no header, the names are the positions, from 0.
     """
 
     states: Names = None
@@ -32,6 +35,12 @@ class Options:
     """The column that orders the rows of an episode."""
     info: Names = None
     """The columns to keep as ``info``; by default, all that have no other use."""
+    info_before: Names = None
+    """The keys of ``info`` that were recorded before each step, and not after it. By default the values show it."""
+    header: Names = None
+    """A name for each column of a table, in order, for a file that has no header or in place of its own."""
+    max_gap: float | str | None = None
+    """The longest time between two rows that is still one step; in seconds, if the column holds dates."""
     decimal: str | None = None
     """``"."`` or ``","``, where the numbers of a CSV file do not show it."""
     results: str | None = None
@@ -54,8 +63,7 @@ class Options:
                 raise ArgumentError(f"The option {name!r} does not apply to {kind}. Leave it out.")
             if name in CHOICES and value not in CHOICES[name]:
                 raise ArgumentError(f"{name}={value!r} is not known. Give {' or '.join(map(repr, CHOICES[name]))}.")
-            is_text = isinstance(value, Sequence) and all(isinstance(part, str) for part in value)
-            if name in (*COLUMNS, "time", "info") and not is_text:
+            if name in (*COLUMNS, "time", "info", "info_before", "header") and not _is_names(value):
                 raise ArgumentError(f"{name}={value!r} does not name columns. Give a name, or a list of names.")
         if not isinstance(given.get("trust", False), bool):
             raise ArgumentError(f"trust={given['trust']!r} is not known. Give True or False.")
@@ -66,4 +74,21 @@ class Options:
         value = getattr(self, option)
         if value is None:
             return None
-        return [name.strip() for name in (value.split(",") if isinstance(value, str) else value) if name.strip()]
+        if isinstance(value, str | int):
+            value = str(value).split(",")
+        return [str(name).strip() for name in value if str(name).strip()]
+
+    def positive(self, option: str, remedy: str) -> float | None:
+        """The number that an option gives, or ``None``. If it is not above 0, the error ends with ``remedy``."""
+        value = getattr(self, option)
+        if value is None:
+            return None
+        with suppress(TypeError, ValueError):
+            if float(value) > 0:
+                return float(value)
+        raise ArgumentError(f"{option}={value!r} is not a positive number. {remedy}")
+
+
+def _is_names(value: Any) -> bool:
+    parts = value if isinstance(value, Sequence) else [value]
+    return all(isinstance(part, str | int) and not isinstance(part, bool) for part in parts)

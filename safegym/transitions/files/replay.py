@@ -15,17 +15,20 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safegym.errors import ArgumentError, DataError, SafeGymError
+from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
 from safegym.storage import pickles
 from safegym.storage.files import read_bytes
+from safegym.storage.tables import kinds
 from safegym.transitions.episodes import grouped, jumps
 from safegym.transitions.files import clipping
 from safegym.transitions.files.ends import Draft, from_done
-from safegym.transitions.files.options import Options
+from safegym.transitions.files.options import LOG_KINDS, Options
 from safegym.transitions.log import Transitions
 
 ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
+_OTHER_LIBRARIES = "numpy", "pandas", "polars", "torch", "collections", "builtins"
+"""An object of theirs is no replay buffer, however far it is trusted."""
 
 
 def from_live(source: Any, options: Options) -> Transitions:
@@ -44,9 +47,12 @@ def from_live(source: Any, options: Options) -> Transitions:
 
 
 def from_file(path: Path, options: Options) -> Transitions:
-    data, clip = read_bytes(path, "replay buffer"), _clip(options) or clipping.clip_beside(path)
+    data = read_bytes(path, "replay buffer")
+    clip = _clip(options) or clipping.clip_beside(path)
+    if data and not data.startswith(pickle.PROTO) and not data.endswith(pickle.STOP) and b"\0" not in data:
+        raise kinds.unsupported(path, "a text file", "replay buffer", "a file from model.save_replay_buffer")
     try:
-        parts = vars(pickle.loads(data)) if options.trust else _parts(pickles.read_pickle(data, str(path)))
+        parts = vars(pickle.loads(data)) if options.trust else _parts(pickles.read_pickle(data, str(path)), path)
         return _convert(parts, str(path), options.ends, clip, None)
     except SafeGymError:
         raise
@@ -59,20 +65,19 @@ def from_file(path: Path, options: Options) -> Transitions:
 
 
 def _clip(options: Options) -> float | None:
-    if options.clip_obs is None:
-        return None
-    try:
-        if (clip := float(options.clip_obs)) > 0:
-            return clip
-    except (TypeError, ValueError):
-        pass
-    raise ArgumentError(f"clip_obs={options.clip_obs!r} is not a positive number. Give VecNormalize's, or inf.")
+    return options.positive("clip_obs", "Give VecNormalize's, or inf.")
 
 
-def _parts(record: pickles.Pickled) -> dict[str, Any]:
+def _parts(record: Any, path: Path) -> dict[str, Any]:
     def arrays(value: Any) -> Any:
         return {key: pickles.array(v) for key, v in value.items()} if isinstance(value, dict) else pickles.array(value)
 
+    name = record.name if isinstance(record, pickles.Pickled) else type(record).__name__
+    is_foreign = not isinstance(record, pickles.Pickled) or record.module.partition(".")[0] in _OTHER_LIBRARIES
+    if is_foreign or name == "VecNormalize":
+        kind = "NumPy array" if name in ("_reconstruct", "_frombuffer") else name
+        accepted = f"{LOG_KINDS}. In Python, a dict of arrays is a log too"
+        raise kinds.unsupported(path, f"{kinds.PICKLE} of a {kind}", "log", accepted)
     parts = dict(record.state)
     parts |= {name: arrays(parts[name]) for name in ARRAYS if parts.get(name) is not None}
     return parts | {name: pickles.space(parts[name]) for name in ("observation_space", "action_space")}
@@ -104,6 +109,9 @@ def _convert(buffer: Mapping[str, Any], name: str, ends: str | None, clip: float
     else:
         lost, cause = clipping.clipped(states, next_states, done, envs, layout, clip, full, frozen)
         cause = f"{name} {cause}"
+        if not layout.discrete.all() and _holds_starts_as_finals(states, next_states, done, envs):
+            lost = done
+            cause = f"{name} holds the next start in place of each final observation, as when an env reuses its array"
 
     # A second call of learn resets the environment, and leaves no mark but the jump.
     cut = np.append(jumps(next_states[:-envs], states[envs:]), np.zeros(envs, bool)) & ~done
@@ -126,6 +134,26 @@ def _convert(buffer: Mapping[str, Any], name: str, ends: str | None, clip: float
     draft.keep(order)
     draft.settle(lost[order], ends, cause)
     return draft.log(layout=layout, action_layout=Layout.of(buffer["action_space"]), partial=range(envs * full))
+
+
+def _holds_starts_as_finals(states: np.ndarray, next_states: np.ndarray, done: np.ndarray, envs: int) -> bool:
+    """Whether every episode ends in the next one's start, and most by a step unlike any other.
+
+    SB3 reads the final observation after the reset, by when an env that returns one array has overwritten it.
+
+    Args:
+        states: ``(n, d)``, ordered by time and then by environment.
+        next_states: ``(n, d)``.
+        done: ``(n,)`` booleans.
+        envs: The number of environments.
+    """
+    ends = np.flatnonzero(done[:-envs])
+    # Under VecNormalize a final observation is normalised and restored, which rounds it.
+    if not len(ends) or done.all() or not np.allclose(next_states[ends], states[ends + envs], rtol=1e-4, atol=1e-5):
+        return False
+    steps = np.subtract(next_states, states, dtype=np.float32)
+    unlike = (steps[ends] < steps[~done].min(axis=0)) | (steps[ends] > steps[~done].max(axis=0))
+    return bool(unlike.any(axis=1).mean() > 0.5)
 
 
 def _applied(actions: np.ndarray, space: spaces.Space[Any], name: str) -> np.ndarray:

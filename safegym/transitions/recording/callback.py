@@ -13,6 +13,7 @@ from safegym.errors import DataError, EnvError
 from safegym.frames import Layout, state_names
 from safegym.storage.files import PathLike, writable
 from safegym.transitions.log import Transitions
+from safegym.transitions.recording.autoreset import copying_final_steps
 from safegym.transitions.recording.recorder import Recorder
 
 _TRANSPARENT = vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder
@@ -73,6 +74,7 @@ class _Tap:
 
     def __init__(self, venv: vec_env.VecEnv) -> None:
         self.recorders: list[Recorder] = []
+        self._venv = venv
         self._inner = {name: getattr(venv, name) for name in self.METHODS}
         self._replaced = {name: vars(venv)[name] for name in self.METHODS if name in vars(venv)}
         vars(venv).update({name: getattr(self, name) for name in self.METHODS}, _safegym_tap=self)
@@ -101,10 +103,12 @@ class _Tap:
 
     def step_async(self, actions: np.ndarray) -> None:
         self._applied = self.recorders[0].action_layout.flatten(actions)
-        self._inner["step_async"](actions)
+        with copying_final_steps(self._venv):
+            self._inner["step_async"](actions)
 
     def step_wait(self) -> Any:
-        observations, rewards, dones, infos = self._inner["step_wait"]()
+        with copying_final_steps(self._venv):
+            observations, rewards, dones, infos = self._inner["step_wait"]()
         for recorder in self.recorders:
             for env, state in enumerate(recorder.layout.flatten(observations)):
                 done, info = bool(dones[env]), infos[env]

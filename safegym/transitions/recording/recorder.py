@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -10,15 +9,9 @@ import numpy as np
 
 from safegym.errors import DataError, EnvError
 from safegym.frames import Layout, state_names
-from safegym.frames.info import as_array
 from safegym.storage.files import PathLike, writable
-from safegym.transitions import checks
+from safegym.transitions.info_dicts import InfoDicts
 from safegym.transitions.log import Transitions
-
-MAX_INFO_SIZE = 64
-"""Larger arrays in ``info``, such as rendered frames, are not recorded."""
-BOOKKEEPING = {"terminal_observation", "TimeLimit.truncated", "episode"}
-"""What SB3's vector envs and episode monitors add to ``info``."""
 
 
 class Recorder:
@@ -27,7 +20,7 @@ class Recorder:
     def __init__(self, layout: Layout, action_layout: Layout) -> None:
         self.layout, self.action_layout = layout, action_layout
         self._steps: list[tuple[Any, ...]] = []
-        self._info: dict[str, dict[int, Any]] = {}
+        self._info = InfoDicts()
         self._partial: list[int] = []
         self._episodes = 0
         self._running: dict[int, tuple[int, np.ndarray, int | None]] = {}
@@ -66,8 +59,7 @@ class Recorder:
                 "Fix the agent or the environment. The steps before it are recorded."
             )
         episode, before, _ = self._running.pop(env)
-        for key, value in _entries(info):
-            self._info.setdefault(key, {})[len(self)] = value
+        self._info.add(len(self), info)
         if not (any(ends) or diverged):
             self._running[env] = episode, state, len(self)
         self._steps.append((before, action, state, reward, ends[0] or diverged, ends[1], episode))
@@ -78,35 +70,10 @@ class Recorder:
         names = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
         columns = dict(zip(names, map(np.array, zip(*self._steps, strict=True)), strict=True))
         columns["truncated"][self._abandoned] = True
-        info = {key: column for key, values in self._info.items() if (column := _column(values, len(self))) is not None}
+        info = self._info.columns(len(self))
         return Transitions.from_columns(
             columns, info=info, layout=self.layout, action_layout=self.action_layout, partial=self._partial
         )
-
-
-def _entries(info: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for path, value in checks.leaves({key: value for key, value in info.items() if key not in BOOKKEEPING}):
-        if isinstance(value, list | tuple) and all(isinstance(part, int | float | np.number) for part in value):
-            value = np.array(value)
-        if isinstance(value, int | float | str | np.number | np.bool_):
-            yield "/".join(path), value
-        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and 0 < value.size <= MAX_INFO_SIZE:
-            yield "/".join(path), value.copy()
-
-
-def _column(values: dict[int, Any], count: int) -> np.ndarray | None:
-    """The values by row, with NaN or empty text between them; ``None`` if they are not all of one form."""
-    if len({(getattr(value, "shape", ()), isinstance(value, str)) for value in values.values()}) > 1:
-        return None
-    present = as_array(list(values.values()))
-    if present.dtype.kind not in "biufU":
-        return None
-    if len(present) == count:
-        return present
-    is_text = present.dtype.kind == "U"
-    column = np.full((count, *present.shape[1:]), "" if is_text else np.nan, present.dtype if is_text else float)
-    column[list(values)] = present
-    return column
 
 
 class RecordTransitions(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -30,6 +30,8 @@ SINGLES = {
     "partial": ("partial_episode",),
     "time": ("step", "time_step", "t", "time"),
 }
+ENVS = "env", "env_id", "env_index", "env_idx", "worker", "worker_id", "agent_id"
+"""With no episode column, one of these tells apart the interleaved rows of several envs."""
 STATES = "x", "s", "state", "states", "obs", "observation", "observations"
 ACTIONS = "u", "a", "act", "action", "actions"
 NEXT = "next_{}", "{}_next", "{}'"
@@ -48,11 +50,22 @@ class Roles:
 def expected(options: Options) -> list[str]:
     """Names that tell the header from a title."""
     names = [name for option in (*COLUMNS, "time") for name in options.names(option) or ()]
+    names = [name for name in names if not name.isdecimal()]  # positions, which any row of numbers may hold
     names += [stem + index for stem in STATES + ACTIONS for index in ("", "0", "1")]
     return [*names, *(f"next_{name}" for name in names), *(name for names in SINGLES.values() for name in names)]
 
 
-def assign(table: Header, options: Options) -> Roles:
+def assign(table: Header, options: Options, holds_arrays: Callable[[int], bool] = lambda column: False) -> Roles:
+    """Find the role of each column.
+
+    Args:
+        table: The names of the columns.
+        options: The user's options, which overrule the usual names.
+        holds_arrays: Whether a column's cells are arrays. A state of that kind is whole, whatever other columns hold.
+
+    Raises:
+        DataError: If the names do not show the states, or contradict each other.
+    """
     roles: dict[str, list[int]] = {}
     for role in (*COLUMNS, "time", "info"):
         if (names := options.names(role)) is not None:
@@ -79,9 +92,12 @@ def assign(table: Header, options: Options) -> Roles:
             candidates = {key(table.header[column]) for column in free()}
             roles[role] = [table.require(name) for name in usual if key(name) in candidates][:1]
     if options.states is None:
-        _check_rest(table, roles, free())
+        whole = _numbered(table, roles["states"]) or any(map(holds_arrays, roles["states"]))
+        _check_rest(table, roles, free(), whole)
     roles.setdefault("info", free())
     names = options.names("states") or [_name(table.header[column]) for column in roles["states"]]
+    if all(name.isdecimal() for name in names):
+        names = [f"x{index}" for index in range(len(names))]
     return Roles({role: columns for role, columns in roles.items() if columns}, tuple(names))
 
 
@@ -142,7 +158,7 @@ def _next_states(table: Header, states: list[int]) -> list[int]:
     return found
 
 
-def _check_rest(table: Header, roles: dict[str, list[int]], rest: list[int]) -> None:
+def _check_rest(table: Header, roles: dict[str, list[int]], rest: list[int], whole: bool) -> None:
     """A state left over as info would silently make the log a partial view of the system."""
     names = [table.header[column] for column in rest]
     stems = {indexed[0] for column in roles["states"] if (indexed := _indexed(table.header[column], STATES))}
@@ -154,8 +170,8 @@ def _check_rest(table: Header, roles: dict[str, list[int]], rest: list[int]) -> 
                 f"{table.path} has the column {name!r}, but no state that it follows. "
                 "Add that column, or name the columns with states= and next_states=."
             )
-    others = [name for name in names if key(name) not in ("cost", *STAMPS) and not key(name).startswith("info/")]
-    if others and not roles["next_states"] and not _numbered(table, roles["states"]):
+    others = [name for name in names if key(name) not in ("cost", *STAMPS) and not re.match("infos?/", key(name))]
+    if others and not roles["next_states"] and not whole:
         raise _no_states(table)
 
 
@@ -167,6 +183,11 @@ def _unpaired(table: Header, name: str) -> DataError:
 
 
 def _no_states(table: Header) -> DataError:
+    if all(name.isdecimal() for name in table.header if name):
+        return DataError(
+            f"{table.path} has no header that names its {len(table.header)} columns. Name them all in order, as in "
+            'header="x0,x1,action,next_x0,next_x1"; or give positions from 0, as in states="0,1", actions="2".'
+        )
     return DataError(
         f"{table.path} does not show which columns are the states; {table.listing()}. "
         'Name them x0, x1, ..., or give the option states, as in states="position,speed".'

@@ -1,73 +1,97 @@
-"""Reading a CSV log: a transition a row, or a time step a row."""
+"""Reading a log from a CSV or Parquet file: a transition a row, or a time step a row."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from safegym.errors import DataError
-from safegym.spelling import key
 from safegym.storage.files import PathLike
+from safegym.storage.tables import arrays
 from safegym.storage.tables.table import Table, read_table
 from safegym.transitions import checks
-from safegym.transitions.episodes import grouped
+from safegym.transitions.episodes import grouped, jumps, numbered
+from safegym.transitions.files.csv import gaps, values
 from safegym.transitions.files.csv.columns import assign, expected
 from safegym.transitions.files.csv.steps import Steps
 from safegym.transitions.files.csv.timing import Timing
+from safegym.transitions.files.csv.unnumbered import number_episodes
 from safegym.transitions.files.ends import Draft, from_done
-from safegym.transitions.files.options import Options
+from safegym.transitions.files.options import LOG_KINDS, Options
 from safegym.transitions.log import Transitions
-
-MAX_INFO_TEXT = 200
-"""A column with longer text holds notes, not info. An array of text gives every cell the room of the longest."""
 
 
 def read_csv(path: PathLike, options: Options) -> Transitions:
-    table = read_table(path, "log", expected=expected(options), decimal=options.decimal)
-    assigned = assign(table, options)
-    roles, paired = assigned.columns, "next_states" in assigned.columns
-    if not paired and "episode" not in roles and options.episode != "":
-        raise DataError(
-            f"{path} has neither next states, such as 'next_{assigned.names[0]}', nor an episode column; "
-            f'{table.listing()}. Name them with next_states= or episode=, or give episode="" for one trajectory.'
-        )
-    # With a time step a row, the first or last row of an episode has empty cells. Steps checks the others.
-    blank = None if paired else np.nan
-    columns: dict[str, np.ndarray] = {
-        role: _matrix(table, roles[role], blank if role == "actions" else None)
-        for role in ("states", "actions", "next_states")
-        if role in roles
-    }
+    """Read a log from a CSV file, a gzipped one or a Parquet file.
+
+    Raises:
+        DataError: If the file is malformed, or ambiguous without a further option.
+    """
+    table = _table(path, options)
+    assigned = assign(table, options, partial(arrays.holds_arrays, table))
+    roles = assigned.columns
+    matrices = _matrices(table, roles)
+    sources = roles | {role: matrix.sources for role, matrix in matrices.items()}
+
+    columns = {role: matrix.values for role, matrix in matrices.items()}
     if "rewards" in roles:
-        columns["rewards"] = table.numbers(roles["rewards"][0], blank=np.nan, finite=False)
+        columns["rewards"] = arrays.scalars(table, roles["rewards"][0], blank=np.nan)
     if "episode" in roles:
-        columns["episode"] = _episodes(table, roles["episode"])
-    cut = table.numbers(roles["partial"][0], blank=0.0) != 0 if {"partial", "episode"} <= roles.keys() else None
-    partial = () if cut is None else np.unique(columns["episode"][cut])
-    draft = Draft(columns | _ends(table, roles, options), _info(table, roles.get("info", [])))
-    if paired:
-        _check(table, roles, draft.columns, np.arange(len(table)))
-        if "episode" in columns and (rows := _in_order(table, roles, options, columns["episode"])) is not None:
-            draft.keep(rows)
+        columns["episode"] = values.labels(table, roles["episode"])
+    draft = Draft(columns | _ends(table, roles, options), values.info(table, roles.get("info", [])))
+    cut = []
+    if {"partial", "episode"} <= roles.keys():
+        cut = np.unique(columns["episode"][table.numbers(roles["partial"][0], blank=0.0) != 0]).tolist()
+
+    if "next_states" in roles:
+        _check(table, sources, draft.columns, np.arange(len(table)))
+        _order_transitions(table, roles, draft, options)
         draft.mend_resets(options.ends, str(path))
+        draft.align_info(options.names("info_before"), settled=values.exported_keys(table))
     else:
+        if "episode" not in roles:
+            draft.columns["episode"] = number_episodes(table, roles, draft, options)
         draft, lines, lost = Steps(table, roles, draft, options).transitions()
-        _check(table, roles | {"next_states": roles["states"]}, draft.columns, **lines)
+        _check(table, sources | {"next_states": sources["states"]}, draft.columns, **lines)
         draft.settle(lost, options.ends, Steps.cause(table))
-    actions = draft.columns.get("actions")
-    if actions is not None and _whole(actions):
-        draft.columns["actions"] = actions.astype(np.int64)
-    return draft.log(names=assigned.names, partial=partial)
+
+    action_layout = None
+    if "actions" in roles:
+        if values.is_whole(draft.columns["actions"]):
+            draft.columns["actions"] = draft.columns["actions"].astype(np.int64)
+        action_layout = matrices["actions"].layout(draft.columns["actions"].dtype)
+    states = matrices["states"]
+    layout = states.layout(states.values.dtype)
+    return draft.log(layout=layout, action_layout=action_layout, names=states.names(assigned.names), partial=cut)
 
 
-def _matrix(table: Table, columns: Sequence[int], blank: float | None) -> np.ndarray:
-    return np.array([table.numbers(column, blank=blank, finite=False) for column in columns]).T.copy()
+def _table(path: PathLike, options: Options) -> Table:
+    table = read_table(
+        path, "log", expected=expected(options), decimal=options.decimal, header_optional=True, accepted=LOG_KINDS
+    )
+    names = options.names("header")
+    if names is None:
+        return table
+    if table.header[0] == "" and len(names) == len(table.header) - 1:  # pandas' column of row numbers
+        names = ["", *names]
+    if len(names) != len(table.header):
+        raise DataError(f"header= has {len(names)} names, and {path} has {len(table.header)} columns. Name each.")
+    return replace(table, header=tuple(names))
 
 
-def _whole(values: np.ndarray) -> bool:
-    return bool((values == np.rint(values)).all() and np.abs(values).max(initial=0) < 2**53)
+def _matrices(table: Table, roles: dict[str, list[int]]) -> dict[str, values.Matrix]:
+    paired = "next_states" in roles
+    matrices = {}
+    for role in "states", "actions", "next_states":
+        if role in roles:
+            # With a time step a row, the first or last row of an episode has no action. Steps checks the others.
+            blank = np.nan if role == "actions" and not paired else None
+            matrices[role] = values.Matrix.read(table, roles[role], blank)
+    if paired and matrices["next_states"].values.shape != matrices["states"].values.shape:
+        raise DataError(f"{table.path}: states and next states differ in size. Check states= and next_states=.")
+    return matrices
 
 
 def _check(
@@ -78,78 +102,50 @@ def _check(
     for role in ("states", "next_states", "actions", "rewards"):
         if role not in columns:
             continue
-        values = columns[role].reshape(len(rows), len(roles[role]))
-        wrong = np.isnan(values[:, 0]) if role == "rewards" else checks.not_finite(values)
+        numbers = columns[role].reshape(len(rows), len(roles[role]))
+        wrong = np.isnan(numbers[:, 0]) if role == "rewards" else checks.not_finite(numbers)
         wrong &= ~excused.get(role, np.False_)
         if wrong.any():
-            row, column = origins.get(role, rows)[wrong.argmax()], np.isfinite(values[wrong.argmax()]).argmin()
+            row, column = origins.get(role, rows)[wrong.argmax()], np.isfinite(numbers[wrong.argmax()]).argmin()
             problem = "is NaN or infinite" if table.text(roles[role][column], np.array([row]))[0] else "is empty"
             remedy = " If the system diverged there, mark the step terminated." * (role == "next_states")
             raise table.error(row, roles[role][column], f"{problem}. Write a number, or remove the row.{remedy}")
 
 
 def _ends(table: Table, roles: dict[str, list[int]], options: Options) -> dict[str, np.ndarray]:
-    flags = {}
-    for role in roles.keys() & {"terminated", "truncated", "done"}:
-        values = table.numbers(roles[role][0], blank=0.0)
-        if (wrong := (values != 0) & (values != 1)).any():
-            raise table.error(int(wrong.argmax()), roles[role][0], "is not a flag. Write 0 or 1, false or true.")
-        flags[role] = values == 1
+    flags = {role: values.flag(table, roles[role][0]) for role in ("terminated", "truncated", "done") if role in roles}
     if "done" not in flags:
         return flags
     what = f"The column {table.header[roles['done'][0]]!r} of {table.path}"
     return from_done(flags.pop("done"), flags, options.ends, what)
 
 
-def _episodes(table: Table, columns: Sequence[int]) -> np.ndarray:
-    numbers = [_labels(table, column) for column in columns]
-    return numbers[0] if len(numbers) == 1 else np.unique(numbers, axis=1, return_inverse=True)[1].ravel()
-
-
-def _labels(table: Table, column: int) -> np.ndarray:
-    """Whole numbers as they are. Other labels count as text, since 1.1 and 1.10 may be two episodes."""
-    values = _numbers(table, column)
-    if values is not None and _whole(values):
-        return values.astype(np.int64)
-    labels, numbers = table.text(column), dict[str, int]()
-    if "" in labels:
-        raise table.error(labels.index(""), column, "is empty. Name the episode in every row.")
-    return np.array([numbers.setdefault(label, len(numbers)) for label in labels])
-
-
-def _numbers(table: Table, column: int) -> np.ndarray | None:
-    try:
-        return table.numbers(column, blank=np.nan, finite=False)
-    except DataError:
-        return None
-
-
-def _in_order(table: Table, roles: dict[str, list[int]], options: Options, episode: np.ndarray) -> np.ndarray | None:
-    """The rows in order of time, if they are not so already. Whole transitions can do without a clock."""
+def _order_transitions(table: Table, roles: dict[str, list[int]], draft: Draft, options: Options) -> None:
+    """Put whole transitions in order of time, and split episodes where both the clock and the state leap."""
+    numbered_by_file = "episode" in draft.columns
+    if not numbered_by_file and not draft.ended.any():
+        return
+    episode = draft.columns["episode"] if numbered_by_file else numbered(draft.ended)
     try:
         timing = Timing.of(table, roles, options, episode)
     except DataError:
         if options.time:
             raise
-        return None
-    return None if timing is None or np.array_equal(rows := timing.order(episode), grouped(episode)) else rows
-
-
-def _info(table: Table, columns: Sequence[int]) -> dict[str, np.ndarray]:
-    """``info/key[0]``, ``info/key[1]``, ..., as an export writes them, make one vector."""
-    info: dict[str, np.ndarray] = {}
-    vectors: dict[str, dict[int, np.ndarray]] = {}
-    for column in columns:
-        name, values = table.header[column], _numbers(table, column)
-        table.find(name)  # refuses a name that two columns have
-        if key(name) == "cost":  # a budget sums it, so one stray cell must not turn it into text
-            name, values = "cost", table.numbers(column, blank=np.nan, finite=False) if values is None else values
-        if values is None:
-            texts = table.text(column)
-            if max(map(len, texts)) <= MAX_INFO_TEXT:
-                info[name.removeprefix("info/")] = np.array(texts)
-        elif match := re.fullmatch(r"info/(.+)\[([0-9]{1,9})\]", name):
-            vectors.setdefault(match[1], {})[int(match[2])] = values
-        else:
-            info[name.removeprefix("info/")] = values
-    return info | {name: np.column_stack([parts[i] for i in sorted(parts)]) for name, parts in vectors.items()}
+        return  # whole transitions can do without a clock
+    if timing is None:
+        return
+    rows = timing.order(episode) if numbered_by_file else np.arange(len(table))
+    within = np.flatnonzero(np.diff(episode[rows]) == 0)
+    before = rows[within]
+    after = rows[within + 1]
+    missing = np.zeros(len(within), bool)
+    if len(within) and (options.max_gap is not None or not timing.is_counter):
+        missing = timing.find_gaps(before, after, options)
+        missing[missing] = jumps(draft.columns["next_states"][before[missing]], draft.columns["states"][after[missing]])
+    if missing.any():
+        draft.notes.append(timing.describe_gaps(before, after, missing, options))
+        draft.columns["episode"] = episode
+        draft.keep(rows)
+        gaps.split(draft, np.isin(rows, after[missing]), np.ones(len(rows), bool))
+    elif not np.array_equal(rows, grouped(episode)):
+        draft.keep(rows)

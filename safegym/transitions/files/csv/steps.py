@@ -11,6 +11,8 @@ import numpy as np
 from safegym.errors import DataError
 from safegym.storage.tables.table import Table
 from safegym.transitions.episodes import grouped
+from safegym.transitions.files import info_timing
+from safegym.transitions.files.csv import gaps
 from safegym.transitions.files.csv.timing import Timing
 from safegym.transitions.files.ends import Draft
 from safegym.transitions.files.options import Options
@@ -26,7 +28,7 @@ class Steps:
 
     def __init__(self, table: Table, roles: dict[str, list[int]], draft: Draft, options: Options) -> None:
         self.table, self.roles, self.draft, self.options = table, roles, draft, options
-        self.episode = draft.columns.get("episode", np.zeros(len(table), np.int64))
+        self.episode = draft.columns["episode"]
         timing = Timing.of(table, roles, options, self.episode)
         rows = grouped(self.episode) if timing is None else timing.order(self.episode)
         within = np.diff(self.episode[rows]) == 0
@@ -34,9 +36,15 @@ class Steps:
         self.first, self.last = rows[np.append(True, ~within)], rows[np.append(~within, True)]
         if not len(self.before):
             raise DataError(f"{table.path} has no transition: no episode has two rows. Check the episode column.")
+        self.before_gap = self.before[:0]
+        """The rows after which others are missing."""
         if timing is not None:
-            timing.check(self.before, self.after)
-        elif options.time is None and (apart := self.after != self.before + 1).any():
+            timing.check_repeats(self.before, self.after)
+            missing = timing.find_gaps(self.before, self.after, options)
+            if missing.any():
+                draft.notes.append(timing.describe_gaps(self.before, self.after, missing, options))
+                self.before_gap = self.before[missing]
+        elif options.time is None and "episode" in roles and (apart := self.after != self.before + 1).any():
             problem = (
                 "names an episode that earlier rows broke off, so it may be that one or a new one. Give each episode "
                 'its own name; or, if episodes are interleaved, add a column "step" or give time="".'
@@ -99,7 +107,29 @@ class Steps:
             key: values[after if self._tells_of_the_end(values, closing) else side(values, "arriving")]
             for key, values in self.draft.info.items()
         }
-        return Draft(steps, info), origins | {"rows": before, "next_states": after}, lost
+        info |= {key: values[before] for key, values in self._info_of_states().items()}
+        draft = Draft(steps, info, self.draft.notes)
+        origins |= {"rows": before, "next_states": after}
+        if not len(self.before_gap):
+            return draft, origins, lost
+        across = np.isin(before, self.before_gap)
+        if across.all():
+            raise DataError(f"{self.table.path} has no transition: each pair of rows has a gap. Raise max_gap=.")
+        gaps.split(draft, across, ~across)
+        return draft, {role: rows[~across] for role, rows in origins.items()}, lost[~across]
+
+    def _info_of_states(self) -> dict[str, np.ndarray]:
+        """The keys of info that describe the state on their row, whichever step the row's reward belongs to."""
+        named = self.options.names("info_before")
+        if not self.draft.info and not named:
+            return {}
+        following = np.full(len(self.table), -1)
+        following[self.before] = self.after
+        states = self.draft.columns["states"]
+        next_states = states[following]
+        next_states[self.last] = np.nan
+        rows = info_timing.Rows(states, next_states, lambda: following)
+        return info_timing.align(self.draft.info, rows, named)
 
     def _actions_arrive(self, results: str | None) -> bool:
         """Whether a row holds the action that led to it, so that a reset's row has none, or a filler of 0."""
@@ -141,18 +171,19 @@ class Steps:
         # An episode that had only begun when the log stopped is no loss. Any other may have failed at its start.
         early = alone[(alone < self.first[self.first != self.last].max()) | terminated[alone]]
         if len(early):
-            problem = "names an episode of one row, which holds no transition. Add its next state, or remove the row."
-            raise self.table.error(early[0], self.roles["episode"][0], problem)
+            raise DataError(
+                f"{self.table.place(early[0])}: this is an episode of one row, which holds no transition. "
+                "Add its next state, or remove the row."
+            )
         return rows
 
     def _check_ends(self, results: str | None) -> None:
         """Pairing rows across an end would make a reset look like a step."""
         beyond = self.draft.ended[self.before] & (~np.isin(self.after, self.last) | (results == "arriving"))
         if beyond.any():
-            line = self.table.lines[self.before[beyond.argmax()]]
+            place = self.table.place(self.before[beyond.argmax()])
             raise DataError(
-                f"{self.table.path}, line {line}: the episode ends here, yet more of its steps follow. "
-                "Give each episode its own number."
+                f"{place}: the episode ends here, yet more of its steps follow. Give each episode its own number."
             )
 
     @staticmethod

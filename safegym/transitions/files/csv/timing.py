@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from safegym.spelling import key
 from safegym.storage.tables.table import Table
 from safegym.transitions.episodes import grouped
+from safegym.transitions.files.csv import gaps
 from safegym.transitions.files.options import Options
 
 STAMPS = "timestamp", "datetime", "date"
 """Where no column has the role of the time, one of these orders the rows, and is kept as info too."""
-MAX_STEP = 1.5
-"""A step longer than this many times the median one stands for missing rows."""
-STEADY = 0.8
-"""A clock shows missing rows only if this share of its steps is near the median."""
+COUNTERS = "step", "timestep"
+"""These count steps, so they have no jitter. Any other column of time is a clock."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Timing:
     table: Table
     column: int
     time: np.ndarray
-    is_clock: bool
-    """Unlike a count of steps, a clock may be coarser than the steps, or run unevenly."""
+    may_repeat: bool
+    """Dates and timestamps may be coarser than the steps."""
 
     @classmethod
     def of(cls, table: Table, roles: dict[str, list[int]], options: Options, episode: np.ndarray) -> Timing | None:
@@ -56,17 +56,40 @@ class Timing:
         ties = rows if (steps > 0).any() else -rows  # a file with the newest row first has its ties reversed too
         return rows[np.lexsort((ties, self.time[rows], np.append(0, np.cumsum(~within))))]
 
-    def check(self, before: np.ndarray, after: np.ndarray) -> None:
-        """Raise unless each row of ``after`` is one step later than its row of ``before``."""
-        steps = self.time[after] - self.time[before]
-        usual, as_filed = np.quantile(steps, 0.5, method="lower"), (after > before).all() or (after < before).all()
-        if (twice := steps == 0).any() and not (self.is_clock and as_filed):
+    @property
+    def is_counter(self) -> bool:
+        return key(self.table.header[self.column]) in COUNTERS and not self.may_repeat
+
+    def check_repeats(self, before: np.ndarray, after: np.ndarray) -> None:
+        """Raise if a row of ``after`` has the time of its row of ``before``, unless the file's order settles theirs."""
+        twice = self.time[after] == self.time[before]
+        as_filed = (after > before).all() or (after < before).all()
+        if twice.any() and not (self.may_repeat and as_filed):
             problem = "occurs twice in one episode. Remove the row, or name all the columns that tell episodes apart, "
             raise self.table.error(after[twice.argmax()], self.column, problem + 'as episode="env,ep".')
-        steady = usual > 0 and np.mean(np.abs(steps - usual) <= usual / 4) >= STEADY
-        if (gap := steps > MAX_STEP * usual).any() and (steady or not self.is_clock):
+
+    def find_gaps(self, before: np.ndarray, after: np.ndarray, options: Options) -> np.ndarray:
+        """``(n,)`` booleans: where rows are missing between a row of ``before`` and its row of ``after``."""
+        max_gap = options.positive("max_gap", "Give the longest time that one step may take, or inf.")
+        intervals = self.time[after] - self.time[before]
+        if self.is_counter and max_gap is None:
+            max_gap = gaps.LEAST_GAP * np.quantile(intervals, 0.5, method="lower")
+        return gaps.find(intervals, after[:-1] == before[1:], max_gap)
+
+    def describe_gaps(self, before: np.ndarray, after: np.ndarray, missing: np.ndarray, options: Options) -> str:
+        """The note on the gaps that ``missing`` marks.
+
+        Raises:
+            DataError: If the column counts steps. A logger skips no count, so the file has lost rows since.
+        """
+        intervals = self.time[after] - self.time[before]
+        usual = np.quantile(intervals, 0.5, method="lower")
+        first = missing.argmax()
+        if self.is_counter and options.max_gap is None:
             problem = (
-                f"is {steps[gap.argmax()]:g} after the row before it, where most steps take {usual:g}. Restore the "
-                'missing rows or start a new episode there; if none is missing, give time="".'
+                f"is {intervals[first]:g} after the row before it, where most steps take {usual:g}. Restore the "
+                f'missing rows, or give max_gap={usual:g} to split the episode there; if none is missing, give time="".'
             )
-            raise self.table.error(after[gap.argmax()], self.column, problem)
+            raise self.table.error(after[first], self.column, problem)
+        place = f"{self.table.unit} {self.table.lines[after[first]]}"  # with no path, as certificates are published
+        return gaps.note(int(missing.sum()), place, intervals[first], usual)

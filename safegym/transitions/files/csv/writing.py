@@ -36,7 +36,7 @@ def _columns(log: Transitions, names: Sequence[str]) -> list[tuple[str, np.ndarr
     columns += [("terminated", log.terminated), ("truncated", log.truncated)]
     if log.partial and log.episode is not None:
         columns.append(("partial_episode", np.isin(log.episode, log.partial)))
-    for key, values in log.info.items():
+    for key, values in log.info_columns().items():
         name = "info/" + " ".join(key.splitlines())
         parts = values.reshape(len(log), values.size // len(log)).T
         columns += [(name, values)] if values.ndim == 1 else [(f"{name}[{i}]", part) for i, part in enumerate(parts)]
