@@ -134,11 +134,12 @@ def test_info_dicts_in_cells(load):
     "text",
     [
         "0.5,1,2.5,False / 2.5,0,3.5,True",
-        "0.5,1,2.5,0, / 2.5,0,3.5,1,",
+        "Report,,,, / 0.5,1,2.5,0, / 2.5,0,3.5,1,",
         "# run 7 / 5e-1 1 2.5 0 / 2.5 0 3.5 1",
-        "Run of Monday /  / 0,5;1;2,5;0 / 2,5;0;3,5;1",
+        "Run of Monday / 2027-01-04 /  / 0,5;1;2,5;0 / 2,5;0;3,5;1",
         "0,1,2,3 / 0.5,1,2.5,0 / 2.5,0,3.5,1",
         "[0.5],[1],[2.5],False / [2.5],[0],[3.5],True",
+        '"[0.5 / ]",1,"[2.5 / ]",0 / "[2.5 / ]",0,"[3.5 / ]",1',
     ],
 )
 def test_no_header(load, text):
@@ -149,6 +150,12 @@ def test_no_header(load, text):
         log = load(text, **options)
         assert np.hstack([log.states, log.actions, log.next_states]).tolist() == [[0.5, 1, 2.5], [2.5, 0, 3.5]]
         assert (log.terminated.tolist(), log.layout.names) == ([False, True], ("x0",))
+
+
+@pytest.mark.parametrize("first", ["#DIV/0!,1,2", "NA,NA,2", "4,1"])
+def test_a_faulty_first_row_is_not_taken_for_a_title(load, first):
+    with pytest.raises(DataError, match="line 1"):
+        load(f"{first} / 2,1,3 / 3,1,4", header="x0,u0,next_x0")
 
 
 def test_a_first_line_that_may_be_pandas_column_numbers(load):
@@ -182,7 +189,7 @@ def test_parquet(tmp_path, dtype):
         "info": [{"cost": cost, "mode": "up"} for cost in (0.0, 0.0, 0.7)],
         "frame": [b"\xff"] * 3,
     }
-    pl.DataFrame(frame).reverse().write_parquet(tmp_path / "log.parquet")
+    pl.DataFrame(frame)[[2, 0, 1]].write_parquet(tmp_path / "log.parquet")
     log = Transitions.load(tmp_path / "log.parquet")
     expected = PATH.astype(np.float32 if dtype == pl.List else np.float64)
     np.testing.assert_array_equal(log.states, expected[:-1], strict=True)

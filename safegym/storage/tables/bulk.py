@@ -32,20 +32,21 @@ class BulkCells(Cells):
         return values.to_numpy(writable=True)
 
 
-def in_bulk(body: bytes, first: int, separator: str, mark: str | None, width: int) -> BulkCells | None:
-    """The rows of ``body``, which starts at line ``first``; ``None`` unless each line is blank or one whole row.
+def in_bulk(data: bytes, start: int, first: int, separator: str, mark: str | None, width: int) -> BulkCells | None:
+    """The rows of ``data`` from byte ``start``, which begins line ``first``; ``None`` unless each is one line.
 
-    Polars fills a short row with empty cells, and counts no lines. So both are checked here.
+    Polars fills a short row with empty cells, and counts no lines. So both are checked here. The rows are not sliced
+    out of ``data``, since that copy would take an eighth of the time of a large log.
     """
     try:
         schema = dict.fromkeys(map(str, range(width)), pl.String)
-        frame = pl.read_csv(body, has_header=False, separator=separator, schema=schema)
+        frame = pl.read_csv(data, has_header=False, skip_lines=first - 1, separator=separator, schema=schema)
     except pl.exceptions.PolarsError:
         return None
-    if b"\r" in body and body.count(b"\r") != body.count(b"\r\n"):
+    if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):
         return None
     quoted = 0
-    if b'"' in body:
+    if data.find(b'"', start) >= 0:
         texts = pl.concat(frame.get_columns())
         if texts.str.contains_any(['"', "\n"]).any():
             return None
@@ -59,7 +60,7 @@ def in_bulk(body: bytes, first: int, separator: str, mark: str | None, width: in
     empty = frame.null_count().row(0)
     if separator == " " and any(empty):
         return None
-    if empty[-1] and body.count(separator.encode()) - quoted != len(kept) * (width - 1):
+    if empty[-1] and data.count(separator.encode(), start) - quoted != len(kept) * (width - 1):
         return None
     return BulkCells(first + kept, frame, mark)
 

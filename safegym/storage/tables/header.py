@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from safegym.storage.tables import numerals
 from safegym.storage.tables.cells import clean, split
 
 MAX_TITLE_LINES = 100
+SAMPLED_VALUES = 100
+"""With no header, so many cells decide the separator: more than any title holds."""
 SEPARATORS = ",;\t| "
 _OTHER_VALUE = re.compile(r"(?i)(?:true|false)$|(?:array|tensor)?[\[(][\[(\s]*[-+]?\.?\d|\d+[-:/]\d+[-:/]\d")
 """How a flag, an array, and a date or a time begin."""
@@ -89,8 +92,9 @@ def locate(head: list[str], expected: set[str], path: PathLike, *, optional: boo
                     candidates.append(((known, len(filled)), HeaderLine(index + 1, separator, names)))
     (known, _), header = max(candidates, key=lambda found: found[0], default=((0, 0), None))
     if optional and not known and (numbered := _numbered(head, path)) is not None:
-        is_title = header is None or header.top > numbered.top or len(header.names) != len(numbered.names)
-        if is_title:
+        width = len(numbered.names)
+        names_each_column = header is not None and width / 2 <= sum(map(bool, header.names)) <= width
+        if header is None or header.top > numbered.top or not names_each_column:
             return numbered
     if header is None:
         raise DataError(
@@ -100,34 +104,66 @@ def locate(head: list[str], expected: set[str], path: PathLike, *, optional: boo
 
 
 def _numbered(head: list[str], path: PathLike) -> HeaderLine | None:
-    """Columns named by position, from the first line that is mostly values; ``None`` if there is no such line."""
+    """Columns named by position; ``None`` unless ``head`` has rows of values.
+
+    The rows begin at the first line that has their width and any value, so that a faulty one is not taken for a title.
+    """
+    separator = _separator_of_values(head)
+    if separator is None:
+        return None
+    rows = [(line, [clean(cell) for cell in cells]) for line, cells in split(head, separator)]
+    widths = Counter(len(cells) for _, cells in rows if _mostly_values(cells))
+    width = max(reversed(widths), key=widths.__getitem__, default=0)
+    rows = [(line, cells) for line, cells in rows if _may_be_row(cells, width)]
+    if not rows:
+        return None
+    top, first = rows[0]
+    while not any(any(cells[width - 1 :]) for _, cells in rows):
+        width -= 1  # every line ends with a separator
+    filled = [cell for cell in first if cell]
+    if len(filled) < 2 or filled != [str(position) for position in range(len(filled))]:
+        return HeaderLine(top, separator, [str(position) for position in range(width)])
+    # pandas writes 0,1,2 above unnamed columns. That is no row of a column in which every number has decimals.
+    columns = zip(*(cells for _, cells in rows[1:]), strict=False)
+    if not first[0] or any(all("." in cell for cell in column) for column in columns):
+        return HeaderLine(top + 1, separator, first[:width])
+    raise DataError(
+        f"{path}, line {top + 1}: {head[top].strip()[:40]!r} may number the columns or be the first row. "
+        "Put a line of column names in its place, or above it."
+    )
+
+
+def _separator_of_values(head: list[str]) -> str | None:
+    """The separator that gives the most cells in rows of values. A title may have another."""
+    votes: Counter[str] = Counter()
+    quotes = 0
     for index, line in enumerate(head):
-        if line.startswith("#"):
-            continue
-        rows = {separator: _first_row(head[index:], separator) for separator in _splits(line)}
-        separator = max(rows, key=lambda separator: _separator_rank(rows[separator], separator))
-        cells = rows[separator]
-        filled = [cell for cell in cells if cell]
-        if not line.strip() or 2 * sum(map(_is_value, filled)) <= len(filled):
-            continue
-        while not cells[-1] and not any(row[len(cells) - 1 :] > [""] for _, row in split(head[index:], separator)):
-            cells.pop()  # every line ends with a separator
-        if len(filled) > 1 and filled == [str(position) for position in range(len(filled))]:
-            # pandas writes 0,1,2 above unnamed columns. A first row of values would have decimals, as later ones do.
-            if "." in "".join(head[index + 1 :]) or not cells[0]:
-                return HeaderLine(index + 1, separator, cells)
-            raise DataError(
-                f"{path}, line {index + 1}: {line.strip()[:40]!r} may number the columns or be the first row. "
-                "Put a line of column names in its place, or above it."
-            )
-        return HeaderLine(index, separator, [str(position) for position in range(len(cells))])
-    return None
+        if quotes % 2 == 0 and line.strip():  # not inside a quoted cell
+            rows = {separator: _first_row(head[index:], separator) for separator in SEPARATORS}
+            separator = max(rows, key=lambda separator: _separator_rank(rows[separator], separator))
+            if _mostly_values(rows[separator]):
+                votes[separator] += len(rows[separator])
+        quotes += line.count('"')
+        if votes.total() > SAMPLED_VALUES:
+            break
+    return max(votes, key=votes.__getitem__, default=None)
 
 
-def _separator_rank(cells: list[str], separator: str) -> tuple[bool, bool, int]:
+def _mostly_values(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return 2 * sum(map(_is_value, filled)) > len(filled)
+
+
+def _may_be_row(cells: list[str], width: int) -> bool:
+    if len(cells) == width:
+        return any(map(_is_value, cells))
+    return len(cells) > 1 and all(map(_is_value, cells))  # a short or long row, which the reader will refuse
+
+
+def _separator_rank(cells: list[str], separator: str) -> tuple[bool, bool, bool, int]:
     """Higher for a likelier separator. In ``0,5;1,5`` the commas are decimal marks, though they give more cells."""
     splits = len(cells) > 1
-    return splits, splits and separator != ",", len(cells)
+    return splits, splits and separator != " ", splits and separator != ",", len(cells)
 
 
 def _splits(line: str) -> dict[str, list[str]]:

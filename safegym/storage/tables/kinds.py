@@ -44,7 +44,7 @@ _BY_CONTENT = {
     "an XML or HTML file": rb"\s*<(?i:\?xml|!doctype|html)",
     "a DRN model": _COMMENTS + rb"@type:",
     "a PRISM model": _COMMENTS + rb"(?:mdp|dtmc|ctmc|pomdp|pta|smg)\s(?s:.*)\b(?:module|const|formula|global)\s"
-    rb"|(?s:.*)\n\s*endmodule\b",
+    rb"|(?s:.*)endmodule(?:\s|$)",
 }
 """How a file of each kind begins. The first match counts."""
 _BY_SUFFIX = {

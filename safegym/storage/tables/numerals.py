@@ -47,8 +47,15 @@ def is_number(text: str) -> bool:
 
 def marks_shown(cells: Iterable[str]) -> set[str]:
     """The decimal marks of the cells that can be read in only one way."""
-    readings = ((cell, _readings(_tidy(cell))) for cell in cells if "." in cell or "," in cell)
-    return {mark for cell, found in readings if len(found) == 1 for mark in found if mark in cell}
+    marked = [cell for cell in cells if "." in cell or "," in cell]
+    possible = {mark for mark in PATTERNS if mark in "".join(marked)}
+    shown: set[str] = set()
+    for cell in marked:
+        if shown == possible:
+            break
+        if len(found := _readings(_tidy(cell))) == 1:
+            shown |= {mark for mark in found if mark in cell}
+    return shown
 
 
 def number(text: str, mark: str | None) -> float:

@@ -183,7 +183,7 @@ def _csv_table(
         from safegym.storage.tables.bulk import in_bulk
 
         start = len("".join(head[:top]).encode()) + len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
-        cells = in_bulk(data[start:], top + 1, separator, mark, len(header))
+        cells = in_bulk(data, start, top + 1, separator, mark, len(header))
     if cells is None:
         while not header[-1]:
             header.pop()

@@ -96,8 +96,6 @@ def assign(table: Header, options: Options, holds_arrays: Callable[[int], bool] 
         _check_rest(table, roles, free(), whole)
     roles.setdefault("info", free())
     names = options.names("states") or [_name(table.header[column]) for column in roles["states"]]
-    if all(name.isdecimal() for name in names):
-        names = [f"x{index}" for index in range(len(names))]
     return Roles({role: columns for role, columns in roles.items() if columns}, tuple(names))
 
 

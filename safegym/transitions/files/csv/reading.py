@@ -83,7 +83,7 @@ def _table(path: PathLike, options: Options) -> Table:
 
 def _matrices(table: Table, roles: dict[str, list[int]]) -> dict[str, values.Matrix]:
     paired = "next_states" in roles
-    matrices = {}
+    matrices: dict[str, values.Matrix] = {}
     for role in "states", "actions", "next_states":
         if role in roles:
             # With a time step a row, the first or last row of an episode has no action. Steps checks the others.
@@ -113,7 +113,8 @@ def _check(
 
 
 def _ends(table: Table, roles: dict[str, list[int]], options: Options) -> dict[str, np.ndarray]:
-    flags = {role: values.flag(table, roles[role][0]) for role in ("terminated", "truncated", "done") if role in roles}
+    present = [role for role in roles if role in ("terminated", "truncated", "done")]
+    flags = {role: values.flag(table, roles[role][0]) for role in present}
     if "done" not in flags:
         return flags
     what = f"The column {table.header[roles['done'][0]]!r} of {table.path}"

@@ -42,7 +42,7 @@ def number_episodes(table: Table, roles: dict[str, list[int]], draft: Draft, opt
         last |= _flagged_ends(draft, rows)
         if options.episode != "" and not roles.keys() & {"truncated", "done"}:
             draft.notes.append(
-                f"The log has no episode column, so episodes end where it says terminated. A reset at a time "
+                "The log has no episode column, so episodes end where it says terminated. A reset at a time "
                 'limit would be read as a step: add a column "truncated", or give episode="" if there is none.'
             )
     elif options.episode != "":

@@ -57,6 +57,8 @@ class Matrix:
         """A column "obs" of arrays gives ``obs_0``, ``obs_1``, ... Matrices are indexed instead, as in ``x[1][0]``."""
         if self._is_one_matrix:
             return []
+        if all(name.isdecimal() for name in column_names):  # positions, in a file with no header
+            return [f"x{index}" for index in range(self.values.shape[1])]
         names = []
         for name, shape in zip(column_names, self.shapes, strict=True):
             names += [f"{name}_{index}" for index in range(math.prod(shape))] if shape else [name]
