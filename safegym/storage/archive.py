@@ -57,7 +57,7 @@ class Format:
         arrays = read_arrays(path, self.name, accepted)
         kind = kinds.kind_of(path, self.name) or kinds.ZIP
         if HEADER not in arrays or (kind.startswith("a safegym ") and kind != f"a {self.name}"):
-            raise kinds.unsupported(path, kind, self.name, accepted)
+            raise DataError(f"{path} is {kind}, not a {self.name}. Give {accepted}.")
         return self.unpack(arrays, path)
 
     def unpack(self, arrays: dict[str, np.ndarray], path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

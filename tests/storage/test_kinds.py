@@ -54,7 +54,7 @@ READERS = {
 @pytest.mark.parametrize("kind", FILES)
 def test_another_kind_is_named_from_its_content(tmp_path, kind, reader):
     FILES[kind](tmp_path / "file")
-    with pytest.raises(DataError, match=f"file is {kind}.*, which is not supported as a .*Give "):
+    with pytest.raises(DataError, match=f"file is {kind}.*, (which is not supported as|not) a .*Give "):
         READERS[reader](tmp_path / "file")
 
 

@@ -38,6 +38,8 @@ def in_bulk(data: bytes, start: int, first: int, separator: str, mark: str | Non
     Polars fills a short row with empty cells, and counts no lines. So both are checked here. The rows are not sliced
     out of ``data``, since that copy would take an eighth of the time of a large log.
     """
+    if start == len(data):  # Polars 1.30 skips no line unless another follows
+        return None
     try:
         schema = dict.fromkeys(map(str, range(width)), pl.String)
         frame = pl.read_csv(data, has_header=False, skip_lines=first - 1, separator=separator, schema=schema)

@@ -21,8 +21,8 @@ from safegym.spelling import key
 from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
 from safegym.storage.tables import kinds, numerals
 from safegym.storage.tables.cells import Cells, clean, inert, listed, split
+from safegym.storage.tables.decoding import check_utf8, gunzip
 from safegym.storage.tables.header import MAX_TITLE_LINES, Header, locate
-from safegym.storage.tables.text import check_utf8, gunzip
 
 MAX_BYTES = 2 * 2**30
 BULK_FROM_BYTES = 4 * 2**20
