@@ -63,7 +63,10 @@ def _outline(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"layout": value.encode()}
     if isinstance(value, Transitions):
         layouts = {"layout": value.layout, "action_layout": value.action_layout}
-        kind, parts = "Log", value.columns() | layouts | {"info": tuple(value.info.items()), "partial": value.partial}
+        kind, parts = (
+            "Log",
+            value.columns() | layouts | {"info": tuple(value.info_columns().items()), "partial": value.partial},
+        )
     elif isinstance(value, _PARTS):
         kind, parts = type(value).__name__, {part.name: getattr(value, part.name) for part in fields(value)}
     elif callable(value):

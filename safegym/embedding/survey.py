@@ -106,7 +106,7 @@ def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) ->
 def without_actions(log: Transitions) -> Transitions:
     """The log as a closed loop."""
     columns = {**log.columns(), "actions": None}
-    return Transitions.from_columns(columns, info=log.info, layout=log.layout, partial=log.partial)
+    return Transitions.from_columns(columns, info=log.info_columns(), layout=log.layout, partial=log.partial)
 
 
 def _unchosen(log: Transitions, spec: ReachAvoid) -> tuple[np.ndarray, str]:

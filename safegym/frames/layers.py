@@ -35,7 +35,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 def class_name(item: Any) -> str:
     """The full name of its class."""
-    return f"{type(item).__module__}.{type(item).__qualname__}"
+    return f"{getattr(type(item), '__module__', '')}.{type(item).__qualname__}"
 
 
 def is_patched(layer: Any) -> bool:

@@ -134,7 +134,7 @@ def _cached(function: Callable[[type], T]) -> Callable[[type], T]:
 
 @_cached
 def _class_names(cls: type) -> frozenset[str]:
-    return frozenset(f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
+    return frozenset(f"{getattr(base, '__module__', '')}.{base.__qualname__}" for base in cls.__mro__)
 
 
 @_cached
@@ -222,6 +222,6 @@ def _attributes(node: Node, own_package: str) -> Iterator[Node]:
 def owns_attributes(node: Node, own_package: str) -> bool:
     """Whether the attributes of the node's object belong to the user, and not to a library."""
     cls = type(node.item)
-    if cls.__module__ in ("builtins", "types", "argparse", "functools") or package_of(cls) == "safegym":
+    if package_of(cls) in ("builtins", "types", "argparse", "functools", "safegym"):
         return node.users  # a namespace or a function holds whatever its owner puts there
     return is_own(cls, own_package)

@@ -51,6 +51,8 @@ def defined_by_user(item: Any) -> bool:
     One that a worker received by value counts too, although its module is not loaded there.
     """
     name = getattr(item, "__module__", None) or ""
+    if not name:  # a function from exec, or a type from C
+        return isinstance(item, types.FunctionType)
     module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
     if module is None or (name not in sys.modules and getattr(module, "__file__", None) is None):
         return True
