@@ -76,6 +76,7 @@ def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, n
         kept = inner[rows]
         rows, targets = rows[kept], choices.indices[kept]
         edges = sparse.csr_array((np.ones(len(rows)), (choices.owner[rows], targets)), shape=(choices.size,) * 2)
+        edges.sum_duplicates()  # SciPy's search for strong components can loop for ever on a repeated edge.
         label = connected_components(edges, connection="strong")[1]
         crossing = label[choices.owner[rows]] != label[targets]
         if not crossing.any():
