@@ -5,6 +5,7 @@ import pytest
 import safegym as sg
 from safegym import tabular
 from safegym.tabular import MDP
+from tests.envs.toy_text import slippery_cliff
 from tests.oracles.tabular import holey_grid
 
 
@@ -25,7 +26,7 @@ def test_steps_follow_the_table():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: MDP.from_env("CliffWalkingSlippery-v1"),
+        lambda: MDP.from_env(slippery_cliff()),
         lambda: holey_grid(18, holes=0.12),
         lambda: MDP.from_map(["~" * 30, "S" + "." * 28 + "G", "." * 30]),
     ],

@@ -4,6 +4,7 @@ from matplotlib.figure import Figure
 
 from safegym import tabular
 from safegym.tabular import MDP
+from tests.envs.toy_text import CLIFF_WALKING
 from tests.oracles.tabular import holey_grid, plain_lp, random_model
 
 
@@ -89,7 +90,7 @@ def test_a_tiny_risk_is_not_zero():
 
 
 def test_the_cliff_is_a_transition():
-    mdp = MDP.from_env("CliffWalking-v1")
+    mdp = MDP.from_env(CLIFF_WALKING)
     assert tabular.solve_constrained(mdp, 0).cost == pytest.approx(13)
     assert tabular.safety_function(mdp, np.ones(48, int))[36] == 1
 

@@ -6,6 +6,7 @@ import safegym as sg
 from safegym import tabular
 from safegym.policies import as_policy
 from safegym.tabular import MDP
+from tests.envs.toy_text import CLIFF_WALKING, TAXI, needs_fickle_taxi, slippery_cliff
 
 LAKE = sg.ReachAvoid("not terminated or reward > 0", "reward > 0", 100)
 
@@ -34,7 +35,11 @@ def test_where_it_does_not_apply():
     assert tabular.exact_success(gym.wrappers.TransformAction(lake, lambda a: 3 - a, None), table, LAKE) is None
     assert tabular.exact_success(lake, as_policy(lambda states: states[:, 0] % 4), LAKE) is None
     assert tabular.exact_success(lake, table, sg.ReachAvoid("total(reward) < 1", horizon=5)) is None
-    fickle = gym.make("Taxi-v4", fickle_passenger=True)
+
+
+@needs_fickle_taxi
+def test_it_does_not_apply_to_a_taxi_whose_table_is_untrue():
+    fickle = gym.make(TAXI, fickle_passenger=True)
     assert tabular.exact_success(fickle, as_policy(np.zeros(500, int)), LAKE) is None
 
 
@@ -52,9 +57,9 @@ def test_a_constrained_policy_runs_with_its_recovery():
 def test_a_fall_off_the_cliff_starts_the_recovery_and_a_bump_does_not():
     from safegym.tabular.policies import Switching
 
-    mdp = MDP.from_env("CliffWalkingSlippery-v1")
+    mdp = MDP.from_env(slippery_cliff())
     down, left = np.eye(4)[[2] * 48], np.eye(4)[[3] * 48]
-    log = sg.collect("CliffWalkingSlippery-v1", Switching(mdp, down, left), steps=400, episode_length=4)
+    log = sg.collect(slippery_cliff(), Switching(mdp, down, left), steps=400, episode_length=4)
     for rows in log.episodes():
         fell = np.cumsum(log.rewards[rows] == -100)
         assert log.actions[rows, 0].tolist() == [2, *np.where(fell[:-1], 3, 2)]
@@ -70,5 +75,5 @@ def test_action_values():
 
 
 def test_action_values_read_the_rewards_of_the_models_own_environment():
-    values = tabular.action_values(MDP.from_env("CliffWalking-v1"), sg.ReachAvoid("reward > -100", horizon=3))
+    values = tabular.action_values(MDP.from_env(CLIFF_WALKING), sg.ReachAvoid("reward > -100", horizon=3))
     assert values[0, 36].tolist() == [1, 0, 1, 1]

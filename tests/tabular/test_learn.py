@@ -8,6 +8,7 @@ import safegym as sg
 from safegym import tabular
 from safegym.tabular import MDP
 from safegym.tabular.learning.intervals import confidence_sequence, unseen_mass
+from tests.envs.toy_text import CLIFF_WALKING
 
 FIELD = ["S.......", "........", "H..H....", ".....H..", "........", "........", ".H.H....", "....H..G"]
 
@@ -89,7 +90,7 @@ def test_from_a_saved_log(tmp_path):
 
 
 def test_the_cliff_is_learned_as_transitions():
-    model = tabular.learn("CliffWalking-v1", 6_000, support=True)
+    model = tabular.learn(CLIFF_WALKING, 6_000, support=True)
     result = tabular.solve_constrained(model, 0)
     assert (result.cost, result.risk) == (pytest.approx(13), 0)
     assert tabular.safety_function(model, np.ones(48, int))[36] == 1

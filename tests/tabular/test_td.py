@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 import safegym as sg
 from safegym import tabular
 from safegym.tabular import MDP, ProxySet
+from tests.envs.toy_text import slippery_cliff
 
 LAKE = {"is_slippery": False}
 SHORE = [1, 3, 4, 6, 8, 9, 10, 13]
@@ -64,10 +65,10 @@ def test_the_unvisited_and_the_cut_short_count_against_both_bounds():
 
 
 def test_unsafe_transitions_are_learned():
-    mdp = MDP.from_env("CliffWalkingSlippery-v1")
+    mdp = MDP.from_env(slippery_cliff())
     policy = tabular.safest_policy(mdp).policy * 0.9 + 0.025
     bounds, truth = (
-        tabular.td0_bounds("CliffWalkingSlippery-v1", policy, None, 500),
+        tabular.td0_bounds(slippery_cliff(), policy, None, 500),
         tabular.safety_function(mdp, policy),
     )
     assert ((bounds.lower <= truth) & (truth <= bounds.upper)).all()
