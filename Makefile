@@ -1,14 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST_VENV ?= .venv-lowest
 BIN := $(VENV)/bin
+LOWEST_BIN := $(LOWEST_VENV)/bin
+PYTEST_OPTIONS ?= -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint docs benchmarks
+# The installer of torch. On Linux, pip takes a CUDA build of several GB, unless its index has a CPU build.
+# For the CPU build, install uv and set TORCH_INSTALL="uv pip install --torch-backend cpu".
+TORCH_INSTALL ?= pip install
+
+# Creates the venv $(1) with the pinned torch in it.
+define create_venv
+$(PYTHON) -m venv $(1)
+. $(1)/bin/activate && $(TORCH_INSTALL) -q -c constraints.txt torch
+endef
+
+.PHONY: demo test test-lowest lint docs benchmarks
 
 demo: $(VENV)/.runtime
 	$(BIN)/safegym demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+test-lowest: $(LOWEST_VENV)/.lowest
+	$(LOWEST_BIN)/pytest $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,13 +39,19 @@ benchmarks: $(VENV)/.dev
 	$(BIN)/pip install -q -c constraints.txt -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
-# torch goes first, so that an index with a CPU build of it is used.
 $(VENV)/.runtime: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt torch==2.13.0
+	$(call create_venv,$(VENV))
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Each dependency and extra is at its lower bound. torch, whose bound is SB3's, stays at the pinned version.
+$(LOWEST_VENV)/.lowest: pyproject.toml constraints.txt .ci/lower_bounds.py
+	mkdir -p $(LOWEST_VENV)
+	$(PYTHON) .ci/lower_bounds.py > $(LOWEST_VENV)/lower-bounds.txt
+	$(call create_venv,$(LOWEST_VENV))
+	$(LOWEST_BIN)/pip install -q -r $(LOWEST_VENV)/lower-bounds.txt -e . hypothesis pygame-ce pytest pytest-xdist
 	touch $@
