@@ -132,9 +132,10 @@ def _sparse_solve(
     Most outputs depend on few inputs, and the noise in the other coefficients would add up over a long horizon. So
     each linear term is shrunk by the probability that it is there at all, under a spike-and-slab prior.
     """
-    inverse = np.linalg.inv(gram[k:, k:] + ridge * np.eye(len(gram) - k))
-    reduced = gram[:k, :k] - gram[:k, k:] @ inverse @ gram[k:, :k]
-    pull = cross[:k] - gram[:k, k:] @ inverse @ cross[k:]
+    kernel_gram = gram[k:, k:] + ridge * np.eye(len(gram) - k)
+    # The Schur complement needs a solve. With a tiny ridge, the rounding of an explicit inverse can make it indefinite.
+    reduced = gram[:k, :k] - gram[:k, k:] @ np.linalg.solve(kernel_gram, gram[k:, :k])
+    pull = cross[:k] - gram[:k, k:] @ np.linalg.solve(kernel_gram, cross[k:])
     least = 1e-10 * gram[0, 0] + noise / 100
     prior = np.full(k, least)
     broad = np.linalg.inv(reduced + np.diag(prior)).diagonal()
@@ -146,6 +147,7 @@ def _sparse_solve(
         odds = np.exp(np.minimum(alone**2 / (2 * variance) * SLABS / (SLABS + variance), 60))
         odds = (odds * np.sqrt(variance / (SLABS + variance))).mean(axis=0)
         prior[1:] = (least + noise / variance / odds)[1:]
-    weights = np.append(linear, inverse @ (cross[k:] - gram[k:, :k] @ linear))
+    weights = np.append(linear, np.linalg.solve(kernel_gram, cross[k:] - gram[k:, :k] @ linear))
+    freedom = determined.sum() + len(kernel_gram) - ridge * np.trace(np.linalg.inv(kernel_gram))
     # Members keep part of the doubt about a dropped term, and so most of it where inputs move together in the log.
-    return weights, determined.sum() + len(inverse) - ridge * np.trace(inverse), np.minimum(prior, 2 / broad) + noise
+    return weights, freedom, np.minimum(prior, 2 / broad) + noise
