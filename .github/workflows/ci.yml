@@ -20,6 +20,7 @@ jobs:
           - name: Lint, docs and tests
             python: "3.11"
             command: bash .ci/run
+          # The newest for which every extra has wheels. h5py, which Minari needs, has none for 3.15.
           - name: Tests on the newest Python
             python: "3.14"
             command: make test
