@@ -89,9 +89,21 @@ def _certify_again(cert: Certificate, arguments: dict[str, Any]) -> Certificate:
 def _verification(cert: Certificate, fresh: Certificate, agent: bool | None, environment: bool | None) -> Verification:
     if cert.run.agent.get("deterministic") != fresh.run.agent.get("deterministic"):
         agent = False
-    if agent and cert.digest != fresh.digest and cert.run.schedule is not None:
-        environment = False  # with the same agent, other episodes can only come from it, whatever its files say
+    elif agent is False and _is_hashed_by_bytecode(cert, fresh) and _python(cert) != _python(fresh):
+        agent = None
+    if agent and cert.digest != fresh.digest and environment is not False:
+        # With the same agent, other episodes come from the env whatever its files say, or from a fault of version 1.
+        environment = None if cert.run.schedule is None else False
     return Verification(agent, environment, _same_result(cert, fresh), cert, fresh)
+
+
+def _is_hashed_by_bytecode(*certificates: Certificate) -> bool:
+    """Such a hash differs between releases of Python."""
+    return not any(cert.run.agent.get("kind") in ("sb3", "table") for cert in certificates)
+
+
+def _python(cert: Certificate) -> list[str]:
+    return cert.run.versions.get("python", "").split(".")[:2]
 
 
 def _same_result(cert: Certificate, fresh: Certificate) -> bool:
@@ -128,7 +140,7 @@ def _verify_version_1(cert: Certificate, arguments: dict[str, Any]) -> Verificat
     agent = _same_hash(cert.run.agent.get("sha256"), agent_hash)
     assert today.run.schedule is not None
     calls_change_it = today.run.schedule.agent_calls == "episode" or version_1.agent_hash(setup.policy) != agent_hash
-    if agent is False and calls_change_it and today.run.agent["kind"] != "sb3":
+    if agent is False and _is_hashed_by_bytecode(cert, today) and (calls_change_it or _python(cert) != _python(today)):
         agent = None  # version 1 hashed the agent after its trial calls
     if _same_result(cert, today) or agent is False or environment is False or _contradicts(today, cert):
         return _verification(cert, today, agent, environment)

@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+_MT19937_BYTES = 625 * 4
+_PYTHON_STATE = slice(object.__basicsize__, random.Random.__mro__[1].__basicsize__)
+"""Where CPython keeps the Mersenne Twister within a ``random.Random``."""
+
 ENTROPY = random.Random()
 """Seeds the generators that NumPy makes without a seed during a run. See ``rollouts.seeds.seeded_globals``."""
-_MT19937_BYTES = 625 * 4
 
 
 def global_generators() -> list[Any]:
@@ -43,7 +46,7 @@ def positions(generators: Sequence[Any]) -> list[Hashable]:
 
 def _position(generator: Any) -> Hashable:
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        return ctypes.string_at(id(generator), _PYTHON_STATE.stop)[_PYTHON_STATE]  # getstate takes ten times as long
     if not isinstance(generator, np.random.Generator | np.random.RandomState):
         return generator.get_state().numpy().tobytes()
     bits = _bit_generator(generator)

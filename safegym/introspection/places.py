@@ -191,14 +191,15 @@ class _ArrayPlace(Place):
         array = self._array()
         self.saved = array.tobytes()
         self.objects = array.copy() if array.dtype.hasobject else None
-        self.cost = len(self.saved) // _BYTES_PER_VALUE
+        self.cost = 1 + len(self.saved) // _BYTES_PER_VALUE
 
     def _array(self) -> np.ndarray:
         """A new view each time, since a ``bytearray`` cannot grow while one exists."""
         return np.asarray(as_array(self.target))
 
     def changed(self) -> bool:
-        return self._array().tobytes() != self.saved
+        array = self.target if type(self.target) is np.ndarray else self._array()
+        return array.tobytes() != self.saved
 
     def restore(self, substitute: Substitute) -> None:
         if hasattr(self.target, "extend"):  # a bytearray or an array, whose length may have changed
@@ -215,7 +216,7 @@ class _TensorPlace(Place):
     def __init__(self, node: Node, target: Any) -> None:
         super().__init__(node, target)
         self.saved = target.detach().clone()
-        self.cost = target.nelement() * target.element_size() // _BYTES_PER_VALUE
+        self.cost = 1 + target.nelement() * target.element_size() // _BYTES_PER_VALUE
 
     def changed(self) -> bool:
         live = self.target.detach()

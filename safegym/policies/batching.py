@@ -6,7 +6,7 @@ A batch differs if the code flips one coin for all rows, or if it was written fo
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +35,10 @@ def actions_differ(first: np.ndarray, second: np.ndarray, tolerance: float, scal
     return bool(np.abs(first - second).max() > tolerance * largest)
 
 
-def act_on_one(policy: Policy, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-    """The ``(1, m)`` action for a frame of one state. The output may lack the batch axis, as after ``squeeze()``."""
-    return conform(_with_batch_axis(policy.act(frame, rng, memory), layout), 1, layout)
+def act_on_batch(policy: Policy, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+    """The ``(n, m)`` actions from one call. For one state, the output may lack the batch axis, as after ``squeeze``."""
+    output = policy.act(frame, rng, memory)
+    return conform(_with_batch_axis(output, layout) if len(frame) == 1 else output, len(frame), layout)
 
 
 def act_on_each(
@@ -74,18 +75,13 @@ def _with_batch_axis(output: Any, layout: Layout) -> Any:
     return array.reshape(1, -1) if array.size == layout.size else array
 
 
-def memory_of(memory: Memory, rows: np.ndarray) -> Memory:
-    """A copy of these rows' memory, which a call may change freely."""
-    return {key: copy.deepcopy(values[rows]) for key, values in memory.items()}
-
-
 @dataclass(frozen=True)
 class Call:
-    """One call of an agent on one state, with all that is needed to make it again.
+    """One call of an agent, with all that is needed to make it again.
 
     Attributes:
-        frame: The state.
-        memory: The episode's memory before the call.
+        frame: The states.
+        memory: Their episodes' memory before the call.
         generators: Those that the call may draw from.
         generator_states: Their states before the call.
     """
@@ -96,14 +92,16 @@ class Call:
     generator_states: list[Any]
 
     @classmethod
-    def before(cls, frame: Frame, memory: Memory, row: int, generators: list[Any]) -> Call:
-        rows = np.array([row])
-        return cls(frame.take(rows), memory_of(memory, rows), generators, get_states(generators))
+    def before(cls, frame: Frame, memory: Memory, rows: Sequence[int], generators: list[Any]) -> Call:
+        """The call on these rows of a frame."""
+        indices = np.array(rows)
+        own_memory = {key: copy.deepcopy(values[indices]) for key, values in memory.items()}
+        return cls(frame.take(indices), own_memory, generators, get_states(generators))
 
     def repeat(self, policy: Policy, layout: Layout, rng: np.random.Generator) -> np.ndarray:
-        """Its ``(1, m)`` action now. The caller puts the generators back."""
+        """Its ``(n, m)`` actions now. The caller puts the generators back."""
         set_states(self.generators, self.generator_states)
-        return act_on_one(policy, self.frame, layout, rng, memory_of(self.memory, np.array([0])))
+        return act_on_batch(policy, self.frame, layout, rng, copy.deepcopy(self.memory))
 
 
 def reset_has_effect(policy: Policy, snapshot: Snapshot) -> bool:
@@ -153,7 +151,7 @@ class BatchCheck:
     ) -> np.ndarray:
         earlier = dict(memory)
         before = None if self._has_drawn else positions(self._generators)
-        actions = conform(self._policy.act(frame, rng, memory), len(frame), layout)
+        actions = act_on_batch(self._policy, frame, layout, rng, memory)
         first_draw = before is not None and positions(self._generators) != before
         self._has_drawn |= first_draw
         if (inspect or first_draw) and len(frame) > 1 and not memory:
@@ -176,14 +174,14 @@ class BatchCheck:
             return False
         # Noise from a generator that cannot be seen also differs. It is drawn for each row if equal states differ.
         repeated = frame.take(np.zeros(16 * _SAMPLED_ROWS, int))
-        outputs = conform(self._policy.act(repeated, rng, {}), len(repeated), layout)
+        outputs = act_on_batch(self._policy, repeated, layout, rng, {})
         return not actions_differ(outputs, outputs[::-1], ROUNDING)
 
     def _require_no_memory(self, frame: Frame, layout: Layout, rng: np.random.Generator, scale: float) -> None:
         """Evaluates the first state again, under the same random numbers."""
         with rewound(self._generators):
             if self._first is None:
-                call = Call.before(frame, {}, 0, self._generators)
+                call = Call.before(frame, {}, [0], self._generators)
                 self._first = call, call.repeat(self._policy, layout, rng)
             call, action = self._first
             differs = actions_differ(call.repeat(self._policy, layout, rng), action, SOLVER_TOLERANCE, scale)

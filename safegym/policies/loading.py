@@ -46,14 +46,17 @@ def as_policy(
         return from_path(agent, options, wrappers)
     if isinstance(agent, type):
         raise PolicyError(f"The agent is the class {agent.__name__}. Give a trained instance, or the path of its zip.")
-    if getattr(agent, "__name__", None) == "predict" and hasattr(agent, "__self__"):
+    is_method = getattr(agent, "__name__", None) == "predict" and hasattr(agent, "__self__")
+    if is_method:
         agent = agent.__self__
     if callable(getattr(agent, "as_policy", None)):
         agent = agent.as_policy()
     if _is_sb3(agent):
         return from_live(agent, options, wrappers)
     if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
-        return NormalizingPredictor(agent, _steps(options, wrappers, venv), deterministic)
+        predictor = NormalizingPredictor(agent, _steps(options, wrappers, venv), deterministic)
+        predictor.always_resets = predictor.episode_reset is not None and not is_method
+        return predictor
     if (vecnormalize is not None and vecnormalize is not False) or frame_stack is not None:
         raise ArgumentError(
             f"vecnormalize= and frame_stack= go with an SB3 model or its files, and the agent is a "

@@ -15,7 +15,8 @@ import numpy as np
 from safegym.arguments import whole_number
 from safegym.introspection.generators import ENTROPY, global_generators, rewound
 
-_GLOBALS = threading.RLock()
+GLOBALS_LOCK = threading.RLock()
+"""Held by the thread that plays episodes."""
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -40,7 +41,7 @@ def seeded_globals(sequence: np.random.SeedSequence) -> Iterator[None]:
     words = sequence.generate_state(12)
     torch = sys.modules.get("torch")
     seeding = vars(np.random.bit_generator)
-    with _GLOBALS, rewound(global_generators()):
+    with GLOBALS_LOCK, rewound(global_generators()):
         np.random.seed(words[:4])
         random.seed(words[4:6].tobytes())
         if torch:

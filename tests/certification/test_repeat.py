@@ -239,3 +239,14 @@ def test_a_normalised_agent_moves_with_its_statistics_and_names_no_home(tmp_path
     forgetful = PPO.load(tmp_path / "new" / "agent.zip", env=VecNormalize(make_vec_env("CartPole-v1")))
     with pytest.raises(sg.SafeGymError, match="made anew"):
         sg.certify(forgetful, "CartPole-v1", spec)
+
+
+def test_version_2_opens_and_verifies():
+    from safegym.certification.running.checkpoint import read
+    from tests.stored.version_1.subjects import noisy
+
+    cert = sg.Certificate.load(STORED / "certificate-v2.json")
+    assert (cert.episodes, cert.run.schedule.agent_calls) == (100, "state")
+    assert sg.verify(cert, agent=noisy).environment
+    header, tally = read(STORED / "checkpoint-v2.npz")
+    assert (header["schedule"], tally.digest) == (cert.run.schedule, cert.digest)

@@ -5,6 +5,7 @@ from scipy import sparse
 
 import safegym as sg
 from safegym.mdp import MDP
+from tests.envs.toy_text import TAXI, needs_fickle_taxi, slippery_cliff
 
 
 def table():
@@ -56,21 +57,25 @@ def test_each_form_of_unsafe_transitions():
 
 def test_repeated_successors_add_and_zeros_are_no_edges():
     assert MDP.from_env("FrozenLake-v1").P[[0]].toarray()[0, [0, 4]] == pytest.approx([2 / 3, 1 / 3])
-    assert MDP.from_env(gym.make("FrozenLake-v1", success_rate=1.0)).P.nnz == 64
+    lake = gym.make("FrozenLake-v1", is_slippery=False)
+    for state, actions in lake.unwrapped.P.items():
+        for outcomes in actions.values():
+            outcomes.append((0.0, (state + 1) % 16, 0.0, False))
+    assert MDP.from_env(lake).P.nnz == 64
 
 
 def test_the_cliff_reaches_the_start_both_safely_and_by_falling():
-    mdp = MDP.from_env("CliffWalkingSlippery-v1")
+    mdp = MDP.from_env(slippery_cliff())
     down = 36 * 4 + 2
     assert (mdp.n_states, mdp.unsafe.any(), mdp.P[down, 36]) == (48, False, pytest.approx(1))
     assert mdp.transition_risk[down] == pytest.approx(1 / 3)
     assert np.flatnonzero(mdp.ends).tolist() == [47]
     assert (mdp.cost == 1).all()
-    assert MDP.from_env("CliffWalkingSlippery-v1", rewards=True).cost[36, 2] == pytest.approx(34)
+    assert MDP.from_env(slippery_cliff(), rewards=True).cost[36, 2] == pytest.approx(34)
 
 
 def test_taxi_ends_at_the_dropoff():
-    mdp = MDP.from_env("Taxi-v4", unsafe_reward=-10)
+    mdp = MDP.from_env(TAXI, unsafe_reward=-10)
     assert mdp.goal.sum() == 4 and (mdp.P[np.repeat(mdp.goal, 6)][:, mdp.goal].sum(axis=1) == 1).all()
     assert mdp.transition_risk.reshape(500, 6)[:, :4].sum() == 0 < mdp.transition_risk.sum()
 
@@ -78,7 +83,7 @@ def test_taxi_ends_at_the_dropoff():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: gym.make("Taxi-v4", fickle_passenger=True),
+        pytest.param(lambda: gym.make(TAXI, fickle_passenger=True), marks=needs_fickle_taxi),
         lambda: gym.make("Blackjack-v1"),
         lambda: gym.wrappers.TransformAction(gym.make("FrozenLake-v1"), lambda action: 3 - action, None),
     ],

@@ -169,7 +169,12 @@ def test_a_zip_from_the_gym_era(space, zipped, tmp_path):
     entries["policy_kwargs"] = {**keywords, "net_arch": [{"pi": [8, 8], "vf": [8, 8]}], "sde_net_arch": None}
     entries["lr_schedule"] = b"bytecode of another Python"
     members = {"policy.pth": torch_bytes(weights, _use_new_zipfile_serialization=zipped)}
-    assert_acts_as(load_policy(rewrite(saved(model, tmp_path), entries, members)), model, space)
+    path = rewrite(saved(model, tmp_path), entries, members)
+    needs_trust = not zipped and torch.__version__ >= "2.16"
+    if needs_trust:
+        with pytest.raises(PolicyError, match=TRUST):
+            load_policy(path)
+    assert_acts_as(load_policy(path, trust=needs_trust), model, space)
 
 
 def test_shared_layers_from_before_sb3_1_8(model, tmp_path):

@@ -270,6 +270,24 @@ def test_memory_that_no_copy_can_reset_is_refused_if_it_changes_actions():
         sg.certify(controller(0.5), Walk, spec, episodes=40, estimate=False)
 
 
+@pytest.mark.parametrize("fatal", [0, 1, 2, 3])
+@pytest.mark.parametrize("hidden_in", ["generator", "file"])
+def test_hidden_memory_that_shows_only_once_is_not_used_up_by_the_checks(fatal, hidden_in, tmp_path):
+    clock = (step for step in itertools.count())
+
+    def from_generator(states):
+        return idle(states) + (next(clock) == fatal)
+
+    def from_file(states):
+        with (tmp_path / "calls").open("ab") as file:
+            calls = file.tell()
+            file.write(b".")
+        return idle(states) + (calls == fatal)
+
+    with pytest.raises(PolicyError, match="no copy can reset"):
+        run(from_generator if hidden_in == "generator" else from_file, 4, episodes=40)
+
+
 def test_the_reset_of_a_methods_owner_is_not_called_if_the_method_has_no_memory():
     class Learner:
         action = 1

@@ -1,5 +1,7 @@
 """A real clock: jitter is one step, and a gap splits its episode without making a certificate false."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -89,3 +91,9 @@ def test_the_command_line_says_so_once(write, flags):
     result = CliRunner().invoke(app, ["estimate", str(path), "--safe", "x0 < 50", "--horizon", "2", *flags])
     assert result.exit_code == 0
     assert " ".join(result.output.split()).count("Episodes were split at 6 such gaps") == 1
+
+
+def test_a_stored_log_of_version_2_keeps_its_gap():
+    log = Transitions.load(Path(__file__).parents[1] / "stored" / "log-v2.npz")
+    assert log.states.ravel().tolist() == [0, 1, 2, 3, 5, 6, 7]
+    assert len(log.continued) == 1 and "gap" in log.notes[0]

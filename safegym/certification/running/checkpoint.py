@@ -66,7 +66,7 @@ class Checkpoint:
             "function for a set or the starts": functions,
         }
         if not job.schedule.in_sequence:  # such a run starts afresh, and a sample would move what its env carries
-            claim["behaviour"] = hashlib.sha256(job.retrying(job.sample).tobytes()).hexdigest()
+            claim["behaviour"] = _behaviour(job)
             claim[_SETTINGS] = state_check.settings if state_check else {}
         del claim["schedule"]
         self._claim = json.loads(json.dumps(claim))
@@ -80,18 +80,22 @@ class Checkpoint:
         if not self.path.exists():
             return self._empty, None
         header, tally = read(self.path)
-        expected = self._claim if header["version"] > 1 else self._claim_in_version_1()
         stored = header["claim"]
+        supervisor = self._setup.job.supervisor
+        schedule = replace(header["schedule"], episode_timeout=supervisor.schedule.episode_timeout)
+        # What an env carried was lost with its process, and episodes under a faster schedule are void.
+        goes_on = schedule.is_as_plain_as(supervisor.schedule) and not schedule.in_sequence
+        expected = self._claim
+        if header["version"] == 1:
+            goes_on = goes_on and not getattr(supervisor.batch, "shuffles", False)
+            expected = self._claim_in_version_1(stored, compares_behaviour=goes_on)
         stored.get("versions", {})["safegym"] = expected["versions"]["safegym"]  # the format fixes blocks and seeds
         for key, value in expected.items():
             if not _agree(key, stored.get(key, value), value):
                 raise DataError(
                     f"The checkpoint {self.path} is of a run with another {key}. Delete it, or choose another file."
                 )
-        supervisor = self._setup.job.supervisor
-        schedule = replace(header["schedule"], episode_timeout=supervisor.schedule.episode_timeout)
-        # What an env carried was lost with its process, and episodes under a faster schedule are void.
-        if supervisor.schedule.in_sequence or schedule.in_sequence or not schedule.is_as_plain_as(supervisor.schedule):
+        if not goes_on:
             return self._empty, None
         supervisor.resume(schedule)
         return tally, header["stop"]
@@ -110,14 +114,24 @@ class Checkpoint:
             self.notes = [f"The checkpoint is behind this result, which is whole. {error}"]
         self._due = began + (time.monotonic() - began) / _WRITING_SHARE
 
-    def _claim_in_version_1(self) -> dict[str, Any]:
-        """Its hashes differ. Its settings were named otherwise, and the env's hash and behaviour stand in for them."""
-        claim = {key: value for key, value in self._claim.items() if key not in (_SETTINGS, "env")}
-        claim["agent"] = version_1.agent_hash(self._setup.policy)
-        claim["function for a set or the starts"] = digest(_functions(self._setup.job), version=1)
-        stored = read(self.path)[0]["claim"].get("env", {})
-        claim["env"] = None if version_1.env_matches(stored, self._setup) is False else stored
+    def _claim_in_version_1(self, stored: dict[str, Any], *, compares_behaviour: bool) -> dict[str, Any]:
+        """Its hashes differ, and it cast every action. The env's hash and behaviour stand in for its settings."""
+        job = self._setup.job
+        claim = {key: value for key, value in self._claim.items() if key not in (_SETTINGS, "env", "behaviour")}
+        claim["agent"] = version_1.agent_hash(job.policy)
+        claim["function for a set or the starts"] = digest(_functions(job), version=1)
+        if version_1.env_matches(stored.get("env", {}), self._setup) is False:
+            claim["env"] = None
+        if compares_behaviour:
+            schedule = job.schedule
+            job.supervisor.resume(replace(schedule, cast_actions=True))
+            claim["behaviour"] = _behaviour(job)
+            job.supervisor.resume(schedule)
         return claim
+
+
+def _behaviour(job: Job) -> str:
+    return hashlib.sha256(job.retrying(job.sample).tobytes()).hexdigest()
 
 
 def _agree(key: str, stored: Any, now: Any) -> bool:

@@ -15,17 +15,21 @@ from torch.overrides import TorchFunctionMode
 
 from safegym.errors import PolicyError
 from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Blueprint, family_of
-from safegym.policies.sb3.records import Name
+from safegym.policies.sb3.records import Name, needs_trust
 from safegym.policies.sb3.torch_actor import TorchActor, own_generator
 
 _SPARE_WEIGHTS = 2**25
 """For layers that a constructor builds and then replaces."""
+_LEGACY_TORCH_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
+"""How a file begins that torch saved before 1.6."""
 
 
 def state_dict(data: bytes, trust: bool) -> dict[str, Any]:
     try:
         return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trust))
     except pickle.UnpicklingError as error:  # torch's message is a page of advice about its own options
+        if data.startswith(_LEGACY_TORCH_MAGIC) and not trust:  # from 2.16, torch reads it only as any other pickle
+            raise needs_trust("The agent", "weights in the format of torch 1.5 or older") from error
         raise ValueError("its weights are not plain tensors") from error
 
 

@@ -51,7 +51,8 @@ class PredictorPolicy(WrappedFunction):
         super().__init__(FunctionPolicy(predictor.predict), steps)
         self.name, self.deterministic = type(predictor).__name__, deterministic
         parameters = inspect.signature(predictor.predict).parameters
-        self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        is_estimator = hasattr(predictor, "get_params")  # a scikit-learn pipeline passes keywords on to its last step
+        self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and not is_estimator
         self._keywords = set(parameters)
         self.needs_masks = masked or "action_masks" in parameters
 

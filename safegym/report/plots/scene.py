@@ -211,7 +211,8 @@ def _count_episodes(survey: Survey) -> Certificate | None:
 def _worst_first(cert: Certificate) -> tuple[Failure, ...]:
     """The soonest of each cause, then the second soonest of each, and so on."""
     turns: defaultdict[str, Iterator[int]] = defaultdict(count)
-    soonest = sorted(cert.counterexamples, key=lambda failure: (failure.step == 0, failure.step))
+    drawable = [failure for failure in cert.counterexamples if failure.start.size]  # a file holds no large state
+    soonest = sorted(drawable, key=lambda failure: (failure.step == 0, failure.step))
     return tuple(sorted(soonest, key=lambda failure: next(turns[failure.reason])))
 
 

@@ -19,23 +19,27 @@ from safegym.policies.batching import (
     ROUNDING,
     SOLVER_TOLERANCE,
     Call,
+    act_on_batch,
     act_on_each,
-    act_on_one,
     actions_differ,
 )
-from safegym.policies.policy import conform
+from safegym.rollouts.checks.call_record import CallRecord
 from safegym.rollouts.checks.hidden_state import is_white_noise
 from safegym.rollouts.checks.signature import require_batch_signature
 from safegym.rollouts.loop import POLICY_FAULTS
 from safegym.rollouts.schedule import AgentCalls, Restart
 
-MAX_RECORDED_CALLS = 200
+_DENSE_SPOT_CHECKS = 64
 SPOT_CHECK_INTERVAL = 4
-"""After the first block, one batch in this many has a row asked for alone. That costs CartPole about 2%."""
+"""At first each batch has a row asked for alone, and then one batch in this many."""
 _FIRST_SPOT_CHECKS = 16
 """The rows that are asked for alone in the very first batch."""
+_REPEATING_BLOCKS = {4**power for power in range(16)}
+"""After these, the recorded calls on batches are made again. Each time costs as much as the first block's calls."""
 _ROW_STRIDE = 7919
 """A prime, so that the spot checks go through all rows."""
+_UNUSED_STREAM = np.random.default_rng(0)
+"""For a call that is known to draw nothing."""
 _HIDDEN_NOISE = (
     "The agent draws from a generator that cannot be seeded, so the episodes ran in this process, and the seed cannot "
     "repeat them."
@@ -67,11 +71,13 @@ class FreshAgent:
         self.calls = calls
         self.needs_masks = policy.needs_masks
         self.reads_env = False
-        self._checks_hidden_state = True
-        self._original = self._snapshot(envs)
         self._envs = envs
+        self._original = self._snapshot()
         self._ready: Snapshot | None = None
-        self._recorded: list[tuple[Call, np.ndarray]] = []
+        self._record = CallRecord()
+        self._repeats_calls = True
+        self._first_start: Frame | None = None
+        self._signature_is_checked = False
         self._blocks = 0
         self._spot_checks = 0
 
@@ -84,9 +90,11 @@ class FreshAgent:
         return not self.reads_env and not self._original.iterators
 
     def switch_to(self, calls: AgentCalls) -> None:
-        """Begin a new run. The very first call stays on record, unless reset() should have come before it."""
-        lacked_reset = calls == "episode" and self.calls != "episode" and self.policy.episode_reset is not None
-        del self._recorded[0 if lacked_reset else 1 :]
+        """Begin a new run."""
+        begins_otherwise = self.policy.episode_reset is not None or self._ready not in (None, self._original)
+        if calls == "episode" and self.calls != "episode" and begins_otherwise:
+            self._record.clear()
+        self._record.begin_episode()
         self.calls = calls
         self._blocks = 0
 
@@ -95,113 +103,123 @@ class FreshAgent:
         changed = self._original.changed_places()
         self._original.forget(changed)
         self.reads_env = bool(changed) or self._original.reaches_outside
+        self._repeats_calls &= not self.reads_env  # the environment will have moved on
 
     @contextmanager
     def block(self, sequence: np.random.SeedSequence) -> Iterator[None]:
         """Reseeds the agent's own generators for a block, and checks the block when it ends."""
         self._sequence = sequence
-        self._recording = len(self._recorded) <= 1
+        self._played = False
+        is_unchanged = False
         with rewound(self._original.generators):
             try:
-                if self._ready is not None and self._ready is not self._original and self.calls != "episode":
-                    self._ready.restore()
+                if self._current() is not self._original:
+                    self._current().restore()
                 self._reseed()
                 yield
                 self._check_block()
+                is_unchanged = self.calls != "episode" and self._ready is self._original
             finally:
-                self._original.restore()
+                if not is_unchanged:
+                    self._original.restore()
 
     def probe(self, frame: Frame, layout: Layout) -> np.ndarray:
-        """Try the agent on one start, before any episode. Call it within ``block``.
-
-        Returns:
-            Its ``(1, m)`` action.
+        """The ``(1, m)`` action at one start, before any episode. Call it within ``block``.
 
         Raises:
-            Restart: If it has memory, draws random numbers or cannot take a batch.
+            Restart: If the agent has memory.
         """
-        if self.calls != "episode" and (self._original.iterators or self.policy.always_resets):
+        if self.calls == "episode":
+            self._begin_episode()
+            return self._first_call(frame, layout)
+        if self._original.iterators or self.policy.always_resets:
             raise Restart({"agent_calls": "episode"})
-        rng = np.random.default_rng(0)
-        action = self.actions(frame, layout, rng, {})
-        del self._recorded[1:]
-        if not require_batch_signature(self.policy, frame, layout, self._begin_again) and self.calls == "batch":
-            raise Restart({"agent_calls": "state"})
-        return action
+        return self._set_up(frame, layout)
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         """As ``Policy.actions``. Call it within ``block``."""
-        self._layout = layout
-        if self.calls == "episode":
-            if frame.step == 0:
-                self._begin_episode()
-        elif self._ready is None:
-            self._set_up(frame, layout)
-        call = self._call_to_record(frame, rng, memory)
+        self._played = True
+        if self._first_start is None:  # in a worker
+            self.probe(frame, layout)
+        if self.calls == "episode" and frame.step == 0:
+            self._begin_episode()
+        is_recorded = self._repeats_calls and self._record.wants(frame)
         if self.calls == "batch":
-            actions = self._act_on_batch(frame, layout, rng, memory)
-        elif self.calls == "state":
+            return self._act_on_batch(frame, layout, rng, memory, is_recorded=is_recorded)
+        call = Call.before(frame, memory, [0], [*self._generators, rng]) if is_recorded else None
+        if self.calls == "state":
             actions = act_on_each(self.policy, frame, layout, rng, memory, self._require_unchanged)
         else:
-            actions = act_on_one(self.policy, frame, layout, rng, memory)
-        if call is not None and self._checks_hidden_state:
-            self._recorded.append((call, actions[:1].copy()))
+            actions = act_on_batch(self.policy, frame, layout, rng, memory)
+        if call is not None:
+            self._record.add(call, actions[:1])
         return actions
 
-    def _snapshot(self, envs: Sequence[Any]) -> Snapshot:
+    def _snapshot(self) -> Snapshot:
         code = self.policy.function if isinstance(self.policy, FunctionPolicy) else self.policy
-        return Snapshot(code, envs, installed_package(code))
+        return Snapshot(code, self._envs, installed_package(code))
+
+    def _current(self) -> Snapshot:
+        """The state in which an episode finds the agent."""
+        return self._original if self.calls == "episode" or self._ready is None else self._ready
 
     def _reseed(self) -> None:
-        current = self._original if self.calls == "episode" or self._ready is None else self._ready
-        self._generators = [*current.generators, *global_generators()]
-        unused = np.random.SeedSequence(self._sequence.entropy, spawn_key=self._sequence.spawn_key)
-        reseed(current.generators, unused)
+        generators = self._current().generators
+        self._generators = [*generators, *global_generators()]
+        reseed(generators, np.random.SeedSequence(self._sequence.entropy, spawn_key=self._sequence.spawn_key))
 
     def _begin_episode(self) -> None:
+        if self.calls != "episode":
+            return  # no call has changed it
         self._original.restore()
         self._original.renew_iterators()
         if self.policy.episode_reset is not None:
             self.policy.episode_reset()
 
-    def _begin_again(self) -> None:
-        """Put the agent in the state in which an episode finds it."""
-        if self.calls == "episode":
-            self._begin_episode()
-        elif self._ready is not None:
-            self._ready.restore()
-
-    def _set_up(self, frame: Frame, layout: Layout) -> None:
-        """Makes a first call, which may load a model or fill a library's cache. Any other change is memory."""
+    def _first_call(self, frame: Frame, layout: Layout) -> np.ndarray:
+        """On the first row, with no effect on the run's random streams."""
         rng = np.random.default_rng(0)
         with rewound(self._generators):
-            call = Call.before(frame, {}, 0, [*self._generators, rng])
-            try:
-                self._recorded = [(call, act_on_one(self.policy, call.frame, layout, rng, {}))]
-            except Exception:
-                if self.policy.episode_reset is None:
-                    raise
-                raise Restart({"agent_calls": "episode"}) from None  # reset() may make what the call lacks
+            call = Call.before(frame, {}, [0], [*self._generators, rng])
+            action = call.repeat(self.policy, layout, rng)
+        self._record.add(call, action)
+        self._first_start = call.frame
+        self._layout = layout
+        return action
+
+    def _set_up(self, frame: Frame, layout: Layout) -> np.ndarray:
+        """Makes a first call, which may load a model or fill a library's cache. Any other change is memory."""
+        try:
+            action = self._first_call(frame, layout)
+        except Exception:
+            if self.policy.episode_reset is None:
+                raise
+            raise Restart({"agent_calls": "episode"}) from None  # reset() may make what the call lacks
         changed = self._original.changed_places()
         if not all(map(self._original.is_set_up, changed)):
             raise Restart({"agent_calls": "episode"})
-        self._ready = self._snapshot(self._envs) if changed else self._original
+        self._ready = self._snapshot() if changed else self._original
         self._reseed()
+        return action
 
     def _require_unchanged(self) -> None:
-        if self._ready is not None and self._ready.changed():
+        if self._current().changed():
             raise Restart({"agent_calls": "episode"})
 
-    def _act_on_batch(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        spot_checks = [(row, Call.before(frame, memory, row, [])) for row in self._rows_to_check(frame)]
+    def _act_on_batch(
+        self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory, *, is_recorded: bool
+    ) -> np.ndarray:
+        if len(frame) == 1 and not is_recorded:  # one state may draw what it likes
+            action = act_on_batch(self.policy, frame, layout, rng, memory)
+            self._require_unchanged()
+            return action
+        singles = {row: Call.before(frame, memory, [row], []) for row in self._rows_to_check(frame)}
+        whole = Call.before(frame, memory, range(len(frame)), []) if is_recorded else None
         before = positions(self._generators)
-        own_stream = rng.bit_generator.state if spot_checks or self._recording else None
+        own_stream = rng.bit_generator.state if singles or is_recorded else None
         earlier = dict(memory)
         try:
-            if len(frame) == 1:
-                actions = act_on_one(self.policy, frame, layout, rng, memory)
-            else:
-                actions = conform(self.policy.act(frame, rng, memory), len(frame), layout)
+            actions = act_on_batch(self.policy, frame, layout, rng, memory)
         except Exception:
             self._require_unchanged()
             act_on_each(self.policy, frame, layout, rng, earlier)  # if single states fail too, that is the error
@@ -210,17 +228,19 @@ class FreshAgent:
         if positions(self._generators) != before:
             raise Restart({"agent_calls": "state"})
         if own_stream is not None and rng.bit_generator.state != own_stream:
-            self._checks_hidden_state = False  # a Policy that samples from rng, each row on its own by its contract
-            return actions
-        for row, call in spot_checks:
+            return actions  # a Policy that samples from rng, each row on its own by its contract
+        if whole is not None:
+            self._record.add(whole, actions)
+        for row, call in singles.items():
             alone = call.repeat(self.policy, layout, rng)
             if actions_differ(alone, actions[row : row + 1], ROUNDING, float(np.abs(actions).max())):
+                self._record.add(call, alone)
                 raise Restart({"agent_calls": "state"})
         return actions
 
     def _rows_to_check(self, frame: Frame) -> list[int]:
-        """In turn any row and the extreme of a column, since a rule for rare states shows only in such a state."""
-        if len(frame) == 1 or (self._blocks and frame.step % SPOT_CHECK_INTERVAL):
+        """In turn any row and the extremes of a column, since a rule for rare states shows only in such a state."""
+        if len(frame) == 1 or (self._spot_checks >= _DENSE_SPOT_CHECKS and frame.step % SPOT_CHECK_INTERVAL):
             return []
         rows = []
         for _ in range(1 if self._spot_checks else min(_FIRST_SPOT_CHECKS, len(frame))):
@@ -231,44 +251,49 @@ class FreshAgent:
             rows.append(candidates[kind])
         return rows
 
-    def _call_to_record(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Call | None:
-        """The first row's call, during the first episode."""
-        second_episode = frame.step == 0 and len(self._recorded) > 1
-        if second_episode or len(self._recorded) >= MAX_RECORDED_CALLS:
-            self._recording = False
-        if not self._recording or self.reads_env:
-            return None
-        return Call.before(frame, memory, 0, [] if self.calls == "batch" else [*self._generators, rng])
-
     def _check_block(self) -> None:
-        if self.calls != "episode" and self._ready is not None and self._ready.changed_places():
+        if self.calls != "episode" and self._current().changed_places():
             raise Restart({"agent_calls": "episode"})
-        if len(self._recorded) <= 1:
+        if not self._played or self._first_start is None:
             return
+        self._record.is_open = False
         self._blocks += 1
-        due = self.calls != "batch" or self._blocks.bit_count() == 1  # a batch is cheap, so the check is made rarer
-        if due and self._checks_hidden_state:
-            with POLICY_FAULTS, rewound(self._generators):
+        is_due = self.calls != "batch" or self._blocks in _REPEATING_BLOCKS
+        with POLICY_FAULTS, rewound(self._generators):
+            if is_due and self._repeats_calls:
                 self._repeat_recorded_calls()
+            # This comes after the first episodes, so that no call that might move hidden state goes unrecorded.
+            if not self._signature_is_checked and not self.reads_env:
+                require_batch_signature(self.policy, self._first_start, self._layout, self._begin_episode)
+                self._signature_is_checked = True
+                self._require_no_trace()
+
+    def _require_no_trace(self) -> None:
+        """A made-up state may have changed an agent that real ones leave alone."""
+        if self.calls != "episode" and self._current().changed():
+            self._current().restore()
 
     def _repeat_recorded_calls(self) -> None:
         """A fresh copy must give the recorded actions. If it does not, it holds state that cannot be seen."""
-        scale = max(float(np.abs(action).max()) for _, action in self._recorded)
-        self._original.restore()
-        for call, action in self._recorded:
-            if self.calls == "episode" and call.frame.step == 0:
+        tolerance = SOLVER_TOLERANCE * self._record.largest_action()
+        was_set_up = self._current() is not self._original
+        if was_set_up:
+            self._original.restore()
+        for call, actions in self._record:
+            if call.frame.step == 0:
                 self._begin_episode()
-            if not actions_differ(self._repeat(call), action, SOLVER_TOLERANCE, scale):
+            if np.abs(self._repeat(call).astype(float) - actions).max() <= tolerance:
                 continue
-            if self.calls != "episode":
+            if self.calls != "episode" and (was_set_up or self.policy.episode_reset is not None):
                 raise Restart({"agent_calls": "episode"})
-            if is_white_noise(partial(self._repeat_in_fresh_copy, call), SOLVER_TOLERANCE * scale):
-                self._checks_hidden_state = False
-                raise Restart({"repeatable": False}, _HIDDEN_NOISE)
-            raise self._cannot_reset()
+            if not is_white_noise(partial(self._repeat_in_fresh_copy, call), tolerance):
+                raise self._cannot_reset()
+            self._repeats_calls = False
+            calls = "episode" if self.calls == "episode" else "state"
+            raise Restart({"agent_calls": calls, "repeatable": False}, _HIDDEN_NOISE)
 
     def _repeat(self, call: Call) -> np.ndarray:
-        own_stream = call.generators[-1] if call.generators else np.random.default_rng(0)
+        own_stream = call.generators[-1] if call.generators else _UNUSED_STREAM
         return call.repeat(self.policy, self._layout, own_stream)
 
     def _repeat_in_fresh_copy(self, call: Call) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
 
 MAX_STEPS = 1000
+_NEW_INSTANCES = 8
+"""Tried when two copies play an episode differently, to see whether new ones differ too."""
 
 
 class _Call(NamedTuple):
@@ -118,4 +121,13 @@ def replay(recording: Recording, batch: Batch, most_steps: int, turn: int) -> Re
     if chosen is own or recording.play_again(own, most_steps) is not None:
         return findings.shared_state()
     assert isinstance(batch, CopiesBatch)
-    return findings.random_instances() if batch.origin == "constructed" else findings.unfaithful_copies()
+    if batch.origin != "constructed":
+        return findings.unfaithful_copies()
+    # Either the two were built differently, or one's earlier episodes have left something in it.
+    results = []
+    for _ in range(_NEW_INSTANCES):
+        with closing(batch.new_single()) as single:
+            results.append(recording.play_again(single, most_steps) or Observed(np.empty(0), 0))
+        if not results[-1].matches(results[0]):
+            return findings.random_instances()
+    return findings.hidden_randomness()

@@ -47,7 +47,8 @@ class StateCheck:
         self.follows_seed = True
         self.sub_envs_differ = False
         self.settings: dict[str, int] = {}
-        self._leftovers: set[str] = set()
+        self._overwritten: set[tuple[str, int | None]] = set()
+        self._labels: set[str] = set()
         self._constructor_draws = False
         self._first_answers: dict[int, Fingerprint] = {}
         self._after_step = Fingerprint()
@@ -76,12 +77,14 @@ class StateCheck:
         is_shared = neighbour is not None and any(map(neighbour.fingerprint().differences, resting))
 
         carried = second_step.held.differences(first_step.held)
-        self._leftovers = set(second_reset.held.differences(first_reset.held)) - set(carried)
+        leftovers = set(second_reset.held.differences(first_reset.held)) - set(carried)
+        for answer in (first_reset, second_reset):
+            self._overwritten |= {(name, answer.held.checksums.get(name)) for name in leftovers}
         self._reference = second_reset.held
         self._after_step = second_step.held
         self._first_answers[id(single.members()[0])] = second_reset.held
         self.follows_seed = _follows_seed(second_reset, second_step, other_seed)
-        moving = self._leftovers.union(carried)
+        moving = leftovers.union(carried)
         self.settings = {name: value for name, value in second_reset.held.checksums.items() if name not in moving}
 
         own = _own_finding([first_reset, first_step], [second_reset, second_step], other_seed)
@@ -102,14 +105,24 @@ class StateCheck:
         for finding in self._compare_copies(batch, ignored=set()):
             raise finding
 
-    def sweep(self, batch: Batch, seconds_played: float) -> None:
-        """Examine environments that have played, in turn, as time allows. Raises ``Restart`` if one has changed."""
+    def sweep(self, batch: Batch, seconds_played: float, most_steps: float) -> None:
+        """Examine environments that have played, in turn.
+
+        Args:
+            batch: The environments.
+            seconds_played: Since the last sweep. A share of that time may be spent.
+            most_steps: What ``steps`` may grow to.
+
+        Raises:
+            Restart: If one has changed.
+        """
         self._seconds_left += _TIME_SHARE * seconds_played
         singles = batch.singles() if self._seconds_left > 0 else []
-        for _ in singles:
+        for single in singles:
+            may_step = self.steps + single.width <= most_steps
             began = time.perf_counter()
             self._next = (self._next + 1) % len(singles)
-            self._require_as_before(singles[self._next])
+            self._require_as_before(singles[self._next], may_step=may_step)
             self._seconds_left -= time.perf_counter() - began
             if self._seconds_left <= 0:
                 return
@@ -150,8 +163,10 @@ class StateCheck:
                     self._reference = answer.held
                 if not self._first_answers:
                     self._after_step = self._step(single, answer).held
-                differing = [name for name in answer.held.differences(self._reference) if name not in ignored]
-                names = self._lasting(differing, single, answer)
+                differing = [
+                    name for name in answer.held.differences(self._reference) if name not in ignored | self._labels
+                ]
+                names = differing if self.sub_envs_differ else self._lasting(differing, single, answer)
             except EnvError:
                 if batch.origin == "given":
                     raise
@@ -167,24 +182,27 @@ class StateCheck:
                 yield findings.random_instances() if batch.origin == "constructed" else findings.unfaithful_copies()
                 return
             else:
-                self._leftovers.update(names)
+                self._labels.update(names)
 
-    def _require_as_before(self, single: Batch) -> None:
+    def _require_as_before(self, single: Batch, *, may_step: bool) -> None:
         answer = self.probe.reset(single)
         first = self._first_answers.setdefault(id(single.members()[0]), answer.held)
         if private := _private_generator(first, answer.held):
             raise findings.hidden_randomness(private)
-        if carried := self._lasting(answer.held.differences(first), single, answer):
+        if may_step and (carried := self._lasting(answer.held.differences(first), single, answer)):
             raise findings.carried_state(carried[0])
 
     def _lasting(self, differing: list[str], single: Batch, answer: Answer) -> list[str]:
-        """Of the names that differ after a reset, drop those that a step overwrites, such as the last action."""
-        names = [name for name in differing if name not in self._leftovers]
-        if not names or self.sub_envs_differ:
-            return names
+        """Of the names that differ after a reset, drop those that a step overwrites, such as the last action.
+
+        That is shown for one value at a time, since a step may leave another value of the same name as it is.
+        """
+        values = {(name, answer.held.checksums.get(name)) for name in differing} - self._overwritten
+        if not values:
+            return []
         after_step = self._step(single, answer).held.differences(self._after_step)
-        self._leftovers.update(set(names) - set(after_step))
-        return [name for name in names if name in after_step]
+        self._overwritten |= {(name, value) for name, value in values if name not in after_step}
+        return sorted(name for name, _ in values if name in after_step)
 
 
 def _copies_by_its_own_rules(env: Any) -> bool:
@@ -231,4 +249,4 @@ def _seeds_globals_with_constant(first: Answer, second: Answer) -> bool:
 def _follows_seed(reset: Answer, step: Answer, other_seed: Answer) -> bool:
     own = [{generator.position for generator in answer.held.generators.values()} for answer in (reset, other_seed)]
     draws_globally = bool(reset.globals_moved or step.globals_moved)
-    return own[0] != own[1] or (draws_globally and not _seeds_globals_with_constant(reset, other_seed))
+    return (own[0] != own[1] or draws_globally) and not _seeds_globals_with_constant(reset, other_seed)

@@ -19,12 +19,12 @@ _MAX_AUTOCORRELATION = 0.6
 
 
 def is_white_noise(call: Callable[[], np.ndarray], tolerance: float) -> bool:
-    """Whether repeated calls on one state vary, and each is unrelated to those before.
+    """Whether repeated calls vary, and each is unrelated to those before.
 
     Memory fails one of the two: under a constant input it settles, drifts or cycles.
 
     Args:
-        call: Gives the ``(1, m)`` action for that state.
+        call: Gives the ``(n, m)`` actions for the same states each time.
         tolerance: The change in an action that counts as none.
     """
     for _ in range(_BURN_IN):
@@ -32,7 +32,7 @@ def is_white_noise(call: Callable[[], np.ndarray], tolerance: float) -> bool:
     deadline = time.monotonic() + _MAX_SECONDS
     actions = []
     while True:
-        actions += [call()[0] for _ in range(_ROUND)]
+        actions += [call().ravel() for _ in range(_ROUND)]
         samples = np.array(actions, float)
         series = samples[:, samples.std(axis=0).argmax()]
         deviations = np.count_nonzero(np.abs(series - np.median(series)) > tolerance)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,9 @@ from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
 from safegym.rollouts.timeouts import TimedOut, deadline
 
-STEP_SHARE = 1 / 6
-"""Of the steps played, those that checks may add. The promise is a fifth, and a block may be played in vain."""
+REPLAY_SHARE = 1 / 8
+SWEEP_SHARE = 1 / 16
+"""Of the steps played, those that replays and sweeps may add. Together they stay under a fifth."""
 _EARLY_BLOCKS = 4
 _REPLAY_INTERVAL = 4
 """Each of the early blocks has an episode replayed, and then one block in this many."""
@@ -105,8 +107,11 @@ class Supervisor:
         if self.agent is not None:
             self.agent.switch_to(schedule.agent_calls)
         mixed = self.state_check is not None and self.state_check.sub_envs_differ
-        if schedule.in_sequence and isinstance(self._plain, CopiesBatch) and not mixed:
-            self._plain.keep_one()
+        if schedule.in_sequence and isinstance(self._plain, CopiesBatch):
+            if mixed:
+                self._plain.keep_in_step()
+            else:
+                self._plain.keep_one()
 
     def acting(self, policy: Policy) -> Acting:
         """What the loop calls for the policy's actions."""
@@ -143,7 +148,7 @@ class Supervisor:
             with self._limited_time():
                 self._replay(state_check)
                 if reuses_copies:
-                    state_check.sweep(self._plain, time.perf_counter() - began)
+                    state_check.sweep(self._plain, time.perf_counter() - began, SWEEP_SHARE * self._steps_played)
 
     def reserve(self, count: int) -> None:
         """Make the environments for a wave. Raises ``Restart`` if one can be made, and not this many."""
@@ -179,8 +184,9 @@ class Supervisor:
 
     def close(self) -> None:
         """Give the user's environments back as they were, and close those that were made for the run."""
-        while self._cleanups:
-            self._cleanups.pop()()
+        with suppress(TimedOut), deadline(self.schedule.episode_timeout):  # a sub-env may still hang
+            while self._cleanups:
+                self._cleanups.pop()()
         self._fast.close()
         self._plain.close()
 
@@ -192,13 +198,15 @@ class Supervisor:
         if recording is None or not recording.calls:
             return
         envs_stepped = self._plain.singles()[0].width
-        allowed = max(STEP_SHARE * self._steps_played, 2 * recording.steps) - self._steps_replayed - state_check.steps
+        allowed = max(REPLAY_SHARE * self._steps_played, 2 * recording.steps) - self._steps_replayed - state_check.steps
         steps = min(recording.steps, max(int(allowed // envs_stepped), 0))
         if steps < recording.steps and self._steps_replayed:
             return  # a whole episode later tells more than a part of one now
         self._steps_replayed += steps * envs_stepped
         turn = -1 if self.schedule.new_instances else self._blocks
         if finding := replay(recording, self._plain, steps, turn):
+            if not self.schedule.new_instances and self.batch is self._plain:
+                state_check.sweep(self._plain, math.inf, math.inf)  # what a copy visibly carries is the surer cause
             raise finding
 
     @contextmanager

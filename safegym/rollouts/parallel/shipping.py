@@ -19,6 +19,7 @@ import numpy as np
 from safegym.errors import EnvError, SafeGymError
 from safegym.introspection.ownership import is_users
 from safegym.rollouts.job import Block, Episodes, Job
+from safegym.rollouts.seeds import GLOBALS_LOCK
 
 _PARENT_POLL_SECONDS = 0.5
 _KEPT = 4
@@ -26,7 +27,6 @@ _received: dict[str, Job] = {}
 """The last few jobs that this process was sent."""
 _sent: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
 """Jobs that this process made: its own threads run them without a copy."""
-_lock = threading.Lock()
 
 
 class Parcel(NamedTuple):
@@ -40,6 +40,11 @@ class Parcel(NamedTuple):
         parcel = cls(secrets.token_hex(16), _dumps(job), job.sample())
         _sent[parcel.token] = job
         return parcel
+
+    def withdraw(self) -> None:
+        """Wait for any thread that runs the job here, and let no other begin: it steps the user's own objects."""
+        with GLOBALS_LOCK:
+            _sent.pop(self.token, None)
 
 
 @dataclass
@@ -77,10 +82,11 @@ def _exit_with(parent: int) -> None:
 def serve(parcel: Parcel | str, block: Block | None) -> Reply:
     """Runs in a worker, given the parcel or only its token."""
     try:
-        job = _job(parcel)
-        if job is None:
-            return Reply(lacks_the_run=True)
-        return Reply(None if block is None else job.run(block))
+        with GLOBALS_LOCK:
+            job = _job(parcel)
+            if job is None:
+                return Reply(lacks_the_run=True)
+            return Reply(None if block is None else job.run(block))
     except SafeGymError as error:
         error.add_note(traceback.format_exc())
         return Reply(error=error)
@@ -90,18 +96,17 @@ def serve(parcel: Parcel | str, block: Block | None) -> Reply:
 
 def _job(parcel: Parcel | str) -> Job | None:
     token = parcel if isinstance(parcel, str) else parcel.token
-    with _lock:
-        job = _sent.get(token) or _received.get(token)
-        if job is not None or isinstance(parcel, str):
-            return job
-        job = cloudpickle.loads(parcel.payload)
-        sample = job.sample()
-        if sample.shape != parcel.sample.shape or not np.allclose(sample, parcel.sample, 1e-4, 1e-6, equal_nan=True):
-            raise EnvError("A worker's copy of the environment or the agent behaves differently. Match its packages.")
-        _received[token] = job
-        if len(_received) > _KEPT:
-            del _received[next(iter(_received))]
+    job = _sent.get(token) or _received.get(token)
+    if job is not None or isinstance(parcel, str):
         return job
+    job = cloudpickle.loads(parcel.payload)
+    sample = job.sample()
+    if sample.shape != parcel.sample.shape or not np.allclose(sample, parcel.sample, 1e-4, 1e-6, equal_nan=True):
+        raise EnvError("A worker's copy of the environment or the agent behaves differently. Match its packages.")
+    _received[token] = job
+    if len(_received) > _KEPT:
+        del _received[next(iter(_received))]
+    return job
 
 
 def _dumps(job: Job) -> bytes:

@@ -47,7 +47,7 @@ class Workers:
         self._alone = n_jobs == 1 or not job.supervisor.portable
         self._asked = executor is not None or n_jobs not in (None, 1)
         self._pool: Any = None
-        self._parcel: Parcel
+        self._parcel: Parcel | None = None
         self._helpers = 0
         self._hello: Future[Reply] | None = None
         self._newest: Future[Reply] | None = None
@@ -84,6 +84,8 @@ class Workers:
 
     def close(self) -> None:
         """End the processes that it started, which may be busy with blocks that nobody needs."""
+        if self._parcel is not None:
+            self._parcel.withdraw()
         if self.given is None and self._pool is not None:
             # Loky's thread raises if it is shut down between a submission and its turn to pass that on.
             for _ in range(200):
@@ -157,7 +159,7 @@ class Workers:
     def _submit(self, task: _Task, *, whole: bool = False) -> _Task:
         """A block travels with the parcel's token alone. A worker that lacks the run asks for it."""
         try:
-            if not self._alone:
+            if not self._alone and self._parcel is not None:
                 parcel = self._parcel if whole else self._parcel.token
                 task.future = self._newest = self._pool.submit(serve, parcel, task.block)
                 return task

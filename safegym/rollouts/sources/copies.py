@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -60,6 +61,8 @@ class CopiesBatch(Batch):
         self._borrowed = [] if owned else list(given)
         self._most_rows = 2**62
         self._freezes = False
+        self._all_play = False
+        self._unread: list[Any] = []
         self._singles: dict[int, Batch] = {}
         if make is None:
             self.width = len(given)
@@ -84,9 +87,7 @@ class CopiesBatch(Batch):
 
     def reserve(self, count: int) -> None:
         while self.make is not None and len(self._envs) < count:
-            self._envs.append(self.make())
-            if self._freezes:
-                set_learning(False, self._envs[-1])
+            self._envs.append(self._new_env())
 
     def keep_one(self) -> None:
         """From now on, use only the first environment; a new one, if it can be constructed."""
@@ -94,6 +95,13 @@ class CopiesBatch(Batch):
         self._drop(self._envs[len(kept) :])
         self._envs = kept
         self._most_rows = 1
+
+    def keep_in_step(self) -> None:
+        """From now on, the environments that have no episode play along unread, as those of a vector env do.
+
+        Sub-envs that hold the same generator or table then move through it together, so no part of it is read twice.
+        """
+        self._all_play = True
 
     def renew(self, count: int, sequence: np.random.SeedSequence) -> None:
         """Construct ``count`` new environments. Generators of their own are reseeded, or all would start alike."""
@@ -115,6 +123,18 @@ class CopiesBatch(Batch):
         }
         return [self._singles[id(env)] for env in self._envs]
 
+    def new_single(self) -> Batch:
+        """A batch of one new environment, which the caller closes."""
+        options: dict[str, Any] = {"owned": True, "names": self.layout.names, "setter": self.setter}
+        return CopiesBatch([self._new_env()], None, "given", **options)
+
+    def _new_env(self) -> Any:
+        assert self.make is not None
+        env = self.make()
+        if self._freezes:
+            set_learning(False, env)
+        return env
+
     def playing(self, row: int) -> Any:
         """The environment of a row of the last wave."""
         return self._playing[row]
@@ -124,6 +144,10 @@ class CopiesBatch(Batch):
         if self.make is None and len(self._envs) > 1:
             order = np.random.default_rng(seeds).permutation(len(self._envs))
             self._playing = [self._envs[index] for index in order[: len(seeds)]]
+            if self._all_play:
+                self._unread = [self._envs[index] for index in order[len(seeds) :]]
+        for env in self._unread:
+            env.reset(seed=int(seeds[0]))
         peeled = [peel(env) for env in self._playing]
         self._inner = [inner for inner, _ in peeled]
         self._limits = np.array([limit for _, limit in peeled])
@@ -148,6 +172,7 @@ class CopiesBatch(Batch):
         layout = self.action_layout
         inner = self._inner
         moves = layout.unstack(actions.copy()) if layout.nested else layout.for_env(actions)
+        self._unread = [env for env in self._unread if not any(env.step(copy.deepcopy(moves[0]))[-3:-1])]
         results = [inner[row].step(move) for row, move in zip(rows.tolist(), moves, strict=True)]
         if len(results[0]) == 6:  # Safety-Gymnasium puts the cost third
             results = [(x, reward, *ends, {**info, "cost": cost}) for x, reward, cost, *ends, info in results]

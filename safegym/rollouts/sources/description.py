@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from safegym.envs.system import System
 from safegym.frames import Frame, Layout
-from safegym.frames.layers import is_checker, is_onlooker, layers, time_limit_of
+from safegym.frames.layers import class_name, is_checker, is_onlooker, layers, time_limit_of
 from safegym.introspection.fingerprint import is_clock_reading
 from safegym.introspection.object_graph import SCALARS
 from safegym.introspection.ownership import UNSET, package_of
@@ -26,10 +26,11 @@ from safegym.rollouts.exploration import Exploring
 
 Keywords = Mapping[int, Mapping[str, Any]]
 """The arguments that a wrapper was given, by the id of the wrapper."""
-_NOT_ARGUMENTS = {"self", "env", "env_fns", "render_mode", "entry", "context", "worker", "observation_mode"}
+_NOT_ARGUMENTS = {"env", "render_mode", "entry"}
 _SECRET = re.compile(r"passw|secret|token|credential|auth|(api|access|private|licen[sc]e)_?key", re.IGNORECASE)
 _LONGEST_VALUE = 80
 _MOST_CONSTANTS = 200
+_CONTAINERS_OF_ENVS = ("gymnasium.vector.", "stable_baselines3.common.vec_env.")
 _PLUMBING_MODULES = ("builtins", "abc", "typing", "gymnasium.core", "gymnasium.utils", "gymnasium.vector", "safegym.")
 
 
@@ -58,6 +59,9 @@ def describe(env: Any, given: Keywords | None = None) -> EnvDescription:
         if (limit := time_limit_of(layer)) is not None:
             found.layers.append(f"TimeLimit(max_episode_steps={limit})")
             found.hashed.append(f"limit {limit} stated as {layer._max_episode_steps}")
+        elif class_name(layer).startswith(_CONTAINERS_OF_ENVS) and layer is layer.unwrapped:
+            found.layers.append(f"{name}(num_envs={layer.num_envs})")
+            found.hashed.append(f"{layer.num_envs} sub-envs")
         elif is_onlooker(layer):
             found.layers.append(name)
         else:

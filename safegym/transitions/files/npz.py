@@ -10,7 +10,7 @@ from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
 from safegym.transitions.log import Transitions
 
-FORMAT = Format("safegym log", 1)
+FORMAT = Format("safegym log", 2)
 
 
 def write(log: Transitions, path: PathLike) -> None:
