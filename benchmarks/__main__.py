@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "certify",
+    "schedules",
     "features",
     "logs",
     "embedding",

@@ -41,7 +41,7 @@ def test_another_agent_or_env_does_not():
     assert not sg.verify(STORED / "noisy.json", agent=subjects.brake)
     assert sg.verify(STORED / "noisy.json", agent=subjects.noisy, env_kwargs={"dim": 3}).environment is False
     again = sg.verify(STORED / "coin.json", agent=subjects.coin, env=subjects.Calm)
-    assert not again.result and not again.environment
+    assert not again and not again.result
 
 
 def test_it_is_still_of_version_1_when_saved_again(tmp_path):

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import sb3_contrib
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from torch import nn
@@ -33,6 +34,8 @@ AGENTS = st.one_of(
 @given(AGENTS, st.sampled_from([nn.Tanh, nn.GELU]))
 def test_actions_are_those_of_predict(tmp_path_factory, agent, activation):
     name, actions = agent
+    # In sb3-contrib 2.6, RecurrentPPO's own predict raises on a matrix of actions.
+    assume(name != "RecurrentPPO" or len(actions.shape) == 1 or not sb3_contrib.__version__.startswith("2.6"))
     env = Noise(VECTOR, actions)
     model = make(name, env, steps=0, policy_kwargs={"activation_fn": activation})
     frame, observations = frame_of(VECTOR, 16)

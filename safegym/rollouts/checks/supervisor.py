@@ -100,8 +100,8 @@ class Supervisor:
 
     def resume(self, schedule: Schedule) -> None:
         """Begin a run under this schedule."""
-        reads_env = self.agent is not None and self.agent.reads_env
-        if self._fast is not self._plain and (schedule.in_sequence or schedule.new_instances or reads_env):
+        one_at_a_time = schedule.in_sequence or schedule.agent_calls == "episode"  # a vector of one is slower
+        if self._fast is not self._plain and (one_at_a_time or schedule.new_instances):
             schedule = replace(schedule, native_vector_env=False)
         self.schedule = schedule
         if self.agent is not None:
