@@ -10,15 +10,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safegym.certification.estimate import Estimate, Evidence
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
+from safegym.certification.running.tally import Details
 from safegym.errors import ArgumentError
 from safegym.rollouts import Failure
+from safegym.rollouts.views import View
 from safegym.specs import ReachAvoid
 from safegym.storage.closures import HoldsClosures
 from safegym.storage.files import PathLike
 
 if TYPE_CHECKING:
+    import polars
+
     from safegym.certification.decisions.envelope import Envelope
     from safegym.embedding import Safety
+    from safegym.embedding.episodes.safety_map import EpisodeMap
+
+_FEW_EPISODES = 2000
+_FEW_IF_CERTIFIED = 100
+"""A certified agent needs no envelope, and so fewer."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,10 @@ class Live(NamedTuple):
     arguments: Mapping[str, Any]
     """``agent``, ``env`` and the options of ``rollouts.prepare``, as they were given."""
     evidence: Evidence | None = None
-    safety: Safety | None = None
+    details: tuple[Details, ...] = ()
+    view: View | None = None
+    is_extension: bool = False
+    """Whether ``evidence`` is of further episodes, and not of those that gave the verdict."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,6 +86,8 @@ class Certificate(HoldsClosures):
     notes: tuple[str, ...] = ()
     identical: bool = False
     """Whether all episodes had the same observations, actions and rewards, so that the bounds speak of that one."""
+    safety_map: EpisodeMap | None = None
+    """What ``safety`` gives."""
     live: Live | None = field(default=None, compare=False)
 
     @property
@@ -95,17 +109,54 @@ class Certificate(HoldsClosures):
     @property
     def safety(self) -> Safety:
         """The estimated probability of success from each state: ``safety(states)``, ``safety.interval(states)``."""
-        if self.live is None or self.live.safety is None:
-            why = self.skipped or "A stored certificate does not hold the embedding; run certify again."
+        if self.safety_map is None:
+            why = self.skipped or "Its file holds none, or its spec has a Python function. Run certify again."
             raise ArgumentError(f"This certificate has no safety function. {why}")
-        return self.live.safety
+        return self.safety_map
+
+    def table(self) -> polars.DataFrame:
+        """A row for each of the first 100,000 episodes, or fewer where a state has over 80 numbers.
+
+        Returns:
+            The columns ``episode``, ``outcome``, ``step``, ``reason`` and ``return``, and one for each of the start's.
+
+        Raises:
+            ArgumentError: For a certificate from a file or a log, which does not hold its episodes.
+        """
+        from safegym.certification.table import episode_table
+
+        if self.live is None or self.live.evidence is None:
+            raise ArgumentError("This certificate does not hold its episodes. Take verify(certificate).fresh.table().")
+        return episode_table(self.live.evidence, self.live.details)
 
     @cached_property
     def envelope(self) -> Envelope:
         """The largest start region found within which success is certified at the threshold."""
         from safegym.certification.decisions.envelope import find_envelope
 
-        return find_envelope(self)
+        if self.certified or self.threshold is None or self.extended is self:
+            return find_envelope(self)
+        return self.extended.envelope
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether the run stopped by itself with too few episodes for a map, and more can be run."""
+        if self.live is None or self.live.evidence is None or self.live.is_extension:
+            return False
+        wants_map = self.live.evidence.samples is not None
+        too_few = self.episodes < (_FEW_IF_CERTIFIED if self.certified else _FEW_EPISODES)
+        return wants_map and too_few and self.stopped in ("decided", "undecided")
+
+    @property
+    def extended(self) -> Certificate:
+        """The same verdict and bounds. If the run ``stopped_early``, the map is of up to 10 s of further episodes."""
+        from safegym.certification.extension import extend
+
+        if self.stopped_early and "_extended" not in vars(self):
+            extension = extend(self)
+            vars(self)["_extended"] = None if extension is self else extension
+        found = vars(self).get("_extended")
+        return self if found is None else found
 
     def to_dict(self) -> dict[str, Any]:
         from safegym.certification import stored

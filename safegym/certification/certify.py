@@ -21,6 +21,7 @@ from safegym.errors import SafeGymError
 from safegym.frames import Layout
 from safegym.rollouts import Job, Setup, prepare
 from safegym.rollouts.progress import Progress
+from safegym.rollouts.samples import Samples
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.views import View
 from safegym.specs import ReachAvoid
@@ -97,8 +98,13 @@ def certify(
     notes = [*setup.notes, *played.notes, *_seed_notes(job, played.tally)]
     cert = conclude(plan, played.tally, played.stop, run.after(setup), notes)
     arguments = {"agent": setup.policy, "env": env, **{k: v for k, v in options.items() if k in _ENV_OPTIONS}}
-    cert = replace(cert, exact=exact, skipped=skipped, live=Live(job.spec, arguments, _evidence(setup, played.tally)))
-    return _with_estimate(cert) if played.tally.logging and played.stop != "interrupted" else cert
+    cert = replace(
+        cert,
+        exact=exact,
+        skipped=skipped,
+        live=Live(job.spec, arguments, evidence_of(setup, played.tally), played.tally.details, job.view),
+    )
+    return with_estimate(cert) if played.tally.logging and played.stop != "interrupted" else cert
 
 
 def _seed_notes(job: Job, tally: Tally) -> list[str]:
@@ -120,16 +126,16 @@ def _cannot_estimate(setup: Setup, state: Any) -> str | None:
         return None if fixed_sets else "With state=, it takes no tube, running sum or time-varying policy."
     if any(len(part.shape) > 2 or (len(part.shape) == 2 and part.dtype == "uint8") for part in fields):
         return f"The observation is an image, not a state. {remedy}"
-    if setup.policy.remembers:
-        return f"The agent remembers earlier steps, so its safety is not a function of the observation. {remedy}"
     return None
 
 
-def _evidence(setup: Setup, tally: Tally) -> Evidence | None:
+def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
+    """What a live certificate keeps of a run; ``None`` if it has no episode."""
     job = setup.job
     if not tally.starts or job.spec is None:
         return None
     starts = np.concatenate(tally.starts)
+    no_samples = Samples(np.empty(0, int), np.empty(0, int), starts[:0].astype(np.float32))
     return Evidence(
         job.view.logged_spec() if job.view else job.spec,
         Layout.plain(starts.shape[1]) if job.view else job.batch.layout,
@@ -138,17 +144,19 @@ def _evidence(setup: Setup, tally: Tally) -> Evidence | None:
         tally.log(),
         None if job.view else policy_to_estimate(job),
         job.seed,
+        Samples.join([no_samples, *tally.samples]) if tally.logging else None,
+        is_markov=job.view is not None or not (job.policy.remembers or job.schedule.agent_calls == "episode"),
     )
 
 
-def _with_estimate(cert: Certificate) -> Certificate:
+def with_estimate(cert: Certificate) -> Certificate:
     """The verdict stands on the episodes, so nothing that befalls the embedding may take it away."""
     assert cert.live is not None and cert.live.evidence is not None
     evidence = cert.live.evidence
     try:
         with seeded_globals(stream(evidence.seed, "estimate")):
-            safety = evidence.fit()
-            return replace(cert, estimate=Estimate.of(safety, evidence), live=cert.live._replace(safety=safety))
+            safety, held_out = evidence.fit()
+            return replace(cert, estimate=Estimate.of(safety, evidence, held_out), safety_map=safety)
     except KeyboardInterrupt:
         return replace(cert, skipped="It was interrupted.")
     except SafeGymError as error:

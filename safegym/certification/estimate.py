@@ -2,55 +2,133 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from safegym.errors import ArgumentError
+from safegym.certification.separators import Separator, find_separators
+from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
 from safegym.policies import Policy
 from safegym.rollouts import Job
+from safegym.rollouts.samples import Samples
+from safegym.rollouts.seeds import stream
+from safegym.rollouts.threads import one_thread
 from safegym.specs import Outcome, ReachAvoid
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
 from safegym.transitions import Transitions
 
 if TYPE_CHECKING:
     from safegym.embedding import Safety
+    from safegym.embedding.episodes.safety_map import EpisodeMap
 
 MAX_QUERIES = 2000
 TOLERANCE = 0.05
 """How far an estimate may lie outside the episodes' bounds and still agree with them."""
+FEWEST_HELD_OUT = 20
 _RISK = 0.002
+_STEP_COLUMNS = 5
+_STEP_COLUMNS_IF_SHORT = 16
+_STEP_HORIZON = 1000
+"""Past these, a learned step costs seconds and drifts out of its log, so only the episodes are used."""
+_STANDARD_ERRORS = 1.5
+"""So that the map's mean stays within the certificate's bounds."""
+_HELD_OUT_EVERY = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evidence:
-    """What a live certificate keeps of its episodes. No file holds it."""
+    """What a live certificate keeps of its episodes. No file holds it.
+
+    Attributes:
+        spec: As it is asked of ``log``.
+        layout: Of the states.
+        starts: ``(n, d)``, of episodes 0 to n - 1.
+        outcomes: ``(n,)``.
+        log: Some of the first episodes, whole; ``log.episode`` has their numbers.
+        policy: ``None`` where the log is taken as a closed loop.
+        seed: That of the run.
+        samples: Some states of each episode.
+        is_markov: Whether the agent's action depends on the state and the step alone, as a learned step needs.
+    """
 
     spec: ReachAvoid
-    """As it is asked of ``log``."""
     layout: Layout
     starts: np.ndarray
-    """``(n, d)``, of episodes 0 to n - 1."""
     outcomes: np.ndarray
     log: Transitions | None
-    """Some of the first episodes, whole; ``log.episode`` has their numbers."""
     policy: Policy | None
-    """``None`` where the log is taken as a closed loop."""
     seed: int
+    samples: Samples | None = None
+    is_markov: bool = True
 
-    def fit(self, log: Transitions | None = None) -> Safety:
-        """The safety function that the log, or a part of it, gives."""
+    def first(self, count: int) -> Evidence:
+        """Of the first ``count`` episodes alone."""
+        log = self.log
+        if log is not None and log.episode is not None:
+            log = log.take(log.episode < count) if log.episode[0] < count else None
+        samples = None if self.samples is None else self.samples.take(self.samples.episodes < count)
+        return replace(self, starts=self.starts[:count], outcomes=self.outcomes[:count], log=log, samples=samples)
+
+    @one_thread()
+    def fit(self) -> tuple[EpisodeMap, np.ndarray]:
+        """The safety function; and ``(n,)`` its held-out predictions at the starts, NaN where there is none.
+
+        Raises:
+            DataError: If no episode took a step.
+        """
+        from safegym.embedding.episodes.learned_step import distil
+        from safegym.embedding.episodes.safety_map import EpisodeMap
+        from safegym.embedding.episodes.weighing import weigh
+
+        if self.samples is None or not np.any(self.samples.steps == 0):
+            raise DataError("No episode took a step, so there is nothing to fit.")
+        rng = np.random.default_rng(stream(self.seed, "map"))
+        learned, learned_from = self._learned_step()
+        copy = None
+        if learned is not None:
+            starts = self.samples.states[self.samples.steps == 0]
+            copy = distil(learned, starts, self.samples.states, _cheap_steps(learned), rng)
+        regression, held_out = weigh(self.samples, self.outcomes, copy, learned_from, _STANDARD_ERRORS, rng)
+        source = learned if regression.weight >= 0.5 else None
+        return EpisodeMap(self.spec, self.layout, regression, self.log, source), held_out
+
+    def learned_safety(self, log: Transitions) -> Safety:
+        """The safety function that a step learned from this log gives."""
         from safegym.embedding import fit
         from safegym.embedding.survey import without_actions
 
-        log = self.log if log is None else log
-        if log is None:
-            raise ArgumentError("No episode took a step, so there is nothing to fit.")
         if self.policy is None:
             log = without_actions(log)
-        return fit(log, seed=self.seed).evaluate(self.policy, self.spec, quick=True)
+        return fit(log, seed=self.seed).evaluate(self.policy, self.spec, quick=True, episodes=False)
+
+    def _learned_step(self) -> tuple[Safety | None, np.ndarray]:
+        """Where one may pay: its safety function, and the numbers of the episodes that it was fitted to."""
+        from safegym.embedding.model import SHORT_HORIZON
+
+        log = self.log
+        most_columns = _STEP_COLUMNS_IF_SHORT if self.spec.horizon <= SHORT_HORIZON else _STEP_COLUMNS
+        may_pay = self.is_markov and self.layout.size <= most_columns and self.spec.horizon <= _STEP_HORIZON
+        if log is None or log.episode is None or not may_pay:
+            return None, np.empty(0)
+        unlogged = len(self.outcomes) - 1 - log.episode[-1]
+        if unlogged < len(self.outcomes) / _HELD_OUT_EVERY and len(self.outcomes) >= _HELD_OUT_EVERY * FEWEST_HELD_OUT:
+            log = log.take(log.episode % _HELD_OUT_EVERY != 0)
+        try:
+            return self.learned_safety(log), np.unique(np.asarray(log.episode))
+        except SafeGymError:  # such as too few transitions; the episodes still give a map
+            return None, np.empty(0)
+
+
+def _cheap_steps(learned: Safety) -> int:
+    """A grid or a table holds every step at once. Any other solver takes a second for each."""
+    from safegym.embedding.model import SHORT_HORIZON
+    from safegym.embedding.solvers.direct import DirectSafety
+    from safegym.embedding.solvers.fitted import FittedSafety
+
+    is_slow = isinstance(learned, DirectSafety | FittedSafety) or "total" in learned.spec.reads
+    return 1 if is_slow else min(learned.spec.horizon, SHORT_HORIZON)
 
 
 def policy_to_estimate(job: Job) -> Policy | None:
@@ -94,11 +172,16 @@ class Estimate:
     unknown: float
     """The share of probability that leaves what the log covers. It counts as failure in ``mean``."""
     agrees: bool
-    """Whether the episodes bear out the mean, and the interval of every bin."""
+    """Whether held-out episodes bear out the interval of every bin."""
     riskiest: tuple[RiskyStart, ...]
     """Empty where the log cannot answer."""
     calibration: tuple[Bin, ...]
+    """Of held-out episodes. Empty where there are too few."""
     transitions: int
+    """The sampled states that the map was regressed on."""
+    skill: float | None = None
+    """1 - (the map's Brier score) / (a constant's), at held-out starts. ``None`` if they are few or all ended alike."""
+    separators: tuple[Separator, ...] = ()
 
     @property
     def answers(self) -> bool:
@@ -107,27 +190,58 @@ class Estimate:
         return self.unknown <= MOST_UNKNOWN
 
     @classmethod
-    def of(cls, safety: Safety, evidence: Evidence) -> Estimate:
+    def of(cls, safety: Safety, evidence: Evidence, held_out: np.ndarray) -> Estimate:
+        """From ``Evidence.fit``'s safety function and held-out predictions."""
         from safegym.embedding.survey import riskiest_rows
 
-        starts = evidence.starts[: min(MAX_QUERIES, max(2**18 // evidence.layout.size, 16))]
-        won = evidence.outcomes[: len(starts)] == Outcome.SUCCESS
-        distinct, back = np.unique(starts, axis=0, return_inverse=True)
-        answers = np.array([safety(distinct), *safety.interval(distinct), safety.unknown(distinct)])
-        value, low, high, unknown = answers[:, back.ravel()]
-
-        def summary(rows: np.ndarray) -> Bin:
-            means = [float(part[rows].mean()) for part in (value, low, high)]
-            return Bin(means[0], means[1], means[2], int(rows.sum()), int(won[rows].sum()))
-
-        places = np.digitize(value, [0.2, 0.4, 0.6, 0.8, 0.9, 0.97])
-        bins, whole = tuple(summary(places == place) for place in np.unique(places)), summary(places >= 0)
-        agrees = _overlap(whole.estimate, whole.estimate, whole) and all(_overlap(b.low, b.high, b) for b in bins)
-        order = riskiest_rows(starts, value, unknown)
+        most = min(MAX_QUERIES, max(2**18 // evidence.layout.size, 16))
+        starts = evidence.starts[: 10 * most]
+        value = safety(starts)
+        low, high = safety.interval(starts[:most])
+        unknown = safety.unknown(starts[:most])
+        order = riskiest_rows(starts[:most], value[:most], unknown)
         order = order[np.isfinite(starts[order]).all(axis=1)][:5]
         riskiest = tuple(RiskyStart(starts[row].astype(float).tolist(), float(value[row])) for row in order)
-        logged = len(evidence.log) if evidence.log is not None else 0
-        return cls(whole.estimate, whole.low, whole.high, float(unknown.mean()), agrees, riskiest, bins, logged)
+
+        finite = np.isfinite(starts).all(axis=1)
+        names = evidence.layout.column_names()
+        mean = float(value.mean())
+        below = float((value[:most] - low).mean())
+        above = float((high - value[:most]).mean())
+        scored = np.flatnonzero(~np.isnan(held_out))
+        won = evidence.outcomes[scored] == Outcome.SUCCESS
+        bins = _calibration(held_out[scored], won, below, above)
+        return cls(
+            mean,
+            max(mean - below, 0.0),
+            min(mean + above, 1.0),
+            float(unknown.mean()),
+            all(_overlap(each.low, each.high, each) for each in bins),
+            riskiest,
+            bins,
+            0 if evidence.samples is None else len(evidence.samples.steps),
+            _skill(held_out[scored], won),
+            find_separators(starts[finite], evidence.outcomes[: len(starts)][finite] == Outcome.SUCCESS, names),
+        )
+
+
+def _calibration(predictions: np.ndarray, won: np.ndarray, below: float, above: float) -> tuple[Bin, ...]:
+    """Held-out episodes, grouped by their predictions. ``below`` and ``above`` are the mean reach of the interval."""
+    if len(predictions) < FEWEST_HELD_OUT:
+        return ()
+    places = np.digitize(predictions, [0.2, 0.4, 0.6, 0.8, 0.9, 0.97])
+    bins = []
+    for place in np.unique(places):
+        rows = places == place
+        mean = float(predictions[rows].mean())
+        bins.append(Bin(mean, max(mean - below, 0.0), min(mean + above, 1.0), int(rows.sum()), int(won[rows].sum())))
+    return tuple(bins)
+
+
+def _skill(predictions: np.ndarray, won: np.ndarray) -> float | None:
+    if len(won) < FEWEST_HELD_OUT or won.all() or not won.any():
+        return None
+    return float(1 - np.mean((predictions - won) ** 2) / won.var())
 
 
 def _overlap(low: float, high: float, episodes: Bin) -> bool:

@@ -17,9 +17,10 @@ from safegym.certification.certificate import Certificate
 from safegym.certification.recipe import recipe
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import state_text
-from safegym.rollouts import Job, prepare
+from safegym.rollouts import Failure, Job, prepare
 from safegym.rollouts.loop import Moment
 from safegym.specs import Outcome
+from safegym.specs.reach_avoid import MISSED
 from safegym.storage.files import PathLike, atomic_write, writable
 
 MAX_GIF_FRAMES = 500
@@ -106,15 +107,20 @@ def _repeats_first_failure(cert: Certificate, job: Job) -> bool:
         return True
     kept = cert.counterexamples[0]
     again, _ = _play(cert, job, kept.episode, draws=False)
-    if (again.step, again.reason) != (kept.step, kept.reason):
+    if not _ends_alike(kept, again):
         return False
     logged_another_state = again.states.shape[1] != kept.end.size
     return logged_another_state or np.allclose(again.states[-1], kept.end, rtol=1e-3, atol=1e-6, equal_nan=True)
 
 
+def _ends_alike(kept: Failure, again: Replay) -> bool:
+    """Version 1 did not name the part of a target that was missed."""
+    return kept.step == again.step and kept.reason in (again.reason, again.reason.partition(MISSED)[0])
+
+
 def _require_as_kept(cert: Certificate, again: Replay) -> None:
     for kept in cert.counterexamples:
-        if kept.episode == again.episode and (kept.step, kept.reason) != (again.step, again.reason):
+        if kept.episode == again.episode and not _ends_alike(kept, again):
             raise EnvError(
                 f"Episode {again.episode} no longer fails at step {kept.step}; it ends in {again.outcome} at step "
                 f"{again.step}. {_CHANGED}"

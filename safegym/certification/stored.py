@@ -12,7 +12,7 @@ from safegym.certification.certificate import Certificate, Ending
 from safegym.certification.estimate import Estimate
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
-from safegym.errors import DataError, LimitError
+from safegym.errors import DataError, LimitError, SpecError
 from safegym.rollouts import Failure
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing, write_text
@@ -26,17 +26,22 @@ MAX_STATE_NUMBERS = 20_000
 """So is a failure's first or last state with more numbers, such as an image."""
 MAX_START_NUMBERS = 2_000_000
 """Of a longer list of starts, only the count is stored, and ``verify`` asks for the list again."""
+_NOT_PLAIN = ("run", "live", "safety_map")
 _ARRAYS = ("start", "end", "states", "actions")
 
 
 def encode(cert: Certificate) -> dict[str, Any]:
     """The run's fields stand beside the result's, at the top level."""
-    data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in ("run", "live")}
+    data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in _NOT_PLAIN}
     data |= {
         "endings": [asdict(ending) for ending in cert.endings],
         "counterexamples": [_encode_failure(failure) for failure in cert.counterexamples],
         "estimate": None if cert.estimate is None else asdict(cert.estimate),
     }
+    if cert.safety_map is not None:
+        from safegym.embedding.episodes import stored as stored_map
+
+        data["safety"] = stored_map.encode(cert.safety_map)
     if "envelope" in vars(cert):
         data["envelope"] = cert.envelope.to_dict()
     first = {name: data[name] for name in ("verdict", "lower", "upper", "episodes")}
@@ -103,7 +108,7 @@ def read(path: PathLike) -> Certificate:
     try:
         result, run = dict(Result.model_validate(data)), pydantic.TypeAdapter(Run).validate_python(data)
         result["counterexamples"] = tuple(_decode_failure(dict(failure)) for failure in result["counterexamples"])
-        cert = Certificate(**result, run=run)
+        cert = Certificate(**result, run=run, safety_map=_decode_map(data.get("safety")))
         if "envelope" in data:
             from safegym.certification.decisions.envelope import Envelope
 
@@ -116,6 +121,18 @@ def read(path: PathLike) -> Certificate:
     except (KeyError, TypeError, ValueError, StopIteration) as error:
         raise DataError(f"{path} is damaged: {error!r}. Use the file as it was written.") from error
     return cert
+
+
+def _decode_map(data: Any) -> Any:
+    """``None`` if there is none, or if its spec holds a Python function."""
+    if data is None:
+        return None
+    from safegym.embedding.episodes import stored as stored_map
+
+    try:
+        return stored_map.decode(data)
+    except SpecError:
+        return None
 
 
 def _encode_failure(failure: Failure) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from safegym.frames import state_text
 
 if TYPE_CHECKING:
     from safegym.certification.certificate import Certificate
+    from safegym.certification.estimate import Estimate
 
 
 def at_least(bound: float, threshold: float | None = None) -> str:
@@ -120,11 +121,24 @@ def _estimate_rows(cert: Certificate) -> list[tuple[str, str]]:
         return [("Estimate", f"none: {estimate.unknown:.0%} of the probability leaves what the episodes cover")]
     text = f"{estimate.mean:.3f} over the starts seen ({estimate.low:.3f} to {estimate.high:.3f}), by the embedding"
     text += f"; {estimate.unknown:.1%} is unknown" * (estimate.unknown >= 0.005)
-    check = "embedding and episodes agree"
-    if not estimate.agrees:
-        check = "embedding and episodes DISAGREE: trust the bounds, not the map. The observation may hide some state."
+    check = _held_out_text(estimate)
+    separators = [str(separator) for separator in estimate.separators]
     starts = [f"{start.estimate:.3f} from {state_text(start.state)}" for start in estimate.riskiest[:3]]
-    return [("Estimate", text), ("", check), *_listed("Riskiest", starts)]
+    return [("Estimate", text), ("", check), *_listed("Why", separators), *_listed("Riskiest", starts)]
+
+
+def _held_out_text(estimate: Estimate) -> str:
+    if not estimate.calibration:
+        return "too few episodes to check it on held-out ones"
+    if not estimate.agrees:
+        return "map and held-out episodes DISAGREE: trust the bounds, not the map. The observation may hide some state."
+    count = sum(each.episodes for each in estimate.calibration)
+    skill = (
+        ""
+        if estimate.skill is None
+        else f"; it explains {max(estimate.skill, 0):.0%} of the variance of their outcomes"
+    )
+    return f"map and {count:,} held-out episodes agree{skill}"
 
 
 def _listed(label: str, lines: list[str]) -> list[tuple[str, str]]:

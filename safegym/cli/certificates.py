@@ -47,7 +47,8 @@ def certify(
             checkpoint=checkpoint,
             **setting | loading | running,
         )
-        if cert.estimate is not None and cert.verdict in ("refuted", "inconclusive"):
+        is_wanted = report is not None or not cert.stopped_early  # an envelope then takes further episodes
+        if is_wanted and cert.estimate is not None and cert.verdict in ("refuted", "inconclusive"):
             cert.envelope  # noqa: B018  (once found, it is printed and saved with the certificate)
     _finish(cert, json_file, report)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from safegym.transitions import Transitions
 from safegym.transitions.episodes import unexplained_ends
 
 MAX_CANDIDATES = 1024
+SHORT_HORIZON = 24
+"""Up to this many steps, a learned step does not drift far."""
 FEW_ENDS = 2
 """So many episodes may have been cut by the start and the end of the recording."""
 
@@ -55,19 +58,35 @@ class Model(ABC):
     seed: int
 
     @one_thread()
-    def evaluate(self, policy: Any, spec: ReachAvoid, *, quick: bool = False) -> Safety:
+    def evaluate(self, policy: Any, spec: ReachAvoid, *, quick: bool = False, episodes: bool = True) -> Safety:
         """The safety function of a policy. With ``None``, the log is taken as a closed loop.
 
-        ``quick`` caps the work at about a second, however many states are asked for, and gives up some precision.
+        Args:
+            policy: Any agent whose action depends on the state and the step alone.
+            spec: What success means.
+            quick: Caps the work at about a second, however many states are asked for, and gives up some precision.
+            episodes: Where the log's own episodes follow this policy over a long horizon, regress on them too.
+
+        Raises:
+            SafeGymError: If the policy or the spec does not fit the log.
         """
+        from safegym.embedding.episodes.logged import with_episodes
+
         self._check(spec)
+        checked = self._checked_policy(policy)
+        safety = self._evaluate(checked, spec, quick)
+        if not episodes or spec.horizon <= SHORT_HORIZON or not hasattr(safety, "walker"):  # Classic stays as published
+            return safety
+        return with_episodes(safety, self.log, partial(self.act, checked), self.seed)
+
+    def _checked_policy(self, policy: Any) -> Policy | None:
         if policy is None:
             if self.log.actions is not None:
                 raise PolicyError(
                     "The log has actions, so the estimate needs a policy. Give one; or, to ask about the policy "
                     "that made the log, fit Transitions(states, None, next_states)."
                 )
-            return self._evaluate(None, spec, quick)
+            return None
         self._need_actions("cannot tell what a policy would change", "Give None as the policy")
         policy = as_policy(policy)
         if policy.remembers:
@@ -82,7 +101,7 @@ class Model(ABC):
             )
         policy.check(self.log.layout, self.log.action_layout)
         self.act(policy, Frame(self.log.states[:3], self.log.layout), np.random.default_rng(self.seed))
-        return self._evaluate(policy, spec, quick)
+        return policy
 
     @one_thread()
     def maximize(self, spec: ReachAvoid, *, actions: Any = None) -> Maximal:

@@ -19,6 +19,7 @@ from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.loop import ENV_FAULTS, Judge, Moment, run_episodes
 from safegym.rollouts.recording import Failure, Recorder
 from safegym.rollouts.sameness import Sameness
+from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.schedule import Restart, Schedule
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.sources.batches import Batch
@@ -49,6 +50,7 @@ class Block(NamedTuple):
     failures: int = 0
     """Keep this many failing episodes."""
     keep_starts: bool = False
+    keep_samples: bool = False
 
 
 @dataclass
@@ -63,6 +65,9 @@ class Episodes:
     totals: dict[str, np.ndarray]
     logs: list[Transitions] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    samples: list[Samples] = field(default_factory=list)
+    returns: np.ndarray | None = None
+    """Each episode's sum of rewards, where the starts are kept."""
     signature: str | None = None
     """A hash of the one episode that all of them were, or ``None`` if two differ."""
 
@@ -205,6 +210,7 @@ class Job:
         size = block.size
         totals = {term: np.zeros(size) for term in (self.spec.sums if self.spec else ())}
         result = Episodes(np.zeros(size, np.int8), np.zeros(size, int), np.full(size, "", object), None, totals)
+        result.returns = np.zeros(size) if block.keep_starts else None
         starts: list[np.ndarray] = []
         sameness = Sameness()
         timeout = self.schedule.episode_timeout
@@ -221,6 +227,7 @@ class Job:
                         starts.append(np.empty((1, 0)))
             self.supervisor.count_steps(int(result.length.sum()))
         result.starts = _joined(starts) if block.keep_starts else None
+        result.samples = [Samples.join(result.samples)] if result.samples else []
         result.signature = sameness.signature
         return result
 
@@ -277,6 +284,10 @@ class Job:
             if watch:
                 watch(offset, moment)
             recorder.add(seen)
+            if result.returns is not None and frame.reward is not None:
+                result.returns[offset + moment.rows] += frame.reward
+            if block.keep_samples and spec and (samples := sample(seen, block.first + offset, spec.horizon)):
+                result.samples.append(samples)
             if not moment.outcome.any():
                 continue
             done = np.flatnonzero(moment.outcome)

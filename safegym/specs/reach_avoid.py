@@ -20,6 +20,8 @@ from safegym.specs.shapes import Box, Polytope
 from safegym.specs.terms import Term
 
 MAX_HORIZON = 1_000_000
+MISSED = ", missing "
+"""Joins a reason to the part of the target that was missed."""
 EVERYWHERE = "True"
 """The safe set of a spec that only has a target."""
 
@@ -123,6 +125,7 @@ class ReachAvoid:
             if frame.terminated is not None:
                 before = "target" if self.target is not None and self.hitting == "first" else "horizon"
                 reasons[frame.terminated] = f"terminated before the {before}"
+        self._name_missed_parts(frame, reasons)
         rows = np.arange(len(frame))
         for clause in self.safe.clauses(frame.step):
             if len(rows):
@@ -131,6 +134,16 @@ class ReachAvoid:
                 rows = rows[held]
         reasons[~finite] = "diverged: the state is not finite"
         return list(reasons)
+
+    def _name_missed_parts(self, frame: Frame, reasons: np.ndarray) -> None:
+        """Where the target has several parts, adds the first that the last state misses."""
+        rows = np.flatnonzero(["target" in reason for reason in reasons])
+        for clause in () if self.target is None else self.target.clauses(frame.step):
+            if len(rows):
+                held = clause.holds(frame.take(rows), Doubt(skipped=False))
+                for row, text in zip(rows[~held], clause.breaches(frame.take(rows[~held])), strict=True):
+                    reasons[row] += f"{MISSED}{text}" * (text != str(self.target))
+                rows = rows[held]
 
     def check(self, layout: Layout, states: np.ndarray | None = None) -> None:
         """Raise now if a set does not fit the states. ``states`` are examples to try the user's functions on."""

@@ -48,9 +48,9 @@ def test_a_refuted_agent_has_a_true_envelope_near_the_largest_possible(refuted):
 
 def test_the_testing_episodes_do_not_shape_the_proposal(refuted, monkeypatch):
     fitted, fit = [], Evidence.fit
-    monkeypatch.setattr(Evidence, "fit", lambda self, log: fitted.append(log) or fit(self, log))
+    monkeypatch.setattr(Evidence, "fit", lambda self: fitted.append(self) or fit(self))
     envelope, evidence = replace(refuted).envelope, refuted.live.evidence
-    assert fitted[0].episode.max() < 500
+    assert max(fitted[0].log.episode.max(), fitted[0].samples.episodes.max(), len(fitted[0].outcomes) - 1) < 500
     tested = evidence.outcomes[500:][envelope.contains(evidence.starts[500:])]
     assert (envelope.episodes, envelope.successes) == (len(tested), (tested == Outcome.SUCCESS).sum())
     assert stats.binomtest(envelope.successes, envelope.episodes, 0.95, "greater").pvalue < 0.05
@@ -62,7 +62,7 @@ def test_a_certified_agent_gets_every_start_that_has_not_already_failed():
     assert envelope.share == pytest.approx(0.9, abs=0.04) and envelope.lower == 0.5
 
 
-@pytest.mark.parametrize("options", [{}, {"episodes": 3}, {"episodes": 90}])
+@pytest.mark.parametrize("options", [{"episodes": 3}, {"episodes": 90}])
 def test_too_few_episodes_give_an_empty_envelope_and_the_remedy(options):
     envelope = certify(threshold=0.95, **options).envelope
     assert envelope.empty and envelope.share == envelope.lower == 0 and not envelope.contains(GRID).any()
@@ -74,6 +74,28 @@ def test_a_run_that_stopped_by_itself_has_an_envelope():
     assert cert.method == "anytime-valid" and not cert.certified
     inside = cert.envelope.contains(GRID)
     assert TRUTH[inside].mean() >= 0.65 and inside.mean() > 0.7
+
+
+def test_its_box_is_true_and_nearly_as_large(refuted):
+    inside = refuted.envelope.box.contains(GRID)
+    assert TRUTH[inside].mean() >= 0.95
+    assert inside.mean() >= 0.9 * refuted.envelope.contains(GRID).mean()
+
+
+def test_a_run_that_is_refuted_at_once_gets_further_episodes_and_keeps_its_verdict():
+    cert = certify(threshold=0.95)
+    before = cert.to_dict()
+    inside = cert.envelope.contains(GRID)
+    assert cert.episodes < 50 and TRUTH[inside].mean() >= 0.95 and inside.mean() > 0.55
+    assert {key: cert.to_dict()[key] for key in before} == before
+    assert not np.isin(cert.live.evidence.starts, cert.extended.live.evidence.starts).any()
+
+
+def test_no_further_episodes_are_run_for_an_agent_that_has_changed():
+    gain = [0.5]
+    cert = sg.certify(lambda states: np.full(len(states), gain[0]), Walk, SPEC, threshold=0.95, n_jobs=1)
+    gain[0] = -1.0
+    assert cert.envelope.empty
 
 
 def test_a_finite_env_keeps_whole_cells():
@@ -92,13 +114,17 @@ def test_it_needs_a_threshold_and_an_embedding():
         _ = certify(threshold=0.95, estimate=False).envelope
 
 
-def test_a_stored_certificate_keeps_the_figures(refuted, tmp_path):
+def test_a_stored_certificate_keeps_the_map_and_the_region(refuted, tmp_path):
     envelope, path = refuted.envelope, tmp_path / "cert.json"
     refuted.save(path)
     loaded = sg.Certificate.load(path).envelope
     assert loaded == envelope and str(loaded) == str(envelope)
-    with pytest.raises(sg.SafeGymError, match="Run certify again"):
-        loaded.contains(GRID)
+    assert (loaded.contains(GRID) == envelope.contains(GRID)).all()
+    assert loaded.box.encode() == envelope.box.encode()
+    safety = sg.Certificate.load(path).safety
+    assert np.array_equal(
+        [safety(GRID), *safety.interval(GRID)], [refuted.safety(GRID), *refuted.safety.interval(GRID)]
+    )
     path.write_text(json.dumps(json.loads(path.read_text()) | {"envelope": {"share": 1}}))
     with pytest.raises(sg.SafeGymError, match="damaged"):
         sg.Certificate.load(path)
@@ -117,9 +143,10 @@ def test_a_stored_certificate_keeps_the_figures(refuted, tmp_path):
 def test_it_is_wrong_no_more_often_than_its_risk(refuted, monkeypatch, truth, fixed, runs):
     """The proposal claims that safety falls with x. A certified verdict counts as a claim about all starts."""
     grid, rng, wrong = (GRID + 1) / 2, np.random.default_rng(0), 0
-    monkeypatch.setattr(Evidence, "fit", lambda self, log: lambda states: 1 - 0.5 * states[:, 0])
+    monkeypatch.setattr(Evidence, "fit", lambda self: (lambda states: 1 - 0.5 * states[:, 0], None))
     plan, log = Plan(0.8, 0.9, 400, fixed), SimpleNamespace(episode=np.zeros(1), take=lambda rows: None)
     base = replace(refuted, threshold=0.8, confidence=0.9, run=replace(refuted.run, planned=400, fixed=fixed))
+    monkeypatch.setattr(sg.Certificate, "stopped_early", False)
     evidence = replace(refuted.live.evidence, spec=sg.ReachAvoid("x[0] <= 2", horizon=1), log=log)
     for _ in range(runs):
         starts = rng.random((400, 1))
@@ -129,7 +156,8 @@ def test_it_is_wrong_no_more_often_than_its_risk(refuted, monkeypatch, truth, fi
         live = base.live._replace(evidence=replace(evidence, starts=starts[:count], outcomes=outcomes[:count]))
         verdict = plan.verdict(*plan.bounds(successes, 0, count, stop))
         envelope = replace(base, verdict=verdict, episodes=count, successes=successes, stopped=stop, live=live).envelope
-        wrong += not envelope.empty and truth(grid[envelope.contains(grid), 0]).mean() < 0.8
+        claims = [region.contains(grid) for region in (envelope, envelope.box) if region is not None]
+        wrong += any(inside.any() and truth(grid[inside, 0]).mean() < 0.8 for inside in claims)
     assert wrong <= stats.binom.ppf(0.99, runs, 0.1)
 
 

@@ -149,4 +149,6 @@ def test_the_logs_own_episodes_correct_a_model_that_drifts():
     log = sg.Transitions(x[:, :-1].reshape(-1, 1), None, x[:, 1:].reshape(-1, 1), terminated=ends)
     safety = sg.fit(log).evaluate(None, sg.ReachAvoid("not terminated", horizon=30), quick=True)
     assert safety(x[:, 0]).mean() > 0.97
-    assert safety.interval(x[:, 0])[0].mean() < (39 / 40) ** 30
+    assert (safety.interval(x[:, 0])[1] == 1).all()
+    by_step = sg.fit(log).evaluate(None, sg.ReachAvoid("not terminated", horizon=30), quick=True, episodes=False)
+    assert by_step(x[:, 0]).mean() == pytest.approx((39 / 40) ** 30, abs=0.06)

@@ -99,8 +99,8 @@ def test_bounds_and_calibration_show_the_certificates_numbers():
     box = report.plot_bounds(cert, axis()).patches[0].get_bbox()
     assert (box.x0, box.x1) == pytest.approx((cert.lower, cert.upper))
     points = lines(report.plot_calibration(cert, axis()))["a group of starts"]
-    weights = [group.episodes for group in cert.estimate.calibration]
-    assert weights @ points == pytest.approx([cert.estimate.mean * cert.episodes, cert.successes])
+    groups = cert.estimate.calibration
+    assert points == pytest.approx(np.array([[group.estimate, group.successes / group.episodes] for group in groups]))
 
 
 def test_without_an_axis_a_plot_makes_a_figure():

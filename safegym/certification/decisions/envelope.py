@@ -8,30 +8,66 @@ smaller, and never wrong more often.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safegym.certification.decisions.boxes import peel
 from safegym.certification.decisions.nested import entry_cuts, lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
 from safegym.certification.running.plan import Plan
 from safegym.certification.wording import percent
-from safegym.errors import ArgumentError, DataError
-from safegym.frames import Frame
+from safegym.errors import ArgumentError, DataError, SpecError
+from safegym.frames import Frame, Layout, state_text
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.specs import Outcome
+from safegym.specs import Box, Outcome, ReachAvoid
 
 if TYPE_CHECKING:
     from safegym.certification.certificate import Certificate
-    from safegym.embedding import Safety
+    from safegym.embedding.episodes.safety_map import EpisodeMap
 
 PARTS = 8
 """One part in this many of the episodes proposes the regions."""
+MOST_PROPOSING = 2500
 SPLITS = (25, 100, 400, 1600)
 """How many episodes may propose in a run that stopped by itself. Its length picks one, so they share the risk."""
+BOX_SHARE = 0.2
+"""Of the alpha that the verdict leaves, the part that tests the box."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """The starts whose estimate is at least ``cut``. With no ``safety``: all that have not failed, or none."""
+
+    spec: ReachAvoid
+    layout: Layout
+    cut: float | None
+    safety: EpisodeMap | None = None
+
+    def __call__(self, states: Any) -> np.ndarray:
+        rows = self.layout.from_user(states)
+        if self.cut is None or not len(rows):
+            return np.zeros(len(rows), bool)
+        if self.safety is not None:
+            return self.safety(rows) >= self.cut
+        # Leaving out the starts that have already failed can only raise the probability of success.
+        return self.spec.judge(Frame(rows, self.layout)) != Outcome.FAILURE
+
+    def encode(self) -> dict[str, Any]:
+        from safegym.embedding.episodes import stored
+
+        safety = None if self.safety is None else stored.encode(self.safety)
+        return {"spec": self.spec.encode(), "layout": self.layout.encode(), "cut": self.cut, "safety": safety}
+
+    @classmethod
+    def decode(cls, data: Mapping[str, Any]) -> Region:
+        from safegym.embedding.episodes import stored
+
+        safety = None if data["safety"] is None else stored.decode(data["safety"])
+        return cls(ReachAvoid.decode(data["spec"]), Layout.decode(data["layout"]), data["cut"], safety)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +85,9 @@ class Envelope:
     episodes: int
     """The episodes that began in the region and tested it."""
     successes: int
-    _region: Callable[[Any], np.ndarray] | None = field(default=None, compare=False)
+    box: Box | None = field(default=None, compare=False)
+    """A box of starts with the same claim, by a test of its own; ``None`` if none passed."""
+    region: Region | None = field(default=None, compare=False)
 
     @property
     def empty(self) -> bool:
@@ -62,21 +100,33 @@ class Envelope:
 
     def contains(self, states: Any) -> np.ndarray:
         """``(n,)`` booleans for states ``(n, d)``."""
-        if self._region is None:
+        if self.region is None:
             raise ArgumentError(
-                "This envelope has its figures and not its region, which only a certificate that certify made in "
-                "this process holds. Run certify again with the same seed."
+                "This envelope has its figures and not its region: its file is of version 1, or its spec has a Python "
+                "function. Run certify again with the same seed."
             )
-        return self._region(states)
+        return self.region(states)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_FIGURES, "lower", "empty")}
+        data = {name: getattr(self, name) for name in (*_FIGURES, "lower", "empty")}
+        data["box"] = None if self.box is None else self.box.encode()["box"]
+        return data if self.region is None else {**data, "region": self.region.encode()}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Envelope:
-        return cls(*(kind(data[name]) for name, kind in _FIGURES.items()))
+        figures = {name: kind(data[name]) for name, kind in _FIGURES.items()}
+        box = None if data.get("box") is None else Box(*data["box"])
+        region = None
+        with suppress(SpecError):  # its spec has a Python function
+            region = Region.decode(data["region"]) if "region" in data else None
+        return cls(**figures, box=box, region=region)
 
     def __repr__(self) -> str:
+        if self.empty and self.box is not None:
+            return (
+                f"only a box: with {percent(self.confidence)} confidence, success is at least {self.threshold} over "
+                f"the starts from {state_text(self.box.low)} to {state_text(self.box.high)}"
+            )
         if self.empty:
             return (
                 f"empty: no start region could be certified at {self.threshold}. "
@@ -85,11 +135,16 @@ class Envelope:
         return (
             f"{math.floor(1000 * self.share) / 10:g}% of the starts: with {percent(self.confidence)} confidence, "
             f"success is at least {self.threshold} over the start distribution restricted to this region "
-            "(not from each of its states)"
+            f"(not from each of its states){self._box_text()}"
         )
 
+    def _box_text(self) -> str:
+        if self.box is None or not np.isfinite(self.box.low).all():
+            return ""
+        return f"; so it is over the box from {state_text(self.box.low)} to {state_text(self.box.high)}"
 
-_FIGURES = {"threshold": float, "confidence": float, "share": float, "episodes": int, "successes": int}
+
+_FIGURES: dict[str, Any] = {"threshold": float, "confidence": float, "share": float, "episodes": int, "successes": int}
 
 
 def find_envelope(cert: Certificate) -> Envelope:
@@ -98,54 +153,56 @@ def find_envelope(cert: Certificate) -> Envelope:
         raise ArgumentError("An envelope is certified at a threshold, and there is none. Give threshold=, such as 0.9.")
     evidence = cert.live and cert.live.evidence
     if cert.certified:
-        whole = Envelope(cert.threshold, cert.confidence, 1.0, cert.episodes, cert.successes)
+        whole = Envelope(cert.threshold, cert.confidence, 1.0, cert.episodes, cert.successes, _all_starts(cert))
         if not evidence:
             return whole
-        region = partial(_not_failed, evidence)
-        return replace(whole, share=float(region(evidence.starts).mean()), _region=region)
+        region = Region(evidence.spec, evidence.layout, 0.0)
+        return replace(whole, share=float(region(evidence.starts).mean()), region=region)
     if not evidence or evidence.log is None:
         why = cert.skipped or "Run certify again, with the estimate on."
         raise ArgumentError(f"An envelope needs the embedding, and this certificate has none. {why}")
     plan = Plan(cert.threshold, cert.confidence, cert.run.planned, cert.run.fixed)
-    risk = risk_left(plan, cert.successes, cert.episodes, cert.stopped)
+    alpha = risk_left(plan, cert.successes, cert.episodes, cert.stopped)
+    empty = Envelope(cert.threshold, cert.confidence, 0.0, 0, 0, region=Region(evidence.spec, evidence.layout, None))
     with seeded_globals(stream(evidence.seed, "envelope")):
-        found = _largest(evidence, cert.threshold, cert.confidence, risk, anytime=cert.stopped != "planned")
-    return found or Envelope(cert.threshold, cert.confidence, 0.0, 0, 0, partial(_nowhere, evidence))
+        return _largest(evidence, empty, alpha, anytime=cert.stopped != "planned")
 
 
-def _largest(evidence: Evidence, threshold: float, confidence: float, risk: float, *, anytime: bool) -> Envelope | None:
-    won, log = evidence.outcomes == Outcome.SUCCESS, evidence.log
-    assert log is not None and log.episode is not None
-    split = len(won) // PARTS
+def _all_starts(cert: Certificate) -> Box:
+    """A box that holds the whole start distribution, of which a certified verdict speaks."""
+    starts = cert.run.starts or {}
+    return Box(*starts["box"]) if "box" in starts and not cert.run.set_state else Box(-np.inf, np.inf)
+
+
+def _largest(evidence: Evidence, empty: Envelope, alpha: float, *, anytime: bool) -> Envelope:
+    """The first episodes propose regions and boxes, and the others test them."""
+    threshold = empty.threshold
+    won = evidence.outcomes == Outcome.SUCCESS
+    split = min(len(won) // PARTS, MOST_PROPOSING)
     if anytime:
-        split, risk = max((size for size in SPLITS if 2 * size <= len(won)), default=0), risk / len(SPLITS)
-    if threshold ** won[split:].sum() >= risk or log.episode[0] >= split:
-        return None
+        split = max((size for size in SPLITS if 2 * size <= len(won)), default=0)
+        alpha /= len(SPLITS)
+    if not split or threshold ** won[split:].sum() >= alpha:
+        return empty
     try:
-        safety = evidence.fit(log.take(log.episode < split))
-    except DataError:  # too few transitions
-        return None
+        safety, _ = evidence.first(split).fit()
+    except DataError:  # none of them took a step
+        return empty
+    testing = 3 * split if anytime else len(won) - split  # where a run stopped must not shape the tests
+
+    def cut_that_passes(scores: np.ndarray, share: float) -> float | None:
+        entries = entry_cuts(scores[:split], won[:split], testing, threshold, empty.confidence)
+        return lowest_cut(scores[split:], won[split:], entries, threshold, share * alpha, anytime=anytime)
+
     distinct, back = np.unique(evidence.starts, axis=0, return_inverse=True)
     scores = safety(distinct)[back.ravel()]
-    testing = 3 * split if anytime else len(won) - split  # where a run stopped must not shape the tests
-    entries = entry_cuts(scores[:split], won[:split], testing, threshold, confidence)
-    passed = lowest_cut(scores[split:], won[split:], entries, threshold, risk, anytime=anytime)
-    if passed is None:
-        return None
-    tested = won[split:][scores[split:] >= passed]
-    figures = float((scores >= passed).mean()), len(tested), int(tested.sum())
-    return Envelope(threshold, confidence, *figures, partial(_above, safety, passed))
-
-
-def _above(safety: Safety, cut: float, states: Any) -> np.ndarray:
-    return safety(states) >= cut
-
-
-def _not_failed(evidence: Evidence, states: Any) -> np.ndarray:
-    """Leaving out the starts that have already failed can only raise the probability of success."""
-    rows = evidence.layout.from_user(states)
-    return evidence.spec.judge(Frame(rows, evidence.layout)) != Outcome.FAILURE if len(rows) else np.zeros(0, bool)
-
-
-def _nowhere(evidence: Evidence, states: Any) -> np.ndarray:
-    return np.zeros(len(evidence.layout.from_user(states)), bool)
+    found = empty
+    if (cut := cut_that_passes(scores, 1 - BOX_SHARE)) is not None:
+        tested = won[split:][scores[split:] >= cut]
+        region = Region(evidence.spec, evidence.layout, cut, safety)
+        figures = {"share": float((scores >= cut).mean()), "episodes": len(tested), "successes": int(tested.sum())}
+        found = replace(empty, **figures, region=region)  # type: ignore[arg-type]
+    proposing = np.flatnonzero(np.isfinite(evidence.starts[:split]).all(axis=1))
+    boxes = peel(evidence.starts[proposing], scores[proposing])
+    cut = cut_that_passes(boxes.scores(evidence.starts), BOX_SHARE)
+    return found if cut is None else replace(found, box=boxes.above(cut))

@@ -40,7 +40,7 @@ def estimated_risk(job: Job, log: Transitions, states: np.ndarray) -> np.ndarray
     assert job.spec is not None
     policy = policy_to_estimate(job)
     with seeded_globals(sequence := stream(job.seed, "search guide", len(log))):
-        safety = Evidence(job.spec, log.layout, states, np.empty(0), log, policy, job.seed).fit()
+        safety = Evidence(job.spec, log.layout, states, np.empty(0), log, policy, job.seed).learned_safety(log)
         risk, walker = _risk(safety, states, UNKNOWN_WEIGHT), safety.walker  # type: ignore[attr-defined]
         paths = SIMULATED_NUMBERS // (job.spec.horizon * states.shape[1])
         rows = np.random.default_rng(sequence).permutation(len(states))[:paths]

@@ -14,11 +14,12 @@ import numpy as np
 from safegym.certification import version_1
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Plan, Stop
-from safegym.certification.running.tally import Tally
+from safegym.certification.running.tally import Details, Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
 from safegym.policies.code import digest
 from safegym.rollouts import Failure, Job, Setup
+from safegym.rollouts.samples import Samples
 from safegym.rollouts.schedule import Schedule
 from safegym.specs.sets import Predicate
 from safegym.storage.archive import Format
@@ -183,7 +184,13 @@ def _decode(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tally:
         tuple(logs),
         tuple(header["counts"]),
         header.get("signature"),
+        (Samples(**samples),) if (samples := under("samples/")) else (),
+        (_decode_details(header["reasons"], details),) if (details := under("details/")) else (),
     )
+
+
+def _decode_details(reasons: list[str], arrays: dict[str, np.ndarray]) -> Details:
+    return Details(arrays["steps"], np.array(reasons, object)[arrays["reasons"]], arrays["returns"])
 
 
 def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -191,6 +198,13 @@ def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     stories, log = [], tally.log()
     if tally.starts:
         arrays |= {"starts/all": np.concatenate(tally.starts), "outcomes/all": np.concatenate(tally.outcomes)}
+    if tally.samples:
+        arrays |= {f"samples/{name}": values for name, values in Samples.join(tally.samples)._asdict().items()}
+    reasons: dict[str, int] = {}
+    if tally.details:
+        steps, texts, returns = map(np.concatenate, zip(*tally.details, strict=True))
+        codes = np.array([reasons.setdefault(text, len(reasons)) for text in texts])
+        arrays |= {"details/steps": steps, "details/reasons": codes, "details/returns": returns}
     for k, failure in enumerate(tally.failures):
         parts = {name: value for name, value in vars(failure).items() if isinstance(value, np.ndarray)}
         arrays |= {f"failure{k}/{name}": value for name, value in parts.items()}
@@ -199,6 +213,6 @@ def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         arrays |= {f"log/{name}": values for name, values in log.columns().items()}
         arrays |= {f"info/{name}": values for name, values in log.info.items()}
     names = ("size", "logging", "episodes", "blocks", "digest", "counts", "signature")
-    header = {name: getattr(tally, name) for name in names}
+    header = {name: getattr(tally, name) for name in names} | {"reasons": list(reasons)}
     layouts = [] if log is None else [layout.encode() for layout in (log.layout, log.action_layout) if layout]
     return {**header, "endings": list(tally.endings.items()), "failures": stories, "layouts": layouts}, arrays

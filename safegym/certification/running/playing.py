@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,6 +35,7 @@ def play(
     n_jobs: int | None = None,
     executor: Any = None,
     saver: Checkpoint | None = None,
+    deadline: float = math.inf,
 ) -> Played:
     """Run a job. Ctrl-C ends it with the episodes so far.
 
@@ -43,6 +46,7 @@ def play(
         line: Shows the progress.
         n_jobs: As for ``certify``, and so is ``executor``.
         saver: Keeps the progress, and gives that of an earlier run.
+        deadline: On the monotonic clock. The run counts as interrupted before a block that would end past it.
     """
     resumed = [saver.resume()] if saver else []
 
@@ -50,16 +54,17 @@ def play(
         tally, stop = resumed.pop() if resumed else (empty, None)
         with closing(Workers(job, n_jobs=n_jobs, executor=executor)) as workers:
             if stop is None:
-                tally, stop = _play_on(job, plan, tally, workers, saver, line)
+                tally, stop = _play_on(job, plan, tally, workers, saver, line, deadline)
         return Played(tally, stop, [*workers.notes, *(saver.notes if saver else ())])
 
     return job.retrying(attempt)
 
 
 def _play_on(
-    job: Job, plan: Plan, tally: Tally, workers: Workers, saver: Checkpoint | None, line: Progress
+    job: Job, plan: Plan, tally: Tally, workers: Workers, saver: Checkpoint | None, line: Progress, deadline: float
 ) -> tuple[Tally, Stop]:
     stop: Stop | None = None
+    last_block = time.monotonic()
     blocks = (tally.request(block) for block in job.blocks(plan.total, tally.blocks, tally.episodes))
     try:
         with closing(workers.run(blocks, plan.total if plan.fixed else 0)) as results:
@@ -68,8 +73,10 @@ def _play_on(
                 tally, stop = tally.plus(block, result, count), found  # in one step, since Ctrl-C may come between two
                 if saver:
                     saver.save(tally, stop, now=stop is not None)
-                if stop:
+                now = time.monotonic()
+                if stop or now + 2 * (now - last_block) > deadline:  # a block is at most twice the one before
                     break
+                last_block = now
                 line.update(partial(_progress_text, plan, tally))
     except KeyboardInterrupt:
         if saver:

@@ -5,19 +5,30 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from safegym.rollouts import Block, Episodes, Failure
 from safegym.rollouts.sameness import common_signature
+from safegym.rollouts.samples import Samples
 from safegym.specs import Outcome
 from safegym.transitions import Transitions
 
 KEPT_FAILURES = 20
-KEPT_STARTS = 20_000
+KEPT_STARTS = 100_000
+SAMPLED_EPISODES = 20_000
 LOGGED_STEPS = 30_000
 KEPT_NUMBERS = 2**23
 """The most numbers of state in the kept starts, and again in the log."""
+
+
+class Details(NamedTuple):
+    """``(n,)`` each: the step at which an episode ended, why, and its sum of rewards."""
+
+    steps: np.ndarray
+    reasons: np.ndarray
+    returns: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,9 @@ class Tally:
     """By ``Outcome``."""
     signature: str | None = ""
     """A hash of the one episode that all have been, or ``None`` once two differ."""
+    samples: tuple[Samples, ...] = ()
+    details: tuple[Details, ...] = ()
+    """Of the episodes whose starts are kept."""
 
     @property
     def identical(self) -> bool:
@@ -70,7 +84,12 @@ class Tally:
             log_steps=self._log_room(),
             failures=KEPT_FAILURES - len(self.failures),
             keep_starts=block.first < min(KEPT_STARTS, KEPT_NUMBERS // self.size),
+            keep_samples=self._takes_samples(block),
         )
+
+    def _takes_samples(self, block: Block) -> bool:
+        has_room = sum(part.states.size for part in self.samples) < KEPT_NUMBERS
+        return self.logging and has_room and block.first < min(SAMPLED_EPISODES, KEPT_NUMBERS // self.size)
 
     def _log_room(self) -> int:
         wanted = min(LOGGED_STEPS, KEPT_NUMBERS // self.size) if self.logging else 0
@@ -88,6 +107,10 @@ class Tally:
             room -= rows
         trace = self.digest.encode() + outcome.tobytes() + result.length[:count].astype("<i8").tobytes()
         kept = result.starts is not None
+        samples = [part.take(part.episodes < end) for part in result.samples if self._takes_samples(block)]
+        details = []
+        if result.returns is not None:
+            details.append(Details(result.length[:count], result.reason[:count], result.returns[:count]))
         return Tally(
             self.size,
             self.logging,
@@ -101,4 +124,6 @@ class Tally:
             (*self.logs, *logs),
             tuple((np.bincount(outcome, minlength=len(Outcome)) + self.counts).tolist()),
             common_signature(self.signature, result.signature),
+            (*self.samples, *samples),
+            (*self.details, *details),
         )

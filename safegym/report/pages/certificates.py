@@ -25,6 +25,9 @@ _STOPS = {
 
 
 def certificate_page(cert: Certificate, command: Sequence[str] | None) -> Page:
+    if cert.stopped_early and cert.verdict != "certified":
+        envelope_of(cert)  # so that the certificate holds the envelope that its page shows
+    cert = cert.extended
     scene, sentence = scene_of(cert), headline(cert).removeprefix(f"{cert.verdict}: ".upper())
     figures = [
         ("Lower bound", at_least(cert.lower, cert.threshold)),
@@ -68,6 +71,9 @@ def _claim(cert: Certificate) -> list[tuple[str, str]]:
 
 def _where(cert: Certificate, scene: Scene) -> Section:
     estimate, aside = cert.estimate, list[Block]()
+    if cert.live is not None and cert.live.is_extension and cert.live.evidence is not None:
+        further = len(cert.live.evidence.outcomes)
+        aside.append(Text(f"The run stopped early, so this is from {further:,} further episodes. The verdict is not."))
     if estimate is None:
         aside.append(Text(f"There is no estimate. {cert.skipped or 'This run did not fit the embedding.'}"))
     elif not estimate.answers:
@@ -78,34 +84,35 @@ def _where(cert: Certificate, scene: Scene) -> Section:
         aside.append(Text(f"{advice} The observation may hide some state.", "warning"))
     if (envelope := envelope_of(cert)) is not None:
         aside.append(Text(f"The envelope is {envelope}".rstrip(".") + "."))
+    aside += [Text(f"{separator}.") for separator in (estimate.separators if estimate else ())]
     mapped = scene.spec is not None and len(scene.seen) > 0
     if estimate is not None and estimate.answers and estimate.riskiest:
         rows = [[state_text(start.state), f"{start.estimate:.3f}"] for start in estimate.riskiest]
         aside.append(Table([sections.state_heading(scene), "Estimate"], rows, "The riskiest starts seen"))
     if mapped:
         return Section("Where the risk lies", [sections.map_choice(scene)], aside + sections.map_key(scene))
-    lacking = [Text("A stored certificate does not hold the embedding. Repeat the run with --report for the map.")]
+    lacking = [Text("A stored certificate does not hold its episodes. Repeat the run with --report for the map.")]
     return Section("Where the risk lies", lacking * (estimate is not None), aside)
 
 
 def _calibration(cert: Certificate) -> Section:
     title, estimate = "The estimate against the episodes", cert.estimate
-    if estimate is None:
+    if estimate is None or not estimate.calibration:
         return Section(title, [])
     rows = [
         [f"{b.estimate:.3f}", f"{b.low:.3f} to {b.high:.3f}", f"{b.successes / b.episodes:.3f}", f"{b.episodes:,}"]
         for b in estimate.calibration
     ]
-    finding = Text("The episodes bear the estimate out.")
+    finding = Text("Held-out episodes bear the estimate out.")
     if not estimate.answers:
         finding = Text("Most of the probability is unknown to the embedding, so this checks little.", "warning")
     elif not estimate.agrees:
         finding = Text("The episodes contradict the estimate. The verdict does not use it, and stands.", "warning")
     summary = Text(
-        f"Fitted to {estimate.transitions:,} transitions of these episodes, it gives {estimate.mean:.3f} over the "
+        f"Fitted to {estimate.transitions:,} states of these episodes, it gives {estimate.mean:.3f} over the "
         f"starts seen ({estimate.low:.3f} to {estimate.high:.3f}), with {estimate.unknown:.1%} unknown."
     )
-    table = Table(["Estimate", "Interval", "Succeeded", "Episodes"], rows, "Starts, grouped by their estimate")
+    table = Table(["Estimate", "Interval", "Succeeded", "Episodes"], rows, "Held-out starts, grouped by their estimate")
     return Section(title, [Plot(title, partial(plot_calibration, cert), height=3.9)], [finding, summary, table])
 
 

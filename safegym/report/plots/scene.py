@@ -159,7 +159,7 @@ def _of_certificate(cert: Certificate) -> Scene:
         True,
         evidence.starts[:0] if evidence.log is None else _visited(evidence.log),
         evidence.spec,
-        live.safety,
+        cert.safety_map,
         cert.endings,
         failures if evidence.spec is live.spec else (),  # with state=, they hold observations and not states
         warning,

@@ -1,0 +1,32 @@
+"""A certificate's episodes as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars
+
+from safegym.certification.estimate import Evidence
+from safegym.certification.running.tally import KEPT_STARTS, Details
+from safegym.specs import Outcome
+
+
+def episode_table(evidence: Evidence, details: Sequence[Details]) -> polars.DataFrame:
+    """As ``Certificate.table``. A start's column that shares a name with another gets the prefix ``start_``."""
+    count = len(evidence.outcomes)
+    known = sum(len(part.steps) for part in details)
+    # A checkpoint of version 1 holds no details of its episodes.
+    missing = Details(*(np.full(count - known, None) for _ in Details._fields))
+    steps, reasons, returns = (np.concatenate(parts).tolist() for parts in zip(missing, *details, strict=True))
+    outcome_names = np.array([outcome.name.lower() for outcome in Outcome])
+    columns = {
+        "episode": polars.Series(np.arange(count)),
+        "outcome": polars.Series(outcome_names[evidence.outcomes]),
+        "step": polars.Series(steps, dtype=polars.Int64),
+        "reason": polars.Series(reasons, dtype=polars.String),
+        "return": polars.Series(returns, dtype=polars.Float64),
+    }
+    for name, values in zip(evidence.layout.column_names(), evidence.starts.T, strict=True):
+        columns[f"start_{name}" if name in columns else name] = polars.Series(np.ascontiguousarray(values))
+    return polars.DataFrame(columns).head(KEPT_STARTS)

@@ -1,0 +1,108 @@
+"""The safety function of the policy that ran: its episodes' regression, weighed against the learned step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safegym.embedding.episodes.learned_step import LearnedStep
+from safegym.embedding.episodes.windows import Window
+from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
+from safegym.frames import Layout
+from safegym.specs import ReachAvoid
+from safegym.transitions import Transitions
+
+_NEAR = 0.1
+"""Within this share of their range around the episodes' states, the regression has a say."""
+_LOST = 1.0
+"""Past this root-mean-square distance from them, in ranges, it has no answer."""
+_LEAST_NOISE = 0.02
+"""Of one episode's outcome, as a variance, so that a run with no failure still gets an interval."""
+
+
+class Answer(NamedTuple):
+    """``(n,)`` each."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    unknown: np.ndarray
+
+
+@dataclass(frozen=True)
+class Regression:
+    """All the numbers of a map.
+
+    Attributes:
+        windows: The regression on episodes, in order of their steps.
+        undecided: The share of those episodes that were undecided.
+        learned_step: Also answers at states that no episode visited; ``None`` if there is none that can be trusted.
+        weight: Of the learned step, where both answer.
+    """
+
+    windows: tuple[Window, ...]
+    undecided: float
+    learned_step: LearnedStep | None = None
+    weight: float = 0.0
+
+    def __call__(self, states: np.ndarray, step: int) -> Answer:
+        """For ``(n, d)`` states at which the question is open."""
+        window = next((each for each in reversed(self.windows) if each.first_step <= step), self.windows[0])
+        excess = window.excess(states)
+        value = window(states, step)
+        half_width = 2 * np.sqrt((value * (1 - value) + _LEAST_NOISE) * window.variance) + excess.max(axis=1)
+        own = np.array([value, value - half_width, value + half_width + self.undecided, 0 * value]).clip(0, 1)
+        learned = None if self.learned_step is None else self.learned_step(states, step)
+        if learned is None:
+            is_lost = np.sqrt((excess**2).mean(axis=1)) > _LOST
+            return Answer(*np.where(is_lost, [[0.0], [0.0], [1.0], [1.0]], own))
+        near = self.weight * filled(learned, own) + (1 - self.weight) * own
+        return Answer(*np.where(excess.max(axis=1) <= _NEAR, near, learned))
+
+
+def filled(learned: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """The learned step's ``(4, n)`` answer, with its unknown share valued by the episodes' ``own``."""
+    value, low, high, unknown = learned
+    return np.array([value + unknown * own[0], low + unknown * own[1], high - unknown * (1 - own[2]), 0 * unknown])
+
+
+class EpisodeMap(Safety):
+    """Needs no Markov state, no model of contacts and no call of the policy.
+
+    Args:
+        spec: The question.
+        layout: Of the states.
+        regression: The answer.
+        log: Some of the episodes, for plots; ``None`` in a stored map.
+        source: The learned step's own safety function, where that has most of the weight.
+    """
+
+    def __init__(
+        self,
+        spec: ReachAvoid,
+        layout: Layout,
+        regression: Regression,
+        log: Transitions | None = None,
+        source: Safety | None = None,
+    ) -> None:
+        self.spec = spec
+        self.layout = layout
+        self.regression = regression
+        self.log = log  # type: ignore[assignment]
+        self._source = source
+
+    def by_horizon(self, states: Any) -> np.ndarray | None:
+        return None if self._source is None else self._source.by_horizon(states)
+
+    def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
+        answer = self.regression(states, step)
+        shares = np.zeros((3, len(states)))
+        shares[SUCCESS] = answer.value
+        shares[UNKNOWN] = answer.unknown
+        return shares
+
+    def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
+        answer = self.regression(states, step)
+        return np.array([np.minimum(answer.low, answer.value), np.maximum(answer.high, answer.value)])
