@@ -10,7 +10,7 @@ from benchmarks.embedding import scores, starts_and_truth
 from benchmarks.embedding_systems import SYSTEMS
 
 EPISODES = 400
-SEEDS = 2
+SEEDS = 3
 
 
 class SystemEnv(gym.Env):

@@ -34,7 +34,9 @@ _STEP_HORIZON = 1000
 """Past these, a learned step costs seconds and drifts out of its log, so only the episodes are used."""
 _STANDARD_ERRORS = 1.5
 """So that the map's mean stays within the certificate's bounds."""
-_HELD_OUT_EVERY = 4
+_HELD_OUT_EVERY = 5
+_ENOUGH_HELD_OUT = 200
+"""The learned step does not see the last episodes, so that they can score it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,9 +114,10 @@ class Evidence:
         may_pay = self.is_markov and self.layout.size <= most_columns and self.spec.horizon <= _STEP_HORIZON
         if log is None or log.episode is None or not may_pay:
             return None, np.empty(0)
-        unlogged = len(self.outcomes) - 1 - log.episode[-1]
-        if unlogged < len(self.outcomes) / _HELD_OUT_EVERY and len(self.outcomes) >= _HELD_OUT_EVERY * FEWEST_HELD_OUT:
-            log = log.take(log.episode % _HELD_OUT_EVERY != 0)
+        held_out = min(len(self.outcomes) // _HELD_OUT_EVERY, _ENOUGH_HELD_OUT)
+        is_kept = log.episode < len(self.outcomes) - held_out
+        if held_out >= FEWEST_HELD_OUT and is_kept.any():
+            log = log.take(is_kept)
         try:
             return self.learned_safety(log), np.unique(np.asarray(log.episode))
         except SafeGymError:  # such as too few transitions; the episodes still give a map

@@ -1,5 +1,7 @@
 """The map from episodes, and what a certificate says of why they fail."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -116,3 +118,12 @@ def test_a_log_whose_state_hides_a_timer_is_answered_by_its_own_episodes():
     log = sg.collect(Timer, idle, steps=9000, episode_length=30)
     found = sg.survey(log, idle, sg.ReachAvoid("not terminated", horizon=30), at=[[-0.5], [0.5]])
     assert found.value == pytest.approx([1, 0], abs=0.1)
+
+
+def test_a_map_and_an_envelope_stored_in_version_2_open():
+    """The file is of ``Rocket``'s last step alone, with a threshold of 0.9."""
+    stored = sg.Certificate.load(Path(__file__).parents[1] / "stored" / "certificate-v2-map.json")
+    chances = truth(HORIZON - 1)
+    assert np.abs(stored.safety(STATES) - chances).mean() < 0.08
+    assert chances[stored.envelope.contains(STATES)].mean() >= 0.9
+    assert chances[stored.envelope.box.contains(STATES)].mean() >= 0.9
