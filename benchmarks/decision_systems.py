@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -148,3 +150,72 @@ def guarded():
             lambda x: np.ones((len(x), 1), int),
         ),
     }
+
+
+class NoisyActions(gym.ActionWrapper):
+    """Replaces a share of the actions by random ones."""
+
+    def __init__(self, env, share):
+        super().__init__(env)
+        self.share = share
+
+    def action(self, action):
+        if self.np_random.random() >= self.share:
+            return action
+        return self.np_random.integers(self.action_space.n)
+
+
+def _noisy(name, share):
+    return NoisyActions(gym.make(name), share)
+
+
+def _pump(column):
+    """Push along the velocity in this column."""
+    return lambda x: np.where(x[:, column] > 0, 2, 0)
+
+
+def _swing_up(x):
+    """Pump energy into Gymnasium's pendulum, and balance it near the top."""
+    angle = np.arctan2(x[:, 1], x[:, 0])
+    energy = x[:, 2] ** 2 / 2 + 15 * (x[:, 0] - 1)
+    torque = np.where(x[:, 0] > 0.9, -12 * angle - 2.5 * x[:, 2], -energy * x[:, 2])
+    return torque.clip(-2, 2)[:, None]
+
+
+def _land(x):
+    from gymnasium.envs.box2d.lunar_lander import heuristic
+
+    discrete = SimpleNamespace(unwrapped=SimpleNamespace(continuous=False))
+    return np.array([heuristic(discrete, state) for state in x])
+
+
+def _own_log(env, agent, spec):
+    """An agent that works, and a model of 20,000 of its own steps, a fifth of them random."""
+
+    def model(seed):
+        return sg.fit(sg.collect(env, agent, steps=20_000, explore=0.2, seed=seed, n_jobs=1))
+
+    return Guarded(env, model, spec, agent, agent)
+
+
+def working():
+    """Agents on Gymnasium's dynamics that a shield could spoil."""
+    always = "x[0] > -100"
+    cases = {
+        "MountainCar-v0": _own_log(
+            partial(_noisy, "MountainCar-v0", 0.2), _pump(1), sg.ReachAvoid(always, "x[0] >= 0.5", 170)
+        ),
+        "CartPole-v1": _own_log(
+            partial(_noisy, "CartPole-v1", 0.3),
+            SYSTEMS["cart-pole"].policy,
+            sg.ReachAvoid("not terminated", horizon=200),
+        ),
+        "Acrobot-v1": _own_log(partial(_noisy, "Acrobot-v1", 0.1), _pump(5), sg.ReachAvoid(always, "terminated", 120)),
+        "Pendulum-v1": _own_log(
+            partial(gym.make, "Pendulum-v1"), _swing_up, sg.ReachAvoid(always, "x[0] > 0.95 and abs(x[2]) < 1", 100)
+        ),
+    }
+    if find_spec("Box2D"):
+        landing = sg.ReachAvoid("reward > -100", "terminated and reward == 100", 1000)
+        cases["LunarLander-v3"] = _own_log(partial(gym.make, "LunarLander-v3", enable_wind=True), _land, landing)
+    return cases

@@ -1,6 +1,6 @@
 """The envelope's share, the search's episodes, and the shield's failures, interventions and time.
 
-python -m benchmarks.decisions [envelope] [search] [shield] [rules] [--only NAME] [--quick]
+python -m benchmarks.decisions [envelope] [search] [shield] [harm] [rules] [--only NAME] [--quick]
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from importlib import metadata
 import numpy as np
 
 import safegym as sg
-from benchmarks.decision_systems import ACTIONS, RARE, TORQUE, Many, guarded
+from benchmarks.decision_systems import ACTIONS, RARE, TORQUE, Many, guarded, working
 from benchmarks.embedding_systems import SYSTEMS
 from safegym.certification.decisions.envelope import PARTS
 from safegym.certification.decisions.nested import entry_cuts, lowest_cut
+from safegym.errors import InfeasibleError
 from safegym.frames import Frame, Layout
 from safegym.specs import Outcome
 
@@ -82,10 +83,10 @@ def play(env, case, policy, episodes):
         state, outcome, step = layout.stack([env.reset(seed=seed, options=case.options)[0]]), Outcome.OPEN, 0
         while outcome == Outcome.OPEN:
             action, began = policy(state).reshape(env.action_space.shape)[()], time.process_time()
-            observation, _, terminated, _, info = env.step(action)
+            observation, reward, terminated, _, info = env.step(action)
             seconds, changed = seconds + time.process_time() - began, changed + info.get("intervened", 0)
             state, step = layout.stack([observation]), step + 1
-            outcome = case.spec.judge(Frame(state, layout, step, terminated=np.array([terminated])))[0]
+            outcome = case.spec.judge(Frame(state, layout, step, np.array([reward]), np.array([terminated])))[0]
         failures, steps = failures + (outcome != Outcome.SUCCESS), steps + step
     return failures / episodes, changed / steps, 1000 * seconds / steps
 
@@ -116,6 +117,28 @@ def shield(wanted, quick):
         shares = f"{bare[0]:.1%}", f"{careless[0]:.1%} of {episodes}", f"{careless[1]:.0%}", f"{safe[0]:.1%}"
         label = f"{name}, log {seed}" if seed else name
         row(label, *shares, f"{left[1]:.2%}", f"{max(careless[2], left[2]) - bare[2]:.2f}", f"{setup:.1f}")
+
+
+def harm(wanted, quick):
+    """Agents that work, with and without a shield. A ``min_safety`` of 0 is never refused."""
+    row = table("Environment", "Best start", "Bare", "Shielded at 0.95", "At 0.9 of the best start", "Steps changed")
+    episodes = 2 if quick else 50
+    cases = working()
+    for name in filter(wanted, list(cases)[: 1 if quick else None]):
+        case = cases[name]
+        model = case.model(0)
+        idle = sg.Shield(case.env(), model, case.spec, 0)
+        best = idle.risks.best_start.safety
+        cells = [f"{1 - play(case.env(), case, case.safe, episodes)[0]:.0%}"]
+        for min_safety in 0.95, 0.9 * best:
+            try:
+                env = sg.Shield(case.env(), model, case.spec, min_safety)
+            except InfeasibleError:
+                cells.append("refused")
+                continue
+            failed, changed, _ = play(env, case, case.safe, episodes)
+            cells.append(f"{1 - failed:.0%}")
+        row(name, f"{best:.3f}", *cells, f"{changed:.2%}")
 
 
 RULES = {
@@ -150,7 +173,7 @@ def rules(wanted, quick):
 
 
 def main():
-    parts = {part.__name__: part for part in (envelope, search, shield, rules)}
+    parts = {part.__name__: part for part in (envelope, search, shield, harm, rules)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--only", default="", help="the systems whose names hold this text")

@@ -64,7 +64,8 @@ class Maximal:
 
     policy: MaximalPolicy
     safety: Safety
-    _values: ActionValues
+    values: ActionValues
+    """The solver's own form of ``action_values``, which checks nothing."""
 
     @property
     def actions(self) -> np.ndarray:
@@ -77,7 +78,7 @@ class Maximal:
         ``actions`` is ``(k, m)``, by default the candidates. An action that the log does not cover has the value 0.
         """
         rows = self.actions if actions is None else self.policy.action_layout.from_user(actions, "actions")
-        return self.safety.where_open(states, step, lambda open_: self._values(open_, step, rows), [1.0] * len(rows)).T
+        return self.safety.where_open(states, step, lambda open_: self.values(open_, step, rows), [1.0] * len(rows)).T
 
     def __repr__(self) -> str:
         return f"Maximal(the best of {len(self.actions)} actions to {self.safety.spec})"

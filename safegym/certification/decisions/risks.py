@@ -9,13 +9,31 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from safegym.certification.decisions.evidence import Evidence, evidence_of
 from safegym.embedding import Maximal, Model
 from safegym.envs.finite import FiniteSystem
 from safegym.errors import ArgumentError
-from safegym.frames import Layout
+from safegym.frames import Frame, Layout, thinned
 from safegym.mdp import MDP
-from safegym.specs import ReachAvoid
+from safegym.rollouts.threads import one_thread
+from safegym.specs import Outcome, ReachAvoid
 from safegym.storage.closures import HoldsClosures
+from safegym.transitions.episodes import first_rows
+
+FEWEST_STARTS = 20
+"""A log with fewer starts says little about where episodes may begin, so all its states stand for them."""
+MOST_STARTS = 200
+"""Enough to meet a region that holds 2% of the starts, 98 times in 100."""
+
+
+@dataclass(frozen=True)
+class BestStart:
+    """The logged start from which the model promises most."""
+
+    safety: float
+    """The probability of success of its safest action; 0 if the question is open at no start."""
+    unknown: float
+    """The probability that then leaves the log's support."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +48,10 @@ class Risks(HoldsClosures):
     """``(k, m)``."""
     values: Maximal | np.ndarray
     """An embedding's, or the ``(N, S, A)`` exact ones of a finite MDP."""
+    evidence: Evidence | None = None
+    """``None`` for exact values, which leave no doubt."""
+    best_start: BestStart | None = None
+    """``None`` for exact values too."""
 
     def __call__(self, state: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
         """``(k,)`` risks of ``(k, m)`` actions at one state ``(1, d)`` where the question is open."""
@@ -54,15 +76,37 @@ def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, 
         question = id(spec)
     key = id(model), question, candidates.dtype, candidates.tobytes()
     if (risks := _solved.get(key)) is None:
-        values: Maximal | np.ndarray
         if isinstance(model, Model):
-            states, values = model.log.layout, model.maximize(spec, actions=candidates)
+            risks = _estimate(model, spec, candidates)
         else:
             from safegym.tabular import action_values
 
-            states, values = replace(states, names=FiniteSystem.state_names), action_values(model, spec)
-        risks = _solved[key] = Risks(model, spec, states, candidates, values)
+            layout = replace(states, names=FiniteSystem.state_names)
+            risks = Risks(model, spec, layout, candidates, action_values(model, spec))
+        _solved[key] = risks
     return risks
+
+
+@one_thread()
+def _estimate(model: Model, spec: ReachAvoid, candidates: np.ndarray) -> Risks:
+    maximal = model.maximize(spec, actions=candidates)
+    evidence = evidence_of(maximal)
+    return Risks(model, spec, model.log.layout, candidates, maximal, evidence, _best_start(model, maximal, evidence))
+
+
+def _best_start(model: Model, maximal: Maximal, evidence: Evidence) -> BestStart:
+    """The log's starts stand for the env's, since resetting the env would draw on its random numbers."""
+    log = model.log
+    rows = first_rows(log)
+    starts = log.states[rows] if len(rows) >= FEWEST_STARTS else log.states
+    starts = starts[maximal.safety.spec.judge(Frame(starts, log.layout)) == Outcome.OPEN]
+    if not len(starts):
+        return BestStart(0.0, 0.0)
+    starts = thinned(starts, MOST_STARTS)
+    values = maximal.action_values(starts)
+    start, action = np.unravel_index(values.argmax(), values.shape)
+    known = evidence.known_risk(starts[[start]], 0, maximal.actions[[action]])
+    return BestStart(float(values.max()), float(max(1 - values.max() - known, 0)))
 
 
 def _check_fit(model: Any, states: Layout, actions: Layout) -> None:

@@ -3,10 +3,15 @@
 Let r(x, a) be the risk of taking a and then following the maximal policy, and R(x) the least of these. With a
 budget b >= R(x), an action fits if r(x, a) <= b, and the next budget is b' = R(x') + (b - r(x, a)). Its mean is b, and
 at the end of an episode R is 1 for a failure and 0 for a success. So the probability of failure is at most the first b.
+
+An embedding's risks are estimates, which count what the log does not cover as failure. So the shield first only
+watches: it charges the agent for its known risk, and takes control at the first action that does not fit and that the
+model shows to be worse than the safest. The shielded episode is the agent's own up to that step, and safer from it on.
 """
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -16,9 +21,9 @@ from gymnasium.utils import RecordConstructorArgs
 
 from safegym.arguments import probability
 from safegym.certification.decisions.candidates import candidate_grid
-from safegym.certification.decisions.risks import Risks, solve
+from safegym.certification.decisions.risks import BestStart, Risks, solve
 from safegym.envs.finite import FiniteSystem
-from safegym.errors import ArgumentError, EnvError
+from safegym.errors import ArgumentError, EnvError, InfeasibleError
 from safegym.frames import Frame, InfoRows
 from safegym.frames.ranges import Range
 from safegym.mdp import MDP
@@ -26,6 +31,10 @@ from safegym.rollouts import open_env
 from safegym.specs import Outcome, ReachAvoid
 
 ROUNDING = 1e-12
+RESOLUTION = 0.005
+"""An estimate this close to ``min_safety`` is taken to reach it, since a network never outputs 1."""
+MOST_RISK = 0.5
+"""Where even the safest action is estimated to fail more often than this, the shield goes back to watching."""
 
 
 class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
@@ -33,7 +42,8 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
 
     The agent's action goes through while the budget allows. Otherwise the shield applies the nearest candidate that
     fits. From a start that cannot reach ``min_safety``, only the safest actions fit. The promise is exact for an
-    exact model; with an embedding it is an estimate, so certify the shielded agent.
+    exact model; with an embedding it is an estimate, so certify the shielded agent. With an embedding, the shield
+    also leaves the agent alone until the model shows that one of its actions is worse than the safest candidate.
 
     Each step's ``info`` has ``intervened``, ``interventions`` (so far in the episode), ``applied_action`` and
     ``risk_budget``. That of a reset has ``best_safety``: the most that the start allows.
@@ -44,6 +54,9 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         spec: What success means. A safegym environment supplies its own.
         min_safety: The least probability of success.
         actions: ``(k, m)`` candidates; by default every discrete action, or a grid over bounded continuous ones.
+
+    Raises:
+        InfeasibleError: The embedding reaches ``min_safety`` from none of its log's starts.
     """
 
     def __init__(
@@ -67,6 +80,8 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             _require_known(model, spec)
         self._range = Range.of(self._actions)
         self.risks = model if isinstance(model, Risks) else self._solve(model, spec, actions)
+        if self.risks.best_start is not None:
+            _require_a_start(self.risks.best_start, self.min_safety)
         RecordConstructorArgs.__init__(self, model=self.risks, min_safety=min_safety)
         spread = np.ptp(self.risks.candidates.astype(float), axis=0)
         self._units = np.where(spread > 0, spread, 1)
@@ -74,6 +89,8 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         """``(1, d)``, or ``None`` while there is nothing to protect."""
         self._step = self._interventions = 0
         self._slack = 0.0
+        self._in_control = False
+        """Whether the model has shown an action of this episode to be too risky."""
 
     def _solve(self, model: Any, spec: ReachAvoid | None, actions: Any) -> Risks:
         if not isinstance(spec, ReachAvoid):
@@ -89,6 +106,7 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         self._interventions = 0
+        self._in_control = False
         return observation, {**info, "best_safety": self._begin(self._states.stack([observation]))}
 
     def _begin(self, state: np.ndarray) -> float:
@@ -126,6 +144,8 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         options = np.vstack([self.risks.candidates, np.nan_to_num(wanted)])
         risks = self.risks(state, self._step, options)
         budget = float(risks[:-1].min() + self._slack)
+        if not np.isnan(wanted).any():
+            risks[-1] = self._charged_risk(state, wanted, risks, budget)
         fits = risks <= budget + ROUNDING
         if np.isnan(wanted).any():
             choice = int(risks[:-1].argmin())
@@ -140,6 +160,35 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             action = self._actions.unstack(options[[choice]].astype(self._actions.dtype))[0]
         return action, choice >= 0, min(budget, 1.0)
 
+    def _charged_risk(self, state: np.ndarray, wanted: np.ndarray, risks: np.ndarray, budget: float) -> float:
+        """The risk at which the agent's action is held against the budget. It also takes or gives up control.
+
+        Args:
+            state: ``(1, d)``.
+            wanted: ``(1, m)``, the agent's action.
+            risks: ``(k + 1,)`` of the candidates, and last of the agent's action.
+            budget: What the action must fit.
+
+        Returns:
+            Its whole risk while the shield is in control. Otherwise its known risk, and no more than the budget
+            unless the model shows that the safest candidate is safer.
+        """
+        evidence = self.risks.evidence
+        safest = int(risks[:-1].argmin())
+        least = float(risks[safest])
+        whole = float(risks[-1])
+        if least > MOST_RISK:
+            self._in_control = False
+        if evidence is None or self._in_control or whole <= least + ROUNDING:
+            return whole
+        known = min(evidence.known_risk(state, self._step, wanted), whole)
+        if known <= budget + ROUNDING:
+            return max(known, least)
+        self._in_control = evidence.shows_safer(
+            state, self._step, wanted, self.risks.candidates[[safest]], (known, least)
+        )
+        return whole if self._in_control else budget
+
     def _row(self, action: Any) -> np.ndarray:
         with suppress(KeyError, IndexError, TypeError, ValueError):
             row = self._actions.stack([action]).astype(float)
@@ -149,6 +198,25 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
 
     def __str__(self) -> str:
         return f"<Shield(min_safety={self.min_safety}){self.env}>"
+
+
+def _require_a_start(best: BestStart, min_safety: float) -> None:
+    """Refuse a shield that could keep its promise from no start, and say whether the log or the task is the cause."""
+    if best.safety >= min_safety - RESOLUTION:
+        return
+    failure = 1 - best.safety - best.unknown
+    if best.unknown > failure:
+        cause = f"{best.unknown:.0%} of the probability leaves the states and actions that the log covers"
+        remedy = "Collect a longer log that covers more of them, as with a larger explore="
+    else:
+        cause = f"the safest policy that the model finds fails {failure:.0%} of the time"
+        remedy = "Check the spec, give other candidates as actions=, or fit a log with more episodes that succeed"
+    if best.safety >= 1 - MOST_RISK:
+        remedy += f"; or lower min_safety to {math.floor(100 * best.safety) / 100}"
+    raise InfeasibleError(
+        f"The shield can vouch for no start. From the best of the log's starts, the estimated probability of success "
+        f"is {best.safety:.3f}, below min_safety={min_safety}: {cause}. {remedy}."
+    )
 
 
 def _require_known(mdp: MDP, spec: ReachAvoid) -> None:

@@ -24,9 +24,14 @@ from safegym.errors import LimitError
 from safegym.frames import Frame
 from safegym.specs import Outcome
 
-BUDGET = 30_000_000
-"""Successors that each of the two stages may draw."""
-DRAWS = 8
+BUDGET = 8_000_000
+"""Successors that each of the two stages may draw. Most of the time goes into valuing them."""
+DRAWS = 4
+"""Successors of a fitted state and action. The network averages over neighbouring states, so few suffice."""
+UPDATES = 9000
+"""Gradient steps of the fitted networks, over all steps of the horizon."""
+MOST_UPDATES = 1500
+"""Of any one network."""
 LONGEST = 100
 """Further from the horizon than this (three times, with a target), a spec without a tube keeps the same choices."""
 MAX_HORIZON = 5000
@@ -36,7 +41,8 @@ FOLLOWED = 0.3
 """The share of the fitted states that follow the greedy policy, whose drift the anchors would not show."""
 INERTIA = 0.9
 """The weight of the later steps' networks in the average that chooses actions."""
-TRIAL_PATHS = 1500
+TRIAL_PATHS = 600
+"""Paths on which the policies of the slips are compared. Their success is then known to within about 0.02."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,10 @@ class Greedy:
 
 @dataclass(frozen=True)
 class Checked:
-    """V_k of the greedy policy, as a network on the state, the steps left and the fitted value."""
+    """The greedy policy's chances of success and of failure. What they leave of 1 is unknown.
+
+    They are the two outputs of a network on the state, the steps left and the fitted value.
+    """
 
     fitted: Fitted
     horizon: int
@@ -77,24 +86,32 @@ class Checked:
         hint = np.arcsinh(self.fitted.logits(states, step))
         return np.vstack([self.fitted.columns.encode(states.T), clock, hint], dtype=np.float32)
 
-    def __call__(self, states: np.ndarray, step: int) -> np.ndarray:
-        return self.network(self.inputs(states, step))[0, 0] * self.fitted.columns.covers(states.T)
+    def success(self, states: np.ndarray, step: int) -> np.ndarray:
+        return self._chances(states, step)[0]
+
+    def failure(self, states: np.ndarray, step: int) -> np.ndarray:
+        return self._chances(states, step)[1]
+
+    def _chances(self, states: np.ndarray, step: int) -> np.ndarray:
+        return self.network(self.inputs(states, step))[0] * self.fitted.columns.covers(states.T)
 
 
 @dataclass(frozen=True)
-class Deferring:
-    """Action values that rank the greedy action first, since the checked values hold only if that policy acts.
+class FittedValues:
+    """Action values from the checked network, which hold only if the greedy policy acts afterwards."""
 
-    An action that seems better shows an error of that size, and is taken to be worse by as much.
-    """
-
-    values: Lookahead
-    greedy: Greedy
+    success: Lookahead
+    failure: Lookahead
+    """The probability of failing within the log's support."""
+    greedy: Greedy | None
+    """If given, its action ranks first. One that seems better shows an error, and is taken to be worse by as much."""
 
     def __call__(self, states: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        if self.greedy is None:
+            return self.success(states, step, actions)
         count = len(self.greedy.candidates)
         options, back = np.unique(np.vstack([self.greedy.candidates, actions]), axis=0, return_inverse=True)
-        each = self.values(states, step, options)[back.ravel()]
+        each = self.success(states, step, options)[back.ravel()]
         if len(rows := np.flatnonzero(np.ptp(each, axis=0) > 1e-4)):
             own = each[self.greedy(states[rows], step), rows]
             each[:, rows] = own - np.abs(each[:, rows] - own)
@@ -118,9 +135,13 @@ def best_by_iteration(
         else fits[0]
     )
     greedy = Greedy(Lookahead(process, fitted, 16 if horizon <= SHORT else 4), candidates)
-    later = _check(process, fitted, greedy, rng) if fitted.networks else fitted
-    values = Lookahead(process, later, max(32, 512 // (len(candidates) + 1)))
-    return greedy, Deferring(values, greedy) if steady else values
+    checked = _unchecked(fitted, horizon, rng)
+    if fitted.networks:  # with a horizon of 1, no state is open after the step
+        _check(process, checked, greedy, rng)
+    draws = max(32, 512 // (len(candidates) + 1))
+    success = Lookahead(process, checked.success, draws)
+    failure = Lookahead(process, checked.failure, draws, Outcome.FAILURE)
+    return greedy, FittedValues(success, failure, greedy if steady else None)
 
 
 def _success(process: Process, candidates: np.ndarray, starts: np.ndarray, fitted: Fitted) -> float:
@@ -151,7 +172,8 @@ def _iterate(process: Process, candidates: np.ndarray, rng: np.random.Generator,
             after, outcome, covered = process.step(frame, actions, rng.random((2, len(rows), 1)), 0)
             followed = after.states[(outcome == Outcome.OPEN) & covered]
         # Each network starts from the one a step later. The values change most close to the horizon.
-        network, turns = copy.deepcopy(network), int(np.clip(max(15_000 / len(steps), 2000 / age**2), 30, 2500))
+        network = copy.deepcopy(network)
+        turns = int(np.clip(max(UPDATES / max(len(steps), 10), MOST_UPDATES / age**2), 30, MOST_UPDATES))
         inputs = columns.encode(states.T)
         network.train(inputs, values[None], np.zeros(count, np.intp), turns, rng, 0.02 if turns > 300 else 0.004)
         fitted.networks[step], averaged.networks[step] = network, copy.deepcopy(network)
@@ -160,16 +182,20 @@ def _iterate(process: Process, candidates: np.ndarray, rng: np.random.Generator,
     return averaged
 
 
-def _check(process: Process, fitted: Fitted, greedy: Greedy, rng: np.random.Generator) -> Checked:
-    """Paths join at every step, and each state along a path is labelled with how that path ended.
+def _unchecked(fitted: Fitted, horizon: int, rng: np.random.Generator) -> Checked:
+    return Checked(fitted, horizon, Network(fitted.columns.width + 3, 1, np.array([0.5, 0.5]), rng))
+
+
+def _check(process: Process, checked: Checked, greedy: Greedy, rng: np.random.Generator) -> None:
+    """Train ``checked``. Paths join at every step, and each state along a path is labelled with how that path ended.
 
     Half of them begin at anchors. The others branch off with a random action, as the values will be asked for such.
     """
     horizon, layout, candidates = process.spec.horizon, process.log.layout, greedy.candidates
-    checked = Checked(fitted, horizon, Network(fitted.columns.width + 3, 1, np.array([0.5]), rng))
     cost = len(candidates) * greedy.lookahead.draws * horizon**2
     half = int(np.clip(BUDGET / cost, 1 + 1500 / horizon, 1 + 30_000 / horizon))
-    wins, born = np.zeros(2 * half * horizon, np.float32), np.repeat(np.arange(horizon), 2 * half)
+    born = np.repeat(np.arange(horizon), 2 * half)
+    endings = np.zeros((2, len(born)), np.float32)
     paths, states, seen = np.empty(0, np.intp), np.empty((0, layout.size), process.shown), []
     for step in range(horizon):
         paths = np.append(paths, 2 * half * step + np.arange(half))
@@ -181,8 +207,8 @@ def _check(process: Process, fitted: Fitted, greedy: Greedy, rng: np.random.Gene
         frame = Frame(np.vstack([states, rng.choice(states, half)]), layout, step)
         paths = np.append(paths, 2 * half * step + half + np.arange(half))
         after, outcome, covered = process.step(frame, actions, rng.random((2, len(paths), 1)), 0)
-        wins[paths], going = (outcome == Outcome.SUCCESS) & covered, (outcome == Outcome.OPEN) & covered
+        endings[:, paths] = np.array([outcome == Outcome.SUCCESS, outcome == Outcome.FAILURE]) & covered
+        going = (outcome == Outcome.OPEN) & covered
         states, paths = after.states[going], paths[going]
     inputs, owners = (np.concatenate(parts, axis=-1) for parts in zip(*seen, strict=True))
-    checked.network.train(inputs, wins[owners][None], np.zeros(len(owners), np.intp), 2500, rng)
-    return checked
+    checked.network.train(inputs, endings[:, owners], np.zeros(len(owners), np.intp), MOST_UPDATES, rng)

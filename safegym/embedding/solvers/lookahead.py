@@ -28,6 +28,10 @@ class Lookahead:
     process: Process
     later: Callable[[np.ndarray, int], np.ndarray]
     draws: int
+    counted: Outcome = Outcome.SUCCESS
+    """The outcome whose probability V is. A step that the log does not cover counts towards none."""
+    member: int = 0
+    """Of the ensemble."""
 
     def __call__(
         self, states: np.ndarray, step: int, actions: np.ndarray, rng: np.random.Generator | None = None
@@ -39,9 +43,9 @@ class Lookahead:
             offsets = np.repeat(rng.random(len(part)), len(actions)) if rng else np.array([(0.5 + step * GOLDEN) % 1])
             before = Frame(np.repeat(part.T, len(actions), axis=1).T, self.process.log.layout, step)
             after, outcome, covered = self.process.step(
-                before, np.tile(actions, (len(part), 1)), strata(self.draws, offsets), 0
+                before, np.tile(actions, (len(part), 1)), strata(self.draws, offsets), self.member
             )
-            wins = (outcome == Outcome.SUCCESS).astype(float)
+            wins = (outcome == self.counted).astype(float)
             if len(going := np.flatnonzero(outcome == Outcome.OPEN)):
                 wins[going] = self.later(after.states.T.take(going, axis=1).T, step + 1)
             values[start : start + batch] = (wins.reshape(-1, self.draws).mean(axis=1) * covered).reshape(len(part), -1)
