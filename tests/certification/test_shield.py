@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 
 import safegym as sg
 from safegym.certification.decisions.candidates import candidate_grid
+from safegym.errors import InfeasibleError
 from safegym.frames import Layout
 from safegym.frames.ranges import Range
 from safegym.tabular import MDP
@@ -184,7 +185,7 @@ def test_another_spec_gets_other_values(model, guarded):
     def below(limit):
         return sg.Shield(Walk(), model, sg.ReachAvoid(lambda x: x[:, 0] <= limit, horizon=2))
 
-    wide, narrow = below(1.5), below(-1.5)
+    wide, narrow = below(1.5), below(0)
     assert wide.reset(seed=0)[1]["best_safety"] > 0.99 and narrow.reset(seed=0)[1]["best_safety"] == 0
 
 
@@ -244,3 +245,69 @@ def test_a_table_cannot_shield_what_only_the_env_reports():
     P = np.full((2, 2, 2), 0.5)
     with pytest.raises(sg.SafeGymError, match="reads info, which the MDP does not hold"):
         sg.Shield(Scripted(P), MDP(P, unsafe=[1]), sg.ReachAvoid('info["cost"] == 0', horizon=3))
+
+
+def interventions(env, action, steps):
+    env.reset(seed=0)
+    return [env.step(action)[4]["intervened"] for _ in range(steps)]
+
+
+def walk_model(size, method=None):
+    """Of a walk in ``size`` columns that all take the action. The log has actions up to 0.3, and states up to 1."""
+    rng = np.random.default_rng(0)
+    states = rng.uniform(-1, 1, (1500, size))
+    actions = rng.uniform(-0.3, 0.3, (1500, 1))
+    return sg.fit(sg.Transitions(states, actions, states + actions + rng.normal(0, 0.02, states.shape)), method=method)
+
+
+class Steady(gym.Env):
+    """That walk without noise, from 0."""
+
+    action_space = spaces.Box(-1, 1, (1,), float)
+
+    def __init__(self, size):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,), float)
+
+    def reset(self, *, seed=None, options=None):
+        self.x = np.zeros(self.observation_space.shape)
+        return self.x, {}
+
+    def step(self, action):
+        self.x = self.x + action
+        return self.x, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("size", [1, 3], ids=["grid", "networks"])
+def test_what_the_log_does_not_cover_is_no_evidence_against_the_agent(size):
+    """The log shows the unsafe states above 0.7, and nothing of the safe ones far below."""
+    env = sg.Shield(Steady(size), walk_model(size), sg.ReachAvoid("x[0] < 0.7", horizon=8), actions=[-0.2, 0, 0.2])
+    assert not any(interventions(env, np.array([-0.25]), 8))
+    assert not any(interventions(env, np.array([-0.9]), 8))
+    assert interventions(env, np.array([0.2]), 8)[:4] == [False, False, False, True] and env.env.x[0] < 0.7
+
+
+def test_the_classic_method_shields_too():
+    model = walk_model(1, sg.Classic(sigma=0.05))
+    env = sg.Shield(Steady(1), model, sg.ReachAvoid("x[0] < 0.7", horizon=4), 0.8, actions=[-0.2, 0, 0.2])
+    assert interventions(env, np.array([0.25]), 3) == [False, False, True]
+
+
+@pytest.mark.parametrize(("failures", "rows", "overrides"), [(0, 0, False), (1, 3, False), (100, 300, True)])
+def test_a_few_logged_failures_do_not_show_that_an_action_is_worse(failures, rows, overrides):
+    """Action 0 fails in 5% of its 200 rows. One failure in three rows of action 1 is 14% likely at that rate."""
+    after = [1] * 10 + [0] * 190 + [1] * failures + [0] * (rows - failures)
+    model = sg.fit(sg.Transitions([0] * len(after), [0] * 200 + [1] * rows, after))
+    env = sg.Shield(Scripted(ledge(0, 0)), model, sg.ReachAvoid("x[0] != 1", horizon=1), 0.9)
+    env.env.next = 0
+    assert interventions(env, 1, 1) == [overrides]
+
+
+def test_a_shield_that_can_vouch_for_no_start_is_refused():
+    model = walk_model(1)
+    with pytest.raises(InfeasibleError, match=r"no start.*leaves the states and actions.*Collect"):
+        sg.Shield(Steady(1), model, sg.ReachAvoid("x[0] > -9", "x[0] > 5", 40), actions=[0.2])
+    with pytest.raises(InfeasibleError, match=r"no start.*fails 100%.*actions="):
+        sg.Shield(Steady(1), model, sg.ReachAvoid("x[0] < 0.7", horizon=20), actions=[0.2])
+    coin = sg.fit(sg.Transitions([0] * 64, [0, 1] * 32, [1] * 16 + [0] * 48))
+    with pytest.raises(InfeasibleError, match=r"lower min_safety to 0\.75"):
+        sg.Shield(Scripted(ledge(0, 0)), coin, sg.ReachAvoid("x[0] != 1", horizon=1))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safegym.embedding import Maximal, Safety
+from safegym.embedding import Maximal
 from safegym.embedding.learning.counts import Counts
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN
@@ -19,8 +19,8 @@ from safegym.embedding.solvers.iteration import FittedValues
 from safegym.embedding.solvers.lattice import Lattice
 from safegym.embedding.solvers.lookahead import Lookahead, strata
 from safegym.embedding.solvers.process import Process
-from safegym.embedding.solvers.table import Backup, TableSafety, interpolate
-from safegym.frames import Frame
+from safegym.embedding.solvers.table import Backup, Nodes, TableSafety, interpolate
+from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import stream
 from safegym.specs import Outcome
 
@@ -34,6 +34,8 @@ GRID_SIDE = 32
 """Of the grid that splits a risk into failure and unknown. That ratio varies slowly, and the grid adds to the setup."""
 GRID_DRAWS = 8
 COUNT_DRAWS = 256
+WARM_UP_ROWS = 4096
+"""Enough logged steps to meet each regime of the dynamics."""
 
 
 class Evidence(ABC):
@@ -93,7 +95,7 @@ class EnsembleEvidence(Evidence):
 
 @dataclass(frozen=True)
 class CountEvidence(Evidence):
-    """For finite states. A bootstrap would see no doubt in a pair that was logged once, so the counts give the error."""
+    """For finite states. The counts give the error, since a bootstrap sees none in a pair that was logged once."""
 
     counts: Counts
     maximal: Maximal
@@ -128,28 +130,46 @@ class KernelEvidence(Evidence):
 
 
 def evidence_of(maximal: Maximal) -> Evidence:
-    """The evidence that goes with the solver which found this maximal policy."""
+    """The evidence that goes with the solver which found this maximal policy.
+
+    What the model computes on first use is computed here. ``certify`` would otherwise see it appear inside a shielded
+    env, and take it for state that one episode leaves to the next.
+    """
     values = maximal.values
     if isinstance(values, FittedValues):
+        _step_each_member(values.success.process)
         return EnsembleEvidence(values.success, values.failure, FITTED_ERROR)
     if isinstance(values, Lookahead):
+        _step_each_member(values.process)
         failure = replace(values, later=_GridFailure.of(maximal, values), counted=Outcome.FAILURE)
         return EnsembleEvidence(values, failure, GRID_ERROR)
     safety = maximal.safety
     if isinstance(safety, TableSafety) and isinstance(counts := safety.walker.process.dynamics, Counts):
-        failure = Lookahead(safety.walker.process, _CountedFailure(safety), COUNT_DRAWS, Outcome.FAILURE)
+        failure = Lookahead(
+            safety.walker.process, _CountedFailure(safety.nodes, safety.values), COUNT_DRAWS, Outcome.FAILURE
+        )
         return CountEvidence(counts, maximal, failure)
     return KernelEvidence(maximal)
 
 
-@dataclass(frozen=True)
+def _step_each_member(process: Process) -> None:
+    log = process.log
+    assert log.actions is not None
+    rows = thinned(np.arange(len(log)), WARM_UP_ROWS)
+    for member in range(MEMBERS):
+        process.step(Frame(log.states[rows], log.layout), log.actions[rows], np.full((2, 1, 1), 0.5), member)
+
+
+@dataclass(frozen=True, eq=False)
 class _CountedFailure:
     """The maximal policy's known risk from open states ``(n, d)`` at a step."""
 
-    safety: Safety
+    nodes: Nodes
+    shares: np.ndarray
+    """``(N + 1, M + 1, 3)``: success, unknown and undecided."""
 
     def __call__(self, states: np.ndarray, step: int) -> np.ndarray:
-        return 1 - self.safety(states, step) - self.safety.unknown(states, step)
+        return 1 - interpolate(self.nodes, self.shares[step].sum(axis=1), states)
 
 
 @dataclass(frozen=True, eq=False)
