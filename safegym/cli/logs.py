@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -78,5 +79,6 @@ def estimate(
             for note in steps.notes:  # a certificate prints them itself
                 typer.echo(f"Note: {note}", err=True)
             result = safegym.survey(steps, agent, question, at=states, seed=seed)
+            result = replace(result, policy_name=policy or "", log_name=log)
     emit(result, json_file, report)
     raise typer.Exit(EXIT_STATUS[result.verdict] if independent else 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from safegym.embedding.model import fit
 from safegym.embedding.safety import MOST_UNKNOWN, Safety
 from safegym.frames import state_text, thinned
+from safegym.policies import Policy, as_policy
 from safegym.specs import ReachAvoid
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
@@ -34,6 +36,10 @@ class Survey:
     safety: Safety
     log: Transitions
     closed_loop: bool
+    policy_name: str = ""
+    """The policy's file, or the name of its function or algorithm; empty for a closed loop."""
+    log_name: str = ""
+    """The log's file or dataset; empty for one that was given as an object."""
 
     @property
     def chosen(self) -> bool:
@@ -73,6 +79,8 @@ class Survey:
         lines = [f"ESTIMATE from {len(self.log):,} transitions: the probability that {who} will {self.safety.spec}"]
         if not self.chosen:
             lines.append(f"  mean over {len(self.states):,} {self.over}: {self._answer(slice(None))}")
+            if unanswered := int((self.unknown > MOST_UNKNOWN).sum()):
+                lines.append(f"  no answer at {unanswered:,} of them, which are not ranked")
             lines += [f"  riskiest {self.over.split()[1]}:"] * bool(len(self._shown()))
         lines += [f"  at {state_text(self.states[row])}: {self._answer(row)}" for row in self._shown()]
         return "\n".join(lines)
@@ -85,12 +93,21 @@ def survey(
 
     With no policy, the question is about whatever acted in the log.
     """
+    log_name = os.fspath(log) if isinstance(log, str | os.PathLike) else ""
     log = Transitions.load(log)
     spec.check(log.layout, log.states[:3])
     states, over = _unchosen(log, spec) if at is None else (log.layout.from_user(at), "given states")
+    policy = None if policy is None else as_policy(policy)
     safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
     answers = safety(states), *safety.interval(states), safety.unknown(states)
-    return Survey(states, *answers, over, safety, log, policy is None)
+    return Survey(states, *answers, over, safety, log, policy is None, _name_of(policy), log_name)
+
+
+def _name_of(policy: Policy | None) -> str:
+    if policy is None:
+        return ""
+    description = policy.describe()
+    return str(next(description[key] for key in ("path", "name", "algorithm", "kind") if description.get(key)))
 
 
 def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) -> np.ndarray:

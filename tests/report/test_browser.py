@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import safegym as sg
@@ -29,7 +30,7 @@ def test_the_control_shows_another_pair_of_axes(tab, path):
     (labels,) = tab.value(SHOWN)
     assert {NAME, DOLLARS} <= set(labels) and "_温度" not in labels
     tab.value('document.querySelector("select").focus()')
-    tab.press_down()
+    tab.press("ArrowDown")
     (labels,) = tab.value(SHOWN)
     assert {NAME, "_温度"} <= set(labels) and DOLLARS not in labels
 
@@ -58,3 +59,23 @@ def test_the_page_fits_and_plots_take_the_pages_ink(tab, path, width, height, sc
         '[getComputedStyle(document.body).color, getComputedStyle(document.querySelector("text")).fill]'
     )
     assert ink == drawn and (int(ink[4:].split(",")[0]) > 128) == (scheme == "dark")
+
+
+def test_the_keyboard_reaches_the_command_and_selects_it(tab, path):
+    tab.open(path)
+    for _ in range(12):
+        tab.press("Tab")
+        if tab.value("document.activeElement.tagName") == "PRE":
+            break
+    assert tab.value("getSelection().toString()").strip() == tab.value('document.querySelector("pre").textContent')
+
+
+def test_print_cuts_nothing_off_and_needs_no_background(tab, tmp_path):
+    log = sg.collect(Drift(), idle, 300, episode_length=1, n_jobs=1)
+    page_of(sg.survey(log, None, sg.ReachAvoid("x[0] < 0.5", horizon=1), at=np.linspace(-1, 1, 50)[:, None]), tmp_path)
+    cut = '[...document.querySelectorAll(".scroll, dd")].some(box => box.scrollHeight > box.clientHeight + 9)'
+    tab.open(tmp_path / "page.html", 700)
+    assert tab.value(cut)
+    tab.call("Emulation.setEmulatedMedia", media="print")
+    assert not tab.value(cut)
+    assert tab.value('getComputedStyle(document.querySelector(".subject strong")).color') != "rgb(255, 255, 255)"

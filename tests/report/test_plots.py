@@ -115,3 +115,20 @@ def test_without_an_axis_a_plot_makes_a_figure():
 def test_bad_columns_are_refused(columns):
     with pytest.raises(sg.SafeGymError, match="such as 'position'"):
         report.plot_map(refuted(), axis(), columns=columns)
+
+
+class Narrow(Drift):
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x *= 0.01
+        return self.x, {}
+
+
+def test_the_map_zooms_to_the_starts_and_shows_rare_successes():
+    cert = sg.certify(idle, Narrow(2), sg.ReachAvoid("x[0] < 1", "x[0] > 0.2", 1), episodes=600, n_jobs=1)
+    ax = report.plot_map(cert, axis(), seconds=0.1)
+    assert np.abs([ax.get_xlim(), ax.get_ylim()]) == pytest.approx(0.013, abs=0.001)
+    marks = {line.get_label(): line for line in ax.lines}
+    assert len(marks["start, succeeded"].get_xdata()) == min(cert.successes, 20) > 0
+    assert marks["start, succeeded"].zorder > marks["start, failed"].zorder
+    assert report.plot_map(cert, axis(), seconds=0.1, zoom=False).get_xlim()[1] > 0.2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from safegym.embedding.survey import Survey
 from safegym.frames import state_text
 from safegym.report.pages import sections
 from safegym.report.pages.page import Block, Page, Section, Table, Text
-from safegym.report.plots.scene import CONTRADICTED, Scene, scene_of
+from safegym.report.plots.scene import CONTRADICTED, Scene, log_of, scene_of
+from safegym.transitions import Transitions
 
 MOST_STATES = 50
 _CAVEAT = "This is an estimate, with no guarantee. For a bound, run certify on fresh episodes."
@@ -30,11 +32,14 @@ def survey_page(survey: Survey, command: Sequence[str] | None) -> Page:
     caption = f"The first {len(rows)} given states" if len(rows) < count else "The given states"
     caption = caption if survey.chosen else f"The riskiest {survey.over.split()[1]}"
     table = _table(scene, survey.states[rows], answers[:, rows], caption)
-    claim = [("Policy", who), ("Starts", over), ("Log", repr(survey.log).removeprefix("Transitions(")[:-1])]
-    return _page(scene, f"from {len(survey.log):,} transitions", who, over, answers, claim, table, command)
+    table += sections.unanswered_note(survey.unknown, survey.over)
+    policy = survey.policy_name or who
+    claim = [("Policy", policy), ("Starts", over), ("Log", _log_text(survey.log, survey.log_name))]
+    source = _short(survey.log_name) or f"{len(survey.log):,} transitions"
+    return _page(scene, f"{_short(policy)}, from {source}", who, over, answers, claim, table, command)
 
 
-def safety_page(safety: Safety, states: Any, command: Sequence[str] | None) -> Page:
+def safety_page(safety: Safety, states: Any, command: Sequence[str] | None, policy_name: str, log_name: str) -> Page:
     scene = scene_of(safety, states)
     starts, total = scene.starts, len(scene.visited)
     over = "a sample of the logged states where the question is open"
@@ -42,7 +47,24 @@ def safety_page(safety: Safety, states: Any, command: Sequence[str] | None) -> P
         over = f"{len(starts):,} of " * (len(starts) < total) + f"the {total:,} given states"
     over = state_text(starts[0]) if total == 1 else over
     answers = np.array([safety(starts), *safety.interval(starts), safety.unknown(starts)])
-    return _page(scene, "from an embedding", "the policy", over, answers, [("Starts", over)], [], command)
+    rows = [("Policy", policy_name), ("Starts", over), ("Log", _log_text(log_of(safety), log_name))]
+    claim = [(label, text) for label, text in rows if text]
+    subject = f"{_short(policy_name) or 'a policy'}, from {_short(log_name) or 'an embedding'}"
+    note = sections.unanswered_note(answers[3], "states")
+    return _page(scene, subject, "the policy", over, answers, claim, note, command)
+
+
+def _short(name: str) -> str:
+    return PurePath(name).name
+
+
+def _log_text(log: Transitions | None, name: str) -> str:
+    """Its name, if it has one, and what it holds."""
+    if log is None:
+        return name
+    contents, *notes = repr(log).splitlines()
+    contents = contents.removeprefix("Transitions(").removesuffix(")")
+    return " ".join([f"{name}: {contents}." if name else f"{contents}.", *map(str.strip, notes)])
 
 
 def _page(
@@ -101,4 +123,5 @@ def _table(scene: Scene, states: np.ndarray, answers: np.ndarray, caption: str) 
         ]
         for state, (value, low, high, unknown) in zip(states, answers.T, strict=True)
     ]
-    return [Table([sections.state_heading(scene), "Estimate", "Interval", "Unknown"], rows, caption)] if rows else []
+    head = [sections.state_heading(scene), sections.ESTIMATE, sections.INTERVAL, "Probability of leaving the data"]
+    return [Table(head, rows, caption)] if rows else []

@@ -93,7 +93,8 @@ def _state_table(result: Result, headings: list[str]) -> Table:
         for s in shown
     ]
     caption = f"The {len(shown)} riskiest of {len(undone):,} states" if len(shown) < len(undone) else "Riskiest first"
-    return Table(["State" + " (row, column)" * (mdp.grid is not None), "Action", *headings], rows, caption)
+    state = "State" + " (row, column)" * (mdp.grid is not None)
+    return Table([state, "Policy's action", *(f"Probability: {name.lower()}" for name in headings)], rows, caption)
 
 
 def _course_sections(result: Result) -> list[Section]:
@@ -106,7 +107,9 @@ def _course_sections(result: Result) -> list[Section]:
         for s in order
     ]
     steps = f"in the first {len(course.goal) - 1:,} steps"
-    table = Table(["Unsafe event", "Probability"], rows, f"The likeliest first unsafe events {steps}")
+    table = Table(
+        ["Unsafe event", "Probability that it is the first"], rows, f"The likeliest first unsafe events {steps}"
+    )
     plot = Plot("Safety against the step", partial(states.plot_course, course))
     return [Section("What fails, and when", [plot], [table if rows else Text(f"Nothing unsafe can happen {steps}.")])]
 
@@ -121,7 +124,7 @@ def _recovery(result: Result) -> list[Block]:
     caption = f"The policy then changes in {len(changed):,} states" + "; these are the first" * (
         len(changed) > len(rows)
     )
-    return [Table(["State", "Action"], rows, caption)]
+    return [Table(["State", "Action from then on"], rows, caption)]
 
 
 def frontier_page(frontier: Frontier, command: Sequence[str] | None) -> Page:
@@ -135,7 +138,11 @@ def frontier_page(frontier: Frontier, command: Sequence[str] | None) -> Page:
         ("Between", "mixing two corners' policies gives each point of the line between them"),
     ]
     title = "The least cost for each risk"
-    table = Table(["Risk", "Cost"], rows, f"{len(rows)} of the corners" * (len(rows) < len(corners)))
+    table = Table(
+        ["Probability of an unsafe event", "Least expected cost"],
+        rows,
+        f"{len(rows)} of the corners" * (len(rows) < len(corners)),
+    )
     parts = [Section(title, [Plot(title, frontier.plot)], [table]), Section("Repeat this run", command_blocks(command))]
     figures = [("Least risk", safest), ("Least cost", cheapest)]
     return Page("exact", title, sentence, figures, claim, [], parts, versions())

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import shlex
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
 import numpy as np
 
+from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.frames import state_text
 from safegym.report.pages.page import Block, Choice, Plot, Section, Table, Text
 from safegym.report.plots import maps, trajectories
 from safegym.report.plots.scene import Scene
+from safegym.report.plots.slices import Slice
 from safegym.report.plots.steps import causes, plot_failures, plot_horizon
 
 FIRST_SECONDS, OTHER_SECONDS = 1.5, 0.4
 """The most to spend asking the embedding about the first map, and about each other one."""
 MOST_ROWS = 12
+ESTIMATE = "Estimated probability of success"
+INTERVAL = "Interval of the estimate"
 
 
 def map_choice(scene: Scene) -> Choice:
-    """Each pair of the four most informative columns, and the first with each of the next four."""
+    """Each pair of the four most informative columns, and the first with each of the next four.
+
+    The maps are zoomed to the starts. Where that changes the first, the last one shows it whole.
+    """
     best = scene.ranking[: 8 if scene.layout.size <= 1000 else 3]
     pairs = sorted(combinations(range(len(best[:4])), 2), key=max) + [(0, k) for k in range(4, len(best))]
     views = [tuple(sorted(best[k] for k in pair)) for pair in pairs] or [(0,)]
@@ -31,6 +40,10 @@ def map_choice(scene: Scene) -> Choice:
         title = " and ".join(scene.names[column][:40] for column in columns)
         draw = partial(maps.plot_map, scene, columns=columns, seconds=seconds)
         plots.append(Plot(title, draw, _held(scene, columns), 4.4 if len(columns) == 2 else 3.6))
+    whole = Slice.of(scene, views[0], scene.centre)
+    if whole.zoomed().limits != whole.limits:
+        draw = partial(maps.plot_map, scene, columns=views[0], seconds=OTHER_SECONDS, zoom=False)
+        plots.append(replace(plots[0], title=f"{plots[0].title}, over all states seen", draw=draw))
     return Choice("Axes", plots)
 
 
@@ -52,7 +65,7 @@ def map_key(scene: Scene) -> list[Block]:
         )
     if scene.observed and len(scene.starts) > maps.STARTS:
         lines.append(
-            f"It marks the starts of the first {maps.STARTS} episodes, and of the first {maps.RARE_FAILURES} failures."
+            f"It marks the starts of the first {maps.STARTS} episodes, and of the first {maps.RARE} of each outcome."
         )
     if scene.envelope is not None:
         lines.append("The envelope is outlined within the range of the starts.")
@@ -63,6 +76,15 @@ def map_key(scene: Scene) -> list[Block]:
             f"Conditions on {' or '.join(sorted(scene.spec.reads))} are no region of states, and are not drawn."
         )
     return [Text(" ".join(lines))] if lines else []
+
+
+def unanswered_note(unknown: np.ndarray, noun: str = "starts") -> list[Block]:
+    """How many states a ranking leaves out, from their ``(n,)`` unknown shares. Such a state may be the riskiest."""
+    count = int((unknown > MOST_UNKNOWN).sum())
+    if not count:
+        return []
+    reason = "most of the probability leaves what the data cover. They are not ranked, and may be riskier"
+    return [Text(f"No answer for {count:,} of {len(unknown):,} {noun}: from them, {reason}.", "warning")]
 
 
 def horizon_section(scene: Scene) -> Section:
@@ -93,7 +115,7 @@ def failure_sections(scene: Scene, whose: str = "") -> list[Section]:
     caption = f"Of {total:,} episodes" + f": the {MOST_ROWS} commonest of {len(found):,} causes" * (
         len(found) > MOST_ROWS
     )
-    table = Table(["Cause", "Episodes", "Share", "At step"], rows, caption)
+    table = Table(["Cause", "Number of episodes", "Share of all episodes", "Step at which they ended"], rows, caption)
     plot = Plot("Failures by step and cause", partial(plot_failures, scene), height=3.0 + 0.15 * min(len(found), 5))
     return [Section(f"What failed{whose}, and when", [plot], [table]), *_trajectories(scene, whose)]
 
@@ -115,7 +137,7 @@ def _trajectories(scene: Scene, whose: str) -> list[Section]:
         sliced = " The sets are a slice, as on the map." * (len(columns) < scene.layout.size and bool(scene.spec))
         draw = partial(trajectories.plot_trajectories, scene, columns=columns)
         plots.append(Plot(title, draw, (note + sliced).strip(), 3.8))
-    table = Table(["Episode", "Step", "Start", "Cause"], rows, caption)
+    table = Table(["Episode number", "Step of failure", state_heading(scene), "Cause"], rows, caption)
     return [Section(f"The worst trajectories{whose}", [Choice("Axes", plots)], [table])]
 
 
@@ -128,4 +150,9 @@ def command_blocks(command: Sequence[str] | None) -> list[Block]:
 
 
 def state_heading(scene: Scene) -> str:
-    return f"State [{', '.join(scene.names)}]" if scene.layout.names and len(scene.names) <= 6 else "State"
+    """It names the columns that ``state_text`` shows, which for a long state are the first and the last."""
+    if not scene.layout.names:
+        return "Start state"
+    names = np.array([name[:40] for name in scene.names], object)
+    listing = np.array2string(names, sys.maxsize, separator=", ", threshold=10, formatter={"all": str})
+    return f"Start state {listing}"

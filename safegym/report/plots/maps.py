@@ -20,7 +20,10 @@ from safegym.specs import Outcome
 
 LEVELS = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1)
 SHADES = ListedColormap(["#d6604d", "#ea8f6e", "#f7bd9a", "#fbe6cd", "#dcebf3", "#b4d5e8", "#88badb", "#5f9dcd"])
-STARTS, RARE_FAILURES = 250, 20
+STARTS = 250
+"""The first episodes, whose starts are marked."""
+RARE = 20
+"""So many successes and failures are marked even if they come later."""
 _BLANK = "#c9cdd3"
 
 
@@ -32,6 +35,7 @@ def plot_map(
     through: Any = None,
     states: Any = None,
     seconds: float = 3.0,
+    zoom: bool = True,
 ) -> Axes:
     """Draw the estimate at step 0, the sets, the starts, the envelope, and what the data do not cover.
 
@@ -42,12 +46,16 @@ def plot_map(
         through: The state that gives the other columns their values; by default, the most central start.
         states: For a bare safety function, the states that the map spans; by default, those of its log.
         seconds: About how long to spend asking the embedding. More gives a finer grid where it is slow.
+        zoom: Whether to cut each axis to the starts, where they fill little of it. Otherwise it spans the states seen.
     """
     scene = scene_of(result, states)
     if scene.spec is None or not len(scene.seen):
         raise ArgumentError("This certificate holds no starts and no embedding to map. Run certify, and plot that.")
     point = scene.centre if through is None else scene.layout.from_user(through)[0]
-    cut, ax = Slice.of(scene, scene.columns(columns), point), own_or_new(ax)
+    cut = Slice.of(scene, scene.columns(columns), point)
+    if zoom:
+        cut = cut.zoomed()
+    ax = own_or_new(ax)
     keys = _plane(ax, cut, seconds) if len(cut.columns) == 2 else _line(ax, cut, seconds)
     frame(ax, cut)
     legend(ax, keys, 3 if len(keys) + len(ax.get_legend_handles_labels()[0]) > 4 else 2)
@@ -185,7 +193,7 @@ def _line(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
 
 
 def _starts(cut: Slice) -> list[tuple[np.ndarray, dict[str, Any]]]:
-    """The first starts, by outcome. Rare failures among the later ones are added."""
+    """The first starts, by outcome. Those of a rare outcome among the later ones are added, and drawn on top."""
     scene, points = cut.scene, cut.scene.starts[:, cut.columns]
     dot = {"linestyle": "", "marker": "o", "markersize": 3.2, "markeredgewidth": 0.5, "zorder": 4}
     dot |= {"markeredgecolor": "white", "color": "#1f5c9e"}
@@ -195,11 +203,14 @@ def _starts(cut: Slice) -> list[tuple[np.ndarray, dict[str, Any]]]:
     points = points + scene.whole[list(cut.columns)] * np.random.default_rng(0).uniform(-0.3, 0.3, points.shape)
     if not scene.observed:
         return [(points[:STARTS], dot | {"label": "start"})]
-    first, failed = np.arange(len(scene.starts)) < STARTS, scene.results == Outcome.FAILURE
+    first = np.arange(len(scene.starts)) < STARTS
+    succeeded = scene.results == Outcome.SUCCESS
+    failed = scene.results == Outcome.FAILURE
+    success = dot | {"label": "start, succeeded", "zorder": 6 if succeeded.sum() < failed.sum() else 4}
     cross = dot | {"marker": "X", "markersize": 5.5, "color": "#b3261e", "zorder": 5}
     groups = [
-        (first & (scene.results == Outcome.SUCCESS), dot | {"label": "start, succeeded"}),
-        (failed & (first | (np.cumsum(failed) <= RARE_FAILURES)), cross | {"label": "start, failed"}),
+        (succeeded & (first | (np.cumsum(succeeded) <= RARE)), success),
+        (failed & (first | (np.cumsum(failed) <= RARE)), cross | {"label": "start, failed"}),
         (first & (scene.results == Outcome.UNDECIDED), dot | {"marker": "s", "color": ORANGE, "label": "undecided"}),
     ]
     return [(points[rows], style) for rows, style in groups if rows.any()]

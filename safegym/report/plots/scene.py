@@ -29,6 +29,8 @@ from safegym.transitions import Transitions
 
 Column = int | str
 LONGEST_CURVE = 1000
+MOST_ASKED = 2000
+"""Starts at which the page asks for the unknown share; fewer for states of over 131 numbers, as each costs more."""
 CONTRADICTED, TOO_FEW = "The episodes contradict this map", "Too few data for this map"
 
 
@@ -95,6 +97,15 @@ class Scene:
             return None
         return self.safety.by_horizon(thinned(self.starts, 2048))
 
+    @cached_property
+    def unknown(self) -> np.ndarray:
+        """``(k,)`` shares of the probability that leave what the data cover, for the first starts."""
+        if self.safety is None or not len(self.starts):
+            return np.empty(0)
+        starts = self.starts[: np.clip(2**18 // self.layout.size, 16, MOST_ASKED)]
+        distinct, back = np.unique(starts, axis=0, return_inverse=True)
+        return self.safety.unknown(distinct)[back.ravel()]
+
     def columns(self, chosen: Column | Sequence[Column] | None) -> tuple[int, ...]:
         """One or two indices, from names or indices; by default, the most informative."""
         if chosen is None:
@@ -113,8 +124,7 @@ class Scene:
 def scene_of(result: Any, states: Any = None) -> Scene:
     """A bare safety function has no starts: ``states``, or else the logged ones, stand for them."""
     if isinstance(result, Safety):
-        given = result.spec.open_among(result.log.states, result.layout) if states is None else states
-        rows = _finite(result.layout.from_user(given))
+        rows = _finite(result.layout.from_user(_logged_states(result) if states is None else states))
         if not len(rows):
             raise ArgumentError("There is no finite state in states=. Give a batch, such as log.states.")
         starts = thinned(rows, 200)
@@ -131,6 +141,18 @@ def scene_of(result: Any, states: Any = None) -> Scene:
     if isinstance(result, Survey):
         return _of_survey(result)
     raise ArgumentError(f"The result is a {type(result).__name__}. Give what certify, survey or evaluate returned.")
+
+
+def log_of(safety: Safety) -> Transitions | None:
+    """The log that it was estimated from. A certificate's safety function keeps none."""
+    return getattr(safety, "log", None)
+
+
+def _logged_states(safety: Safety) -> np.ndarray:
+    log = log_of(safety)
+    if log is None:
+        raise ArgumentError("This safety function keeps no log. Give states= to ask about, or give its certificate.")
+    return safety.spec.open_among(log.states, safety.layout)
 
 
 def envelope_of(cert: Certificate) -> Any:

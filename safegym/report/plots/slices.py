@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,12 @@ FINE = 300
 """Points a side for the sets, which are cheap to test."""
 SIDES = (61, 41, 29, 21, 15, 11, 7)
 """Points a side for the embedding: the first that the time allows."""
+ZOOM_BELOW = 0.4
+"""Starts that span less than this share of an axis hide each other. Wider ones are better seen with the sets."""
+ZOOM_MARGIN = 0.15
+"""Of the starts' range, on either side."""
+FEWEST_STARTS = 10
+"""Fewer distinct values do not outline a region to zoom to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +59,18 @@ class Slice:
                 low, high = min(low, goal.min() - margin), max(high, goal.max() + margin)
             limits.append((low, high) if low < high else seen[axis])
         return cls(scene, columns, through, limits)
+
+    def zoomed(self) -> Slice:
+        """The same slice, with each axis cut to the starts where they fill little of it."""
+        limits = list(self.limits)
+        for axis, column in enumerate(self.columns):
+            starts = self.scene.starts[:, column].astype(float)
+            if self.scene.whole[column] or len(np.unique(starts)) < FEWEST_STARTS:
+                continue
+            low, high = _limits(starts, False, ZOOM_MARGIN)
+            if np.ptp(starts.clip(low, high)) < ZOOM_BELOW * np.ptp(limits[axis]):
+                limits[axis] = (low, high)
+        return replace(self, limits=limits)
 
     @cached_property
     def ticks(self) -> list[np.ndarray]:
@@ -138,11 +156,11 @@ def _affordable(function: Callable[[np.ndarray], np.ndarray], states: np.ndarray
     return rate * seconds
 
 
-def _limits(values: np.ndarray, whole: bool) -> tuple[float, float]:
+def _limits(values: np.ndarray, whole: bool, share: float = 0.06) -> tuple[float, float]:
     """All the values with a margin, but for those so far out that they would squeeze the rest into a corner."""
     inner = np.quantile(values, [0.01, 0.99])
     if (reach := np.ptp(inner)) and not whole:
         values = values[(values >= inner[0] - reach) & (values <= inner[1] + reach)]
     low, high = float(values.min()), float(values.max())
-    margin = 0.5 if whole else 0.06 * (high - low) or 0.1 * abs(low) or 0.1
+    margin = 0.5 if whole else share * (high - low) or 0.1 * abs(low) or 0.1
     return low - margin, high + margin
