@@ -32,7 +32,7 @@ def survey_page(survey: Survey, command: Sequence[str] | None) -> Page:
     caption = f"The first {len(rows)} given states" if len(rows) < count else "The given states"
     caption = caption if survey.chosen else f"The riskiest {survey.over.split()[1]}"
     table = _table(scene, survey.states[rows], answers[:, rows], caption)
-    table += sections.unanswered_note(survey.unknown, survey.over)
+    table += sections.unanswered_note(survey.unknown, survey.over, ranked=not survey.chosen)
     policy = survey.policy_name or who
     claim = [("Policy", policy), ("Starts", over), ("Log", _log_text(survey.log, survey.log_name))]
     source = _short(survey.log_name) or f"{len(survey.log):,} transitions"
@@ -50,7 +50,7 @@ def safety_page(safety: Safety, states: Any, command: Sequence[str] | None, poli
     rows = [("Policy", policy_name), ("Starts", over), ("Log", _log_text(log_of(safety), log_name))]
     claim = [(label, text) for label, text in rows if text]
     subject = f"{_short(policy_name) or 'a policy'}, from {_short(log_name) or 'an embedding'}"
-    note = sections.unanswered_note(answers[3], "states")
+    note = sections.unanswered_note(answers[3], "states", ranked=False)
     return _page(scene, subject, "the policy", over, answers, claim, note, command)
 
 

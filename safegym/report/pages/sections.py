@@ -78,13 +78,15 @@ def map_key(scene: Scene) -> list[Block]:
     return [Text(" ".join(lines))] if lines else []
 
 
-def unanswered_note(unknown: np.ndarray, noun: str = "starts") -> list[Block]:
-    """How many states a ranking leaves out, from their ``(n,)`` unknown shares. Such a state may be the riskiest."""
+def unanswered_note(unknown: np.ndarray, noun: str = "starts", *, ranked: bool = True) -> list[Block]:
+    """How many states have no answer, from their ``(n,)`` unknown shares, and if ``ranked`` that they are left out."""
     count = int((unknown > MOST_UNKNOWN).sum())
     if not count:
         return []
-    reason = "most of the probability leaves what the data cover. They are not ranked, and may be riskier"
-    return [Text(f"No answer for {count:,} of {len(unknown):,} {noun}: from them, {reason}.", "warning")]
+    text = f"No answer for {count:,} of {len(unknown):,} {noun}: most of their probability leaves what the data cover."
+    if ranked:
+        text += " They are not ranked, and may be riskier."
+    return [Text(text, "warning")]
 
 
 def horizon_section(scene: Scene) -> Section:

@@ -23,7 +23,8 @@ def rank_columns(scene: Scene) -> list[int]:
     """By the share of the results' variance over the starts that a column explains. It asks the embedding nothing.
 
     Where that is no more than chance, as with one start or no failure, smaller terms decide: how far out in a column
-    the failures end, and whether the sets test it. A column that never changes comes last.
+    the failures end, whether the sets test it, and whether the starts differ in it. A column that never changes comes
+    last.
     """
     seen, size = scene.seen, scene.layout.size
     if size == 1 or not len(seen):
@@ -31,6 +32,8 @@ def rank_columns(scene: Scene) -> list[int]:
     count, spread = 2**22 // size + 1, seen.std(axis=0)
     results = scene.results[:count] == Outcome.SUCCESS if scene.observed else scene.results[:count]
     score = _explained(scene.starts[:count].astype(float), results.astype(float)) + (spread > 0)
+    if len(scene.starts):
+        score += 0.01 * (np.ptp(scene.starts[:count].astype(float), axis=0) > 0)
     if ends := [failure.end for failure in scene.failures if np.isfinite(failure.end).all()]:
         distance = np.abs(np.array(ends) - np.median(seen, axis=0)).mean(axis=0) / np.maximum(spread, 1e-300)
         score += 0.01 * distance / max(distance.max(), 1e-300)
