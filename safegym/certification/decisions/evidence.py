@@ -18,7 +18,7 @@ from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN
 from safegym.embedding.solvers.iteration import FittedValues
 from safegym.embedding.solvers.lattice import Lattice
 from safegym.embedding.solvers.lookahead import Lookahead, strata
-from safegym.embedding.solvers.process import Process
+from safegym.embedding.solvers.process import SHORT, Process
 from safegym.embedding.solvers.table import Backup, Nodes, TableSafety, interpolate
 from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import stream
@@ -43,6 +43,12 @@ class Evidence(ABC):
 
     error: tuple[float, float]
     """The absolute and the relative error of the solver's risks."""
+    keeps_slack: bool = True
+    """Whether a shield in control may still let the agent spend slack.
+
+    Over a long horizon, a careless agent would stay at the edge of what a network takes to be safe until it met an
+    error. On one CartPole log that failed 21% of the episodes, and none without slack.
+    """
 
     @abstractmethod
     def known_risk(self, state: np.ndarray, step: int, action: np.ndarray) -> float:
@@ -80,6 +86,7 @@ class EnsembleEvidence(Evidence):
     success: Lookahead
     failure: Lookahead
     error: tuple[float, float]
+    keeps_slack: bool = True
 
     def known_risk(self, state: np.ndarray, step: int, action: np.ndarray) -> float:
         return self.failure(state, step, action).item()
@@ -138,7 +145,8 @@ def evidence_of(maximal: Maximal) -> Evidence:
     values = maximal.values
     if isinstance(values, FittedValues):
         _step_each_member(values.success.process)
-        return EnsembleEvidence(values.success, values.failure, FITTED_ERROR)
+        is_short = maximal.safety.spec.horizon <= SHORT
+        return EnsembleEvidence(values.success, values.failure, FITTED_ERROR, keeps_slack=is_short)
     if isinstance(values, Lookahead):
         _step_each_member(values.process)
         failure = replace(values, later=_GridFailure.of(maximal, values), counted=Outcome.FAILURE)

@@ -33,8 +33,10 @@ from safegym.specs import Outcome, ReachAvoid
 ROUNDING = 1e-12
 RESOLUTION = 0.005
 """An estimate this close to ``min_safety`` is taken to reach it, since a network never outputs 1."""
-MOST_RISK = 0.5
-"""Where even the safest action is estimated to fail more often than this, the shield goes back to watching."""
+HOPELESS = 0.99
+"""Where even the safest action has a greater risk, the model has no better plan than the agent's."""
+WORTH_SUGGESTING = 0.5
+"""A refusal suggests no lower ``min_safety`` than this."""
 
 
 class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
@@ -156,12 +158,14 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             distances = (np.where(self._actions.discrete, gaps != 0, gaps) ** 2).sum(axis=1)
             choice = int(np.lexsort((risks, distances, ~fits))[0])
         self._slack = max(budget - float(risks[choice]), 0.0)
+        if self._in_control and self.risks.evidence is not None and not self.risks.evidence.keeps_slack:
+            self._slack = 0.0
         if choice >= 0 or (wanted != given).any():
             action = self._actions.unstack(options[[choice]].astype(self._actions.dtype))[0]
         return action, choice >= 0, min(budget, 1.0)
 
     def _charged_risk(self, state: np.ndarray, wanted: np.ndarray, risks: np.ndarray, budget: float) -> float:
-        """The risk at which the agent's action is held against the budget. It also takes or gives up control.
+        """The risk at which the agent's action is held against the budget. It may also take control.
 
         Args:
             state: ``(1, d)``.
@@ -177,9 +181,11 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         safest = int(risks[:-1].argmin())
         least = float(risks[safest])
         whole = float(risks[-1])
-        if least > MOST_RISK:
-            self._in_control = False
-        if evidence is None or self._in_control or whole <= least + ROUNDING:
+        if evidence is None or whole <= least + ROUNDING:
+            return whole
+        if least > HOPELESS:
+            return least
+        if self._in_control:
             return whole
         known = min(evidence.known_risk(state, self._step, wanted), whole)
         if known <= budget + ROUNDING:
@@ -211,7 +217,7 @@ def _require_a_start(best: BestStart, min_safety: float) -> None:
     else:
         cause = f"the safest policy that the model finds fails {failure:.0%} of the time"
         remedy = "Check the spec, give other candidates as actions=, or fit a log with more episodes that succeed"
-    if best.safety >= 1 - MOST_RISK:
+    if best.safety >= WORTH_SUGGESTING:
         remedy += f"; or lower min_safety to {math.floor(100 * best.safety) / 100}"
     raise InfeasibleError(
         f"The shield can vouch for no start. From the best of the log's starts, the estimated probability of success "

@@ -25,13 +25,23 @@ from safegym.frames import Frame
 from safegym.specs import Outcome
 
 BUDGET = 8_000_000
-"""Successors that each of the two stages may draw. Most of the time goes into valuing them."""
+"""Successors that a fit may draw. Most of the time goes into valuing them."""
+CHECK_BUDGET = 10_000_000
+"""The same for the check."""
+CHECK_UPDATES = 3000
+"""Gradient steps of the checked network, whose errors an agent under a shield runs into."""
+MOST_STRAYING = 0.6
+"""Each explorer takes its own action with a probability up to this. Above a half, it overpowers the greedy policy."""
+EXPLORER_STEPS = 50
+"""The mean life of an explorer over a long horizon: enough to push the system to the edge of what can be saved."""
+GREEDY_DRAWS = 2
+"""Successors by which the greedy policy compares actions over a long horizon. All actions share their noise."""
 DRAWS = 4
 """Successors of a fitted state and action. The network averages over neighbouring states, so few suffice."""
 UPDATES = 9000
 """Gradient steps of the fitted networks, over all steps of the horizon."""
 MOST_UPDATES = 1500
-"""Of any one network."""
+"""Of any one of them."""
 LONGEST = 100
 """Further from the horizon than this (three times, with a target), a spec without a tube keeps the same choices."""
 MAX_HORIZON = 5000
@@ -134,7 +144,7 @@ def best_by_iteration(
         if steady
         else fits[0]
     )
-    greedy = Greedy(Lookahead(process, fitted, 16 if horizon <= SHORT else 4), candidates)
+    greedy = Greedy(Lookahead(process, fitted, 16 if horizon <= SHORT else GREEDY_DRAWS), candidates)
     checked = _unchecked(fitted, horizon, rng)
     if fitted.networks:  # with a horizon of 1, no state is open after the step
         _check(process, checked, greedy, rng)
@@ -145,7 +155,7 @@ def best_by_iteration(
 
 
 def _success(process: Process, candidates: np.ndarray, starts: np.ndarray, fitted: Fitted) -> float:
-    greedy = Greedy(Lookahead(process, fitted, 4), candidates)
+    greedy = Greedy(Lookahead(process, fitted, GREEDY_DRAWS), candidates)
     walker = Walker(process, lambda frame, rng: candidates[greedy(frame.states, frame.step)], 0)
     shares = walker.run(Frame(starts, process.log.layout), np.zeros(len(starts), np.intp), process.spec.horizon)[0]
     return float(shares[SUCCESS].mean())
@@ -189,26 +199,37 @@ def _unchecked(fitted: Fitted, horizon: int, rng: np.random.Generator) -> Checke
 def _check(process: Process, checked: Checked, greedy: Greedy, rng: np.random.Generator) -> None:
     """Train ``checked``. Paths join at every step, and each state along a path is labelled with how that path ended.
 
-    Half of them begin at anchors. The others branch off with a random action, as the values will be asked for such.
+    Half of them begin at anchors. The others branch off from explorers, which mix the greedy action with one of
+    their own. A careless agent under a shield does the same, so the values will be asked for where explorers go.
     """
     horizon, layout, candidates = process.spec.horizon, process.log.layout, greedy.candidates
     cost = len(candidates) * greedy.lookahead.draws * horizon**2
-    half = int(np.clip(BUDGET / cost, 1 + 1500 / horizon, 1 + 30_000 / horizon))
+    half = int(np.clip(CHECK_BUDGET / cost, 1 + 1500 / horizon, 1 + 30_000 / horizon))
     born = np.repeat(np.arange(horizon), 2 * half)
     endings = np.zeros((2, len(born)), np.float32)
     paths, states, seen = np.empty(0, np.intp), np.empty((0, layout.size), process.shown), []
+    explorers = np.empty((half, layout.size), process.shown)
+    habits = rng.choice(candidates, half)
+    rates = MOST_STRAYING * rng.random(half)
+    renewed = np.ones(half, bool)
     for step in range(horizon):
         paths = np.append(paths, 2 * half * step + np.arange(half))
         states = np.vstack([states, anchors(process, half, step, rng)])
         if step:  # old paths crowd together, so a state is kept with a chance that falls with its path's age
             kept = rng.random(len(paths)) < 3 / (3 + step - born[paths])
             seen.append((checked.inputs(states[kept], step), paths[kept]))
-        actions = np.vstack([candidates[greedy(states, step)], rng.choice(candidates, half)])
-        frame = Frame(np.vstack([states, rng.choice(states, half)]), layout, step)
+        explorers[renewed] = rng.choice(states, renewed.sum())
+        habits[renewed] = rng.choice(candidates, renewed.sum())
+        frame = Frame(np.vstack([states, explorers]), layout, step)
+        actions = candidates[greedy(frame.states, step)]
+        strays = renewed | (rng.random(half) < rates)
+        actions[-half:][strays] = habits[strays]
         paths = np.append(paths, 2 * half * step + half + np.arange(half))
         after, outcome, covered = process.step(frame, actions, rng.random((2, len(paths), 1)), 0)
         endings[:, paths] = np.array([outcome == Outcome.SUCCESS, outcome == Outcome.FAILURE]) & covered
         going = (outcome == Outcome.OPEN) & covered
         states, paths = after.states[going], paths[going]
+        explorers = after.states[-half:].copy()
+        renewed = ~going[-half:] | (rng.random(half) < 1 / EXPLORER_STEPS) | (horizon <= SHORT)
     inputs, owners = (np.concatenate(parts, axis=-1) for parts in zip(*seen, strict=True))
-    checked.network.train(inputs, endings[:, owners], np.zeros(len(owners), np.intp), MOST_UPDATES, rng)
+    checked.network.train(inputs, endings[:, owners], np.zeros(len(owners), np.intp), CHECK_UPDATES, rng)
