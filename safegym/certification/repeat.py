@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from safegym.certification import version_1
 from safegym.certification.certificate import Certificate
 from safegym.certification.recipe import recipe
 from safegym.errors import ArgumentError, EnvError
-from safegym.frames import state_text
+from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare
 from safegym.rollouts.loop import Moment
 from safegym.specs import Outcome
@@ -66,7 +67,7 @@ def replay(
             if cert.run.schedule is None and not _repeats_first_failure(cert, job):
                 continue
             again, images = job.retrying(partial(_play, cert, job, number, draws=gif is not None))
-        _require_as_kept(cert, again)
+        _require_as_kept(cert, again, job.batch.layout)
         if gif is not None:
             with atomic_write(gif) as file:
                 pause = [max(min(4000 // len(images), 250), 20)] * (len(images) - 1) + [1500]
@@ -107,20 +108,26 @@ def _repeats_first_failure(cert: Certificate, job: Job) -> bool:
         return True
     kept = cert.counterexamples[0]
     again, _ = _play(cert, job, kept.episode, draws=False)
-    if not _ends_alike(kept, again):
+    if not _ends_alike(kept, again, job.batch.layout):
         return False
     logged_another_state = again.states.shape[1] != kept.end.size
     return logged_another_state or np.allclose(again.states[-1], kept.end, rtol=1e-3, atol=1e-6, equal_nan=True)
 
 
-def _ends_alike(kept: Failure, again: Replay) -> bool:
-    """Version 1 did not name the part of a target that was missed."""
-    return kept.step == again.step and kept.reason in (again.reason, again.reason.partition(MISSED)[0])
+def _ends_alike(kept: Failure, again: Replay, layout: Layout) -> bool:
+    """Version 1 did not name the part of a target that was missed, and ``x[0]`` may have a name by now."""
+    names = {f"x[{column}]": name for column, name in enumerate(layout.names)}
+
+    def named(reason: str) -> str:
+        return re.sub(r"x\[\d+\]", lambda match: names.get(match[0], match[0]), reason)
+
+    reason = named(again.reason)
+    return kept.step == again.step and named(kept.reason) in (reason, reason.partition(MISSED)[0])
 
 
-def _require_as_kept(cert: Certificate, again: Replay) -> None:
+def _require_as_kept(cert: Certificate, again: Replay, layout: Layout) -> None:
     for kept in cert.counterexamples:
-        if kept.episode == again.episode and not _ends_alike(kept, again):
+        if kept.episode == again.episode and not _ends_alike(kept, again, layout):
             raise EnvError(
                 f"Episode {again.episode} no longer fails at step {kept.step}; it ends in {again.outcome} at step "
                 f"{again.step}. {_CHANGED}"

@@ -52,6 +52,18 @@ def test_a_live_certificate_replays_with_a_function(env, tmp_path):
     assert sg.verify(cert)
 
 
+def test_a_certificate_from_before_the_columns_had_names_replays(monkeypatch):
+    def push(states):
+        return np.ones(len(states), int)
+
+    spec = sg.ReachAvoid(sg.Box([-9, -9, -0.1, -9], [9, 9, 0.1, 9]), horizon=20)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("safegym.rollouts.sources.opening.state_names", lambda env: ())
+        cert = sg.certify(push, "CartPole-v1", spec, episodes=5, estimate=False)
+    assert "x[2]" in cert.counterexamples[0].reason
+    assert "pole_angle" in sg.replay(cert).reason and sg.verify(cert)
+
+
 def test_verify_names_what_changed(stored, tmp_path, cart_pole_zip):
     assert sg.verify(stored)
     other = sg.verify(stored, agent=lambda x: x[:, 2] > 0)

@@ -88,7 +88,8 @@ def _where(cert: Certificate, scene: Scene) -> Section:
     mapped = scene.spec is not None and len(scene.seen) > 0
     if estimate is not None and estimate.answers and estimate.riskiest:
         rows = [[state_text(start.state), f"{start.estimate:.3f}"] for start in estimate.riskiest]
-        aside.append(Table([sections.state_heading(scene), "Estimate"], rows, "The riskiest starts seen"))
+        aside.append(Table([sections.state_heading(scene), sections.ESTIMATE], rows, "The riskiest starts seen"))
+        aside += sections.unanswered_note(scene.unknown)
     if mapped:
         return Section("Where the risk lies", [sections.map_choice(scene)], aside + sections.map_key(scene))
     lacking = [Text("A stored certificate does not hold its episodes. Repeat the run with --report for the map.")]
@@ -112,7 +113,8 @@ def _calibration(cert: Certificate) -> Section:
         f"Fitted to {estimate.transitions:,} states of these episodes, it gives {estimate.mean:.3f} over the "
         f"starts seen ({estimate.low:.3f} to {estimate.high:.3f}), with {estimate.unknown:.1%} unknown."
     )
-    table = Table(["Estimate", "Interval", "Succeeded", "Episodes"], rows, "Held-out starts, grouped by their estimate")
+    head = [sections.ESTIMATE, sections.INTERVAL, "Share that succeeded", "Number of episodes"]
+    table = Table(head, rows, "Held-out starts, grouped by their estimate")
     return Section(title, [Plot(title, partial(plot_calibration, cert), height=3.9)], [finding, summary, table])
 
 
