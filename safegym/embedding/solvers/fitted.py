@@ -6,7 +6,6 @@ first leg, and only a sample of the survivors runs on. Each leg's network values
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,12 @@ import numpy as np
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
 from safegym.embedding.solvers.anchors import anchors
-from safegym.embedding.solvers.audit import audit, shifted
 from safegym.embedding.solvers.ends import ends
 from safegym.embedding.solvers.network import Network
 from safegym.embedding.solvers.paths import Walker, split_among_members
 from safegym.embedding.solvers.process import SHORT
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.rollouts.threads import one_thread
 
 BATCH = 16_384
 FEWEST_PATHS = 1500
@@ -38,18 +35,8 @@ class FittedSafety(Safety):
         self._networks: dict[int, Network] = {}
         self._errors: dict[int, float] = {}
 
-    @cached_property
-    @one_thread()
-    def correction(self) -> float:
-        """What the log's own episodes add to the log odds of success. It is 0 unless they refute the model."""
-        return audit(self.walker, lambda states: self._members(states, 0)[0])
-
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
-        shares = self._members(states, step)[0]
-        if self.correction:
-            room = 1 - shares.sum(axis=0) + shares[SUCCESS]
-            shares[SUCCESS] = np.minimum(shifted(shares[SUCCESS], self.correction), room)
-        return shares
+        return self._members(states, step)[0]
 
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
         shares = self._members(states, step)
@@ -57,13 +44,7 @@ class FittedSafety(Safety):
         if step not in self._errors:
             self._errors[step] = self._error(step)
         slack = _unsureness(value) * np.hypot(0.06 * (8e6 / self.budget) ** 0.3, 2 * self._errors[step])
-        low, high = ends(shares, self.walker.process, step, slack)
-        if self.correction:  # it is right on average only, and some starts will need more of it than others
-            low, high = (
-                np.minimum(low, shifted(low, 2 * self.correction)),
-                np.maximum(high, shifted(high, 2 * self.correction)),
-            )
-        return np.array([low, high])
+        return ends(shares, self.walker.process, step, slack)
 
     def _error(self, step: int) -> float:
         """The network's error against fresh paths, in units of ``_unsureness``, less what chance explains."""
@@ -78,7 +59,7 @@ class FittedSafety(Safety):
         return float(np.sqrt(max(excess.mean() - 2 * excess.std() / count**0.5, 0) / (_unsureness(value) ** 2).mean()))
 
     def by_horizon(self, states: Any) -> np.ndarray | None:
-        return None if self.correction else self.walker.by_horizon(states)
+        return self.walker.by_horizon(states)
 
     def _members(self, states: np.ndarray, step: int) -> np.ndarray:
         if step not in self._networks:
