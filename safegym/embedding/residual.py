@@ -56,25 +56,27 @@ class Residual(Method):
             raise ArgumentError(f"The kernel is {self.kernel!r}. Give a function, or one of: {', '.join(NAMES)}.")
 
     def fit(self, log: Transitions, seed: int) -> ResidualModel:
+        return ResidualModel(log, seed, self.kernel, self._dynamics(log, np.random.default_rng(stream(seed, "fit"))))
+
+    def _dynamics(self, log: Transitions, rng: np.random.Generator) -> Dynamics:
+        """Counts for a finite system, a kernel regression for up to ``WIDE`` inputs, and else a sparse linear one."""
         actions = np.empty((len(log), 0), np.float32) if log.actions is None else log.actions
         size = log.layout.size + actions.shape[1]
         what = f"Fitting {len(log):,} transitions of {size:,} columns"
         reserve(len(log) * (64 * size + 100), what, "Fit a part of the log, as in log.take(slice(n)), or drop columns")
-        rng, finite = np.random.default_rng(stream(seed, "fit")), ~log.diverged
-        before, taken, after = (rows.T.compress(finite, axis=1) for rows in (log.states, actions, log.next_states))
+        finite = ~log.diverged
         if finite.sum() < (1 if log.layout.discrete.all() else FEWEST_ROWS):
             raise DataError(f"The log has {finite.sum()} finite transitions. Collect at least {FEWEST_ROWS}.")
+        before, taken, after = (rows.T.compress(finite, axis=1) for rows in (log.states, actions, log.next_states))
         columns = Columns.of(np.hstack([before, after])), Columns.of(taken)
         if self.kernel is None and _is_finite(log, columns[0], actions):
-            return ResidualModel(log, seed, Counts.fit(columns, log.states, actions, log.next_states))
+            return Counts.fit(columns, log.states, actions, log.next_states)
         if columns[0].width + columns[1].width <= WIDE and log.layout.size <= 2 * WIDE:
             groups = np.arange(len(log)) if log.episode is None else np.unique(log.episode, return_inverse=True)[1]
-            return ResidualModel(
-                log, seed, Smooth.fit(columns, (before, taken, after), groups[finite], self.kernel, rng)
-            )
+            return Smooth.fit(columns, (before, taken, after), groups[finite], self.kernel, rng)
         if self.kernel not in (None, "linear"):
             raise LimitError(f"A kernel takes at most {WIDE} inputs, and the log has {size:,}. Leave kernel= out.")
-        return ResidualModel(log, seed, Wide.fit(columns, (before, taken, after), rng))
+        return Wide.fit(columns, (before, taken, after), rng)
 
 
 def _is_finite(log: Transitions, states: Columns, actions: np.ndarray) -> bool:
@@ -90,6 +92,7 @@ def _is_finite(log: Transitions, states: Columns, actions: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class ResidualModel(Model):
+    kernel: Kernel | None
     dynamics: Dynamics
 
     def __repr__(self) -> str:

@@ -1,102 +1,101 @@
-"""The file of a fitted model: its log and its parts, as arrays under a JSON outline."""
+"""The file of a model: its log, its seed and its method's settings. Loading fits it again."""
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from safegym.embedding.classic import ClassicModel
-from safegym.embedding.learning.columns import Columns
-from safegym.embedding.learning.counts import Catalogue, Counts
-from safegym.embedding.learning.dynamics import Smooth
-from safegym.embedding.learning.kernels import Basis
-from safegym.embedding.learning.mean import Mean
-from safegym.embedding.learning.motion import Motion
-from safegym.embedding.learning.support import Support
-from safegym.embedding.learning.trees import Pool, Tree
-from safegym.embedding.learning.wide import Wide
-from safegym.embedding.model import Model
-from safegym.embedding.residual import ResidualModel
+from safegym.embedding.classic import Classic, ClassicModel
+from safegym.embedding.model import Method, Model, fit
+from safegym.embedding.residual import Residual, ResidualModel
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
 
-FORMAT = Format("safegym model", 1)
-_PARTS = (
-    ClassicModel,
-    ResidualModel,
-    Smooth,
-    Wide,
-    Counts,
-    Catalogue,
-    Columns,
-    Support,
-    Motion,
-    Mean,
-    Basis,
-    Pool,
-    Tree,
-)
-_BUILDERS: dict[str, Any] = {
-    **{part.__name__: part for part in _PARTS},
-    "Log": lambda info, **parts: Transitions.from_columns(parts, info=dict(info)),
-}
-"""Reading a file can call these and nothing else."""
+FORMAT = Format("safegym model", 2)
+METHODS: dict[str, type[Method]] = {"residual": Residual, "classic": Classic}
+"""By their names in a file."""
 
 
 def write(model: Model, path: PathLike) -> None:
-    arrays: dict[str, np.ndarray] = {}
-    FORMAT.save(path, {"model": _outline(model, arrays)}, arrays)
+    """Save what ``fit`` needs to give this model again."""
+    log = model.log
+    info = log.info_columns()
+    header = {
+        **_method_of(model),
+        "seed": model.seed,
+        "layout": log.layout.encode(),
+        "action_layout": log.action_layout and log.action_layout.encode(),
+        "info": list(info),  # a key may be any text, so it cannot name a member of the zip
+        "partial": log.partial,
+        "continued": log.continued,
+    }
+    FORMAT.save(path, header, log.columns() | {f"info_{i}": values for i, values in enumerate(info.values())})
 
 
-def _outline(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, np.ndarray):
-        arrays[name := f"array_{len(arrays)}"] = value
-        return {"array": name}
-    if isinstance(value, tuple):
-        return [_outline(item, arrays) for item in value]
-    if isinstance(value, Layout):
-        return {"layout": value.encode()}
-    if isinstance(value, Transitions):
-        layouts = {"layout": value.layout, "action_layout": value.action_layout}
-        kind, parts = (
-            "Log",
-            value.columns() | layouts | {"info": tuple(value.info_columns().items()), "partial": value.partial},
-        )
-    elif isinstance(value, _PARTS):
-        kind, parts = type(value).__name__, {part.name: getattr(value, part.name) for part in fields(value)}
-    elif callable(value):
-        raise ArgumentError(
-            "The model holds your own kernel, and a model file holds no code. Save the log, and fit it again."
-        )
-    else:
-        return value
-    return {"kind": kind, "parts": {name: _outline(part, arrays) for name, part in parts.items()}}
+def _method_of(model: Model) -> dict[str, Any]:
+    if isinstance(model, ClassicModel):
+        return {"method": "classic", "settings": {"sigma": model.sigma, "regularization": model.regularization}}
+    if isinstance(model, ResidualModel) and not callable(model.kernel):
+        return {"method": "residual", "settings": {"kernel": model.kernel}}
+    raise ArgumentError(
+        "The model holds your own kernel or method, and a model file holds no code. Save the log, and fit it again."
+    )
 
 
 def read(path: PathLike) -> Model:
+    """Fit the model that a file of any version describes."""
     header, arrays = FORMAT.load(path)
     try:
-        model = _build(header["model"], arrays)
-        if not isinstance(model, Model):
-            raise TypeError("it holds no model")
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        if header["version"] == 1:
+            header, arrays = _from_version_1(header["model"], arrays)
+        info = {key: arrays.pop(f"info_{i}") for i, key in enumerate(header["info"])}
+        log = Transitions.from_columns(
+            arrays,
+            info=info,
+            layout=Layout.decode(header["layout"]),
+            action_layout=header["action_layout"] and Layout.decode(header["action_layout"]),
+            partial=header["partial"],
+            continued=header["continued"],
+        )
+        method = METHODS[header["method"]](**header["settings"])
+        seed = int(header["seed"])
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise DataError(f"The model {path} is damaged ({error!r}). Save or copy it again.") from error
-    return model
+    return fit(log, method=method, seed=seed)
 
 
-def _build(outline: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _from_version_1(outline: Any, arrays: dict[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and arrays of version 2. Version 1 did not record ``kernel=``, so the data choose the kernel."""
+    model = _resolve(outline, arrays)
+    log = model["log"]
+    info = dict(log.pop("info"))
+    settings = {name: model[name] for name in ("sigma", "regularization") if name in model}
+    header = {
+        "method": "classic" if settings else "residual",
+        "settings": settings,
+        "seed": model["seed"],
+        "layout": log.pop("layout"),
+        "action_layout": log.pop("action_layout"),
+        "info": list(info),
+        "partial": log.pop("partial", ()),
+        "continued": (),
+    }
+    return header, log | {f"info_{i}": values for i, values in enumerate(info.values())}
+
+
+def _resolve(outline: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """A version 1 outline as plain lists and dicts, with the arrays in their places."""
     match outline:
         case list():
-            return tuple(_build(item, arrays) for item in outline)
+            return [_resolve(item, arrays) for item in outline]
         case {"array": name}:
             return arrays[name]
         case {"layout": layout}:
-            return Layout.decode(layout)
-        case {"kind": kind, "parts": parts}:
-            return _BUILDERS[kind](**{name: _build(part, arrays) for name, part in parts.items()})
+            return layout
+        case {"parts": parts}:
+            return {name: _resolve(part, arrays) for name, part in parts.items()}
     return outline

@@ -100,6 +100,7 @@ def wide_log():
     ("make", "method"),
     [
         (bent_log, None),
+        (bent_log, Residual("linear")),
         (wide_log, None),
         (lambda: walk_log(300, terminated=lambda y: y > 1, info=lambda y: {"a/b": y}), None),
         (lambda: sg.collect("FrozenLake-v1", None, 500), None),
@@ -116,9 +117,11 @@ def test_save_and_load(make, method, tmp_path):
     assert np.array_equal(before.interval(log.states[:5]), after.interval(log.states[:5]))
 
 
-def test_the_stored_sample_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_opens(version):
     """It was fitted to ``walk_log(400)``."""
-    assert np.abs(Model.load(SAMPLE).evaluate(still, SPEC)(STATES) - walk_truth(STATES, 3)).max() < 0.1
+    model = Model.load(SAMPLE.with_stem(f"model-v{version}"))
+    assert np.abs(model.evaluate(still, SPEC)(STATES) - walk_truth(STATES, 3)).max() < 0.1
 
 
 def test_stored_samples_of_the_other_kinds_open():
