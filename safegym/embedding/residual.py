@@ -8,9 +8,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from safegym.embedding.focus import focused
-from safegym.embedding.learning.columns import Columns
+from safegym.embedding.learning.columns import MAX_LEVELS, Columns
 from safegym.embedding.learning.counts import Catalogue, Counts
-from safegym.embedding.learning.dynamics import Dynamics, Smooth
+from safegym.embedding.learning.dynamics import FEW_LEVELS, Dynamics, Smooth
 from safegym.embedding.learning.kernels import NAMES, Kernel
 from safegym.embedding.learning.obstacles import Block, Wall, find_obstacles
 from safegym.embedding.learning.wide import Wide
@@ -68,10 +68,13 @@ class Residual(Method):
         if finite.sum() < (1 if log.layout.discrete.all() else FEWEST_ROWS):
             raise DataError(f"The log has {finite.sum()} finite transitions. Collect at least {FEWEST_ROWS}.")
         before, taken, after = (rows.T.compress(finite, axis=1) for rows in (log.states, actions, log.next_states))
-        columns = Columns.of(np.hstack([before, after])), Columns.of(taken)
-        if self.kernel is None and _is_finite(log, columns[0], actions):
+        # Whole numbers with many values are counts or readings, whose order matters, unless the space says otherwise.
+        states = Columns.of(np.hstack([before, after]), np.where(log.layout.discrete, MAX_LEVELS, FEW_LEVELS))
+        columns = states, Columns.of(taken)
+        if self.kernel is None and _is_finite(log, states, actions):
             return Counts.fit(columns, log.states, actions, log.next_states)
-        if columns[0].width + columns[1].width <= WIDE and log.layout.size <= 2 * WIDE:
+        if states.width + columns[1].width <= WIDE and log.layout.size <= 2 * WIDE:
+            columns = states.with_sensors(before, after), columns[1]
             groups = np.arange(len(log)) if log.episode is None else np.unique(log.episode, return_inverse=True)[1]
             return Smooth.fit(columns, (before, taken, after), groups[finite], self.kernel, rng)
         if self.kernel not in (None, "linear"):

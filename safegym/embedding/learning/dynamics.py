@@ -58,7 +58,8 @@ class Smooth:
         rng: np.random.Generator,
     ) -> Smooth:
         """``steps`` holds states, actions and next states, column-first."""
-        (states, actions), (before, taken, after) = columns, steps
+        states, actions = columns
+        before, taken, after = steps
         inputs = np.vstack([states.encode(before), actions.encode(taken)])
         each = _codes(states, before)
         codes, counts = np.unique(each, return_counts=True)
@@ -69,12 +70,13 @@ class Smooth:
         copied = states.categories[[len(levels) <= FEW_LEVELS for levels in states.levels]]
         for place in range(len(regimes) + 1):
             rows = np.flatnonzero(places == place)
-            changes = np.subtract(after.take(rows, axis=1), before.take(rows, axis=1), dtype=float)
+            changes = states.changes(before.take(rows, axis=1), after.take(rows, axis=1))
             scales.append(np.maximum(changes.std(axis=1), 1e-3 * np.abs(changes).max(axis=1)))
             changes = (changes / np.where(scales[-1] > 0, scales[-1], 1)[:, None]).astype(np.float32)
             motions.append(fit_motion(inputs.take(rows, axis=1), changes, groups[rows], copied, kernel, rng))
         stops = np.array([states.low, states.high])
         ties = np.array([((after == end[:, None]) & (before != after)).sum(axis=1) for end in stops])
+        ties[:, [*states.grids, *states.angles]] = 0
         stops = np.where((ties >= 3) & ~states.whole, stops, [[-np.inf], [np.inf]])
         return cls(states, actions, Support.of(inputs, actions, rng), regimes, tuple(motions), np.array(scales), stops)
 

@@ -20,6 +20,8 @@ DECISIVE = 3.0
 SLABS = np.array([[1.0], [1e-2], [1e-4]])
 """Variances of a coefficient that is there, each as likely as the others."""
 RIDGES = np.logspace(3, -11, 43)
+EIGENVALUE_ROUNDING = 1e-14
+"""Of a matrix with a unit diagonal, in double precision."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +74,7 @@ class Evidence:
     def _choose_ridges(self) -> None:
         """With the linear terms projected out, one eigendecomposition gives the evidence of every ridge."""
         k, gram, cross = self.linear, self.gram, self.cross
-        inverse = np.linalg.inv(gram[:k, :k] + 1e-9 * self.count * np.eye(k))
+        inverse = psd_inverse(gram[:k, :k], 1e-9 * self.count)
         values, vectors = np.linalg.eigh(gram[k:, k:] - gram[k:, :k] @ inverse @ gram[:k, k:])
         values = np.maximum(values, 0)
         signal = (vectors.T @ (cross[k:] - gram[k:, :k] @ inverse @ cross[:k])) ** 2
@@ -107,8 +109,8 @@ class Evidence:
         priors[:, k:] = self.loose_ridge[:, None]
         fitted = weights[0] @ self.cross
         scatter = self.squares - fitted - fitted.T + weights[0] @ self.gram @ weights[0].T
-        shocks = _root(scatter / max(self.count - freedom.max(), 1)) @ rng.normal(size=(MEMBERS - 1, outputs, size))
-        shocks = shocks @ _root(self.gram).T
+        shocks = psd_root(scatter / max(self.count - freedom.max(), 1)) @ rng.normal(size=(MEMBERS - 1, outputs, size))
+        shocks = shocks @ psd_root(self.gram).T
         for i, prior in enumerate(priors):  # a draw is the solution for perturbed data and a perturbed prior mean
             pull = shocks[:, i] + np.sqrt(self.noise[i] * prior) * rng.normal(size=(MEMBERS - 1, size))
             unit = 1 / np.sqrt(np.diag(self.gram) + prior)
@@ -119,9 +121,26 @@ class Evidence:
         return Mean(self.basis, expanded.astype(np.float32), freedom)
 
 
-def _root(matrix: np.ndarray) -> np.ndarray:
+def psd_root(matrix: np.ndarray) -> np.ndarray:
+    """R with R Rᵀ = ``matrix``, for ``(..., k, k)`` matrices that are positive semidefinite up to rounding."""
     values, vectors = np.linalg.eigh(matrix)
-    return vectors * np.sqrt(np.maximum(values, 0))
+    return vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+
+
+def psd_inverse(matrix: np.ndarray, ridge: np.ndarray | float) -> np.ndarray:
+    """(``matrix`` + diag(``ridge``))⁻¹, positive definite even where rounding left ``matrix`` indefinite.
+
+    Args:
+        matrix: ``(..., k, k)``, positive semidefinite up to rounding.
+        ridge: A positive number, or ``(k,)`` of them.
+    """
+    total = matrix + ridge * np.eye(matrix.shape[-1])
+    diagonal = np.maximum(np.diagonal(total, axis1=-2, axis2=-1), ridge)
+    unit = diagonal**-0.5  # a unit diagonal keeps a large ridge on one term from drowning the others
+    values, vectors = np.linalg.eigh(total * unit[..., None] * unit[..., None, :])
+    floor = np.maximum((ridge / diagonal).min(axis=-1, keepdims=True, initial=1), EIGENVALUE_ROUNDING)
+    vectors *= unit[..., None]
+    return (vectors / np.maximum(np.abs(values), floor)[..., None, :]) @ vectors.swapaxes(-1, -2)
 
 
 def _sparse_solve(
@@ -138,9 +157,9 @@ def _sparse_solve(
     pull = cross[:k] - gram[:k, k:] @ np.linalg.solve(kernel_gram, cross[k:])
     least = 1e-10 * gram[0, 0] + noise / 100
     prior = np.full(k, least)
-    broad = np.linalg.inv(reduced + np.diag(prior)).diagonal()
+    broad = psd_inverse(reduced, prior).diagonal()
     for _ in range(10):
-        covariance = np.linalg.inv(reduced + np.diag(prior))
+        covariance = psd_inverse(reduced, prior)
         linear, determined = covariance @ pull, np.clip(1 - prior * covariance.diagonal(), 1e-9, 1)
         # Each term's estimate and variance with its own prior taken away, and the others' left in.
         alone, variance = linear / determined, noise * covariance.diagonal() / determined

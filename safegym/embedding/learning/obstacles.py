@@ -58,7 +58,7 @@ class Wall:
 def find_obstacles(dynamics: Smooth, log: Transitions, rng: np.random.Generator) -> list[Block | Wall]:
     """Each pair of continuous columns is searched by itself."""
     columns, found = dynamics.states, list[Block | Wall]()
-    continuous = columns.numeric[~columns.whole[columns.numeric]].tolist()
+    continuous = [i for i in columns.numeric.tolist() if not columns.whole[i] and i not in columns.angles]
     if not 2 <= len(continuous) <= MAX_COLUMNS:
         return found
     rows = np.sort(rng.permutation(np.flatnonzero(~log.diverged))[:MAX_ROWS])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from safegym.embedding.learning.columns import Columns
+from safegym.embedding.learning.mean import psd_inverse, psd_root
 from safegym.embedding.learning.members import MEMBERS, runs
 from safegym.embedding.learning.support import Support
 from safegym.embedding.learning.trees import Pool, grow
@@ -29,6 +30,8 @@ class Wide:
     weights: np.ndarray
     """``(MEMBERS, d, T)``."""
     residuals: np.ndarray
+    scales: np.ndarray
+    """``(d, 1)`` units of the weights and the residuals."""
     pool: Pool
     watched: np.ndarray
     """The inputs that ``support`` looks at: the actions, and the states most tied to them."""
@@ -45,7 +48,9 @@ class Wide:
     ) -> Wide:
         (states, actions), (before, taken, after) = columns, steps
         inputs = np.vstack([states.encode(before), actions.encode(taken)])
-        changes = np.subtract(after, before, dtype=float).astype(np.float32)
+        changes = states.changes(before, after)
+        scales = np.abs(changes).max(axis=1, keepdims=True)
+        changes = (changes / np.where(scales > 0, scales, 1)).astype(np.float32)
         unit = _unit(inputs)
         terms, weights, residuals = _regress(inputs, changes, _screen(unit, _unit(changes), rng), rng)
         if len(inputs) <= DENSE_UP_TO and inputs.shape[1] >= 3 * len(inputs):
@@ -63,7 +68,8 @@ class Wide:
         nowhere = np.zeros((0, inputs.shape[1]), np.float32)
         pool = Pool.of(grow(nowhere, nowhere, 1, rng, trial=False), np.zeros(len(unit.T), np.intp), residuals[0], rng)
         support = Support.of(inputs[watched], actions, rng)
-        return cls(states, actions, terms, weights, residuals, pool, watched, support, _misfit(unit, terms, residuals))
+        misfit = _misfit(unit, terms, residuals)
+        return cls(states, actions, terms, weights, residuals, scales, pool, watched, support, misfit)
 
     def _matrix(self, member: int) -> Any:
         from scipy import sparse
@@ -83,7 +89,7 @@ class Wide:
         changes = self.residuals.take(self.pool.draw(inputs, uniforms, members), axis=1)
         for member, part in runs(members):
             changes[:, part] += (self._matrix(member) @ inputs[:, part])[:, :, None]
-        after = (states[:, :, None] + changes).reshape(len(states), -1)
+        after = (states[:, :, None] + changes * self.scales[:, :, None].astype(states.dtype)).reshape(len(states), -1)
         self.states.snap(after)
         return after, self.states.covers(states) & self.actions.covers(actions) & self.support(inputs[self.watched])
 
@@ -136,7 +142,7 @@ def _packed(terms: np.ndarray) -> np.ndarray:
 def _solve(design: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Weights, inverse Gram matrices and residuals, for ``(k or 1, T, n)`` designs and ``(k, n)`` targets."""
     gram = (design @ design.swapaxes(1, 2)).astype(float)
-    inverse = np.linalg.inv(gram + (1e-6 * gram.max(initial=0) + 1e-12) * np.eye(design.shape[1]))
+    inverse = psd_inverse(gram, 1e-6 * gram.max(initial=0) + 1e-12)
     if len(design) == 1:
         weights = (targets @ design[0].T @ inverse[0]).astype(np.float32)
         return weights, inverse, targets - weights @ design[0]
@@ -155,7 +161,7 @@ def _regress(
         design = (inputs[own] - centres[own][:, :, None]) * (own >= 0)[:, :, None]
         fitted, inverse, errors = _solve(design, changes[part] - average)
         errors /= np.sqrt(1 - (1 + (own >= 0).sum(axis=1, keepdims=True)) / (count + 1))
-        shocks = np.linalg.cholesky(inverse) @ rng.normal(size=(len(part), terms.shape[1], MEMBERS))
+        shocks = psd_root(inverse) @ rng.normal(size=(len(part), terms.shape[1], MEMBERS))
         shocks[:, :, 0] = 0
         weights[:, part] = (fitted + shocks.transpose(2, 0, 1) * errors.std(axis=1, keepdims=True)) * (own >= 0)
         residuals[part] = errors + average - (fitted * centres[own] * (own >= 0)).sum(axis=1, keepdims=True)

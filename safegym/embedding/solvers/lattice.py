@@ -41,7 +41,7 @@ class Lattice:
 
     @staticmethod
     def suits(columns: Columns) -> bool:
-        continuous = not columns.whole[columns.numeric].any()
+        continuous = not (columns.whole[columns.numeric].any() or columns.angles)
         return continuous and 1 <= len(columns.numeric) <= 2 and math.prod(map(len, columns.levels)) <= MAX_CATEGORIES
 
     @classmethod
