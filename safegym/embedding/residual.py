@@ -1,4 +1,4 @@
-"""The default method: embed what remains of each step after its conditional mean. It picks model and solver."""
+"""The default method: embed what remains of each step after its conditional mean."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from safegym.embedding.focus import focused
 from safegym.embedding.learning.columns import MAX_LEVELS, Columns
 from safegym.embedding.learning.counts import Catalogue, Counts
 from safegym.embedding.learning.dynamics import FEW_LEVELS, Dynamics, Smooth
+from safegym.embedding.learning.history import History, fit_history
 from safegym.embedding.learning.kernels import NAMES, Kernel
 from safegym.embedding.learning.obstacles import Block, Wall, find_obstacles
 from safegym.embedding.learning.wide import Wide
@@ -18,27 +19,21 @@ from safegym.embedding.maximal import Maximal, MaximalPolicy
 from safegym.embedding.memory import reserve
 from safegym.embedding.model import Method, Model
 from safegym.embedding.safety import Safety
-from safegym.embedding.solvers.direct import DirectSafety
-from safegym.embedding.solvers.finite import best_on_counts, on_counts
-from safegym.embedding.solvers.fitted import FittedSafety
-from safegym.embedding.solvers.iteration import best_by_iteration
-from safegym.embedding.solvers.lattice import Lattice, best_on_lattice, on_lattice
+from safegym.embedding.solvers.choice import QUICK_STEPS, STEPS, solve_best, solve_policy
 from safegym.embedding.solvers.paths import Walker
-from safegym.embedding.solvers.process import SHORT, Process
+from safegym.embedding.solvers.process import Process
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.policies import Policy
 from safegym.rollouts.seeds import stream
+from safegym.rollouts.threads import one_thread
 from safegym.specs import ReachAvoid
 from safegym.transitions import Transitions
+from safegym.transitions.episodes import runs
 
 WIDE = 64
 """With more inputs than this, the mean is linear."""
-NETWORK_WIDTH = 16
-"""With more inputs than this, a network follows the safety function poorly."""
 FEWEST_ROWS = 20
 MAX_PAIRS = 2**24
-STEPS, QUICK_STEPS = 12_000_000, 2_500_000
-"""Budgets of simulated steps for a long horizon."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,6 @@ class Residual(Method):
         if self.kernel is None and _is_finite(log, states, actions):
             return Counts.fit(columns, log.states, actions, log.next_states)
         if states.width + columns[1].width <= WIDE and log.layout.size <= 2 * WIDE:
-            columns = states.with_sensors(before, after), columns[1]
             groups = np.arange(len(log)) if log.episode is None else np.unique(log.episode, return_inverse=True)[1]
             return Smooth.fit(columns, (before, taken, after), groups[finite], self.kernel, rng)
         if self.kernel not in (None, "linear"):
@@ -99,7 +93,16 @@ class ResidualModel(Model):
     dynamics: Dynamics
 
     def __repr__(self) -> str:
-        return f"Model({self.dynamics}; {len(self.log):,} transitions)"
+        hidden = ", with memory for hidden state" if self._history else ""
+        return f"Model({self.dynamics}{hidden}; {len(self.log):,} transitions)"
+
+    @cached_property
+    @one_thread()
+    def _history(self) -> History | None:
+        if not isinstance(self.dynamics, Smooth):
+            return None
+        chains = runs(self.log)[0][~self.log.diverged]
+        return fit_history(self.dynamics, chains, np.random.default_rng(stream(self.seed, "history")))
 
     @cached_property
     def _obstacles(self) -> list[Block | Wall]:
@@ -109,37 +112,17 @@ class ResidualModel(Model):
     def _process(self, spec: ReachAvoid) -> Process:
         near = None if isinstance(self.dynamics, Counts) else focused(self.log, spec)
         model = self if near is None else Residual().fit(near, self.seed)
-        return Process(model.dynamics, model.log, spec, self.seed, model._obstacles)
+        return Process(model.dynamics, model.log, spec, self.seed, model._obstacles, model._history)
 
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
-        return self._safety(self._process(spec), policy, QUICK_STEPS if quick else STEPS, quick)
-
-    def _safety(self, process: Process, policy: Policy | None, steps: int, quick: bool) -> Safety:
-        walker, spec, dynamics = Walker(process, partial(self.act, policy), self.seed), process.spec, process.dynamics
-        markov = "total" not in spec.reads
-        if isinstance(dynamics, Counts) and markov:
-            return on_counts(walker, dynamics, policy)
-        short, width = spec.horizon <= SHORT, dynamics.states.width
-        gridded = short and spec.horizon and markov and Lattice.suits(dynamics.states)
-        if gridded and (safety := on_lattice(walker, bool(policy and policy.time_varying))):
-            return safety
-        if width > 8 * WIDE:
-            return DirectSafety(walker, 16, 0.1) if quick else DirectSafety(walker, 64, 0.025)
-        if not quick and (short or width > NETWORK_WIDTH):
-            return DirectSafety(walker, 256, 0.01 if short else 0.02)
-        return FittedSafety(walker, steps)
+        walker = Walker(self._process(spec), partial(self.act, policy), self.seed)
+        return solve_policy(walker.focused(), policy, QUICK_STEPS if quick else STEPS)
 
     def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:
-        process, rng = self._process(spec), np.random.default_rng(stream(self.seed, "maximize"))
-        dynamics, steps = process.dynamics, STEPS
-        if isinstance(dynamics, Counts):
-            choose, values = best_on_counts(process, dynamics, actions)
-        elif isinstance(dynamics, Wide):
+        process = self._process(spec)
+        if isinstance(process.dynamics, Wide):
             raise LimitError(f"maximize takes at most {WIDE} columns of state and action. Drop some from the log.")
-        elif Lattice.suits(dynamics.states):
-            choose, values = best_on_lattice(process, actions, rng)
-        else:
-            choose, values = best_by_iteration(process, actions, rng)
-            steps = STEPS // len(actions)  # this policy looks ahead, so a step costs more
+        choose, values, steps = solve_best(process, actions, np.random.default_rng(stream(self.seed, "maximize")))
         policy = MaximalPolicy(self.log, spec, actions, choose)
-        return Maximal(policy, self._safety(process, policy, steps, steps < STEPS), values)
+        walker = Walker(process, partial(self.act, policy), self.seed)
+        return Maximal(policy, solve_policy(walker, policy, steps), values)

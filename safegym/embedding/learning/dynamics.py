@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from safegym.embedding.learning.columns import Columns, nearest
 from safegym.embedding.learning.kernels import Kernel
+from safegym.embedding.learning.local_gain import LocalGain
 from safegym.embedding.learning.members import among
 from safegym.embedding.learning.motion import Motion, fit_motion
 from safegym.embedding.learning.support import Support
@@ -33,20 +35,43 @@ class Dynamics(Protocol):
         """``(d, n S)`` next states and ``(n,)`` whether the log covers the step, for ``(n, S)`` numbers in [0, 1)."""
 
 
+class Draw(NamedTuple):
+    """S successors of each of n rows, before any sensor has clipped, rounded or wrapped them."""
+
+    inputs: np.ndarray
+    """``(D, n)`` encoded states and actions."""
+    after: np.ndarray
+    """``(d, n, S)``."""
+    donors: np.ndarray
+    """``(n, S)`` logged rows whose residuals were drawn."""
+    covered: np.ndarray
+    """``(n,)`` booleans."""
+
+
 @dataclass(frozen=True, eq=False)
 class Smooth:
     """The full model, for up to some dozens of columns."""
 
     states: Columns
     actions: Columns
+    inputs: np.ndarray
+    """``(D, n)`` encoded states and actions of the log."""
+    changes: np.ndarray
+    """``(d, n)`` its changes of state."""
+    groups: np.ndarray
+    """``(n,)`` its episodes."""
+    kernel: Kernel | None
     support: Support
-    regimes: np.ndarray
-    """Codes of the states' categories that have a motion of their own. A last motion serves all others."""
-    motions: tuple[Motion, ...]
-    scales: np.ndarray
-    """``(motions, d)`` units of each motion's changes."""
     stops: np.ndarray
     """``(2, d)`` ends at which a column is clipped, as by a wall or a speed limit; else infinite."""
+    regimes: np.ndarray
+    """Codes of the states' categories that have a motion of their own. A last motion serves all others."""
+    rows: tuple[np.ndarray, ...]
+    """The logged rows of each motion."""
+    scales: np.ndarray
+    """``(motions, d)`` units of each motion's changes."""
+    motions: tuple[Motion, ...] = ()
+    local_gain: LocalGain | None = None
 
     @classmethod
     def fit(
@@ -57,63 +82,121 @@ class Smooth:
         kernel: Kernel | None,
         rng: np.random.Generator,
     ) -> Smooth:
-        """``steps`` holds states, actions and next states, column-first."""
-        states, actions = columns
+        """``steps`` holds states, actions and next states, column-first. ``groups`` numbers their episodes."""
         before, taken, after = steps
+        states = columns[0].with_sensors(before, after)
+        actions = columns[1]
         inputs = np.vstack([states.encode(before), actions.encode(taken)])
-        each = _codes(states, before)
-        codes, counts = np.unique(each, return_counts=True)
-        common = np.argsort(-counts)[: min((counts >= REGIME_ROWS * (len(inputs) + 1)).sum(), MAX_REGIMES)]
-        left = counts.sum() - counts[common].sum()
-        regimes = np.sort(codes[common if left >= REGIME_ROWS * (len(inputs) + 1) else common[:-1]])
-        places, motions, scales = _places(regimes, each), [], []
+        changes = states.changes(before, after)
+        codes = _codes(states, before)
+        regimes = _common(codes, REGIME_ROWS * (len(inputs) + 1))
+        rows = tuple(np.flatnonzero(_places(regimes, codes) == place) for place in range(len(regimes) + 1))
+        parts = (changes.take(some, axis=1) for some in rows)
+        scales = np.array([np.maximum(part.std(axis=1), 1e-3 * np.abs(part).max(axis=1)) for part in parts])
+        stops = _stops(states, before, after)
+        support = Support.of(inputs, actions, rng)
+        blank = cls(states, actions, inputs, changes, groups, kernel, support, stops, regimes, rows, scales)
+        return blank.refit(0.0, rng)
+
+    def refit(self, explained: np.ndarray | float, rng: np.random.Generator) -> Smooth:
+        """The model of the logged changes less ``explained``, which is ``(d, n)`` or 0."""
+        states = self.states
         copied = states.categories[[len(levels) <= FEW_LEVELS for levels in states.levels]]
-        for place in range(len(regimes) + 1):
-            rows = np.flatnonzero(places == place)
-            changes = states.changes(before.take(rows, axis=1), after.take(rows, axis=1))
-            scales.append(np.maximum(changes.std(axis=1), 1e-3 * np.abs(changes).max(axis=1)))
-            changes = (changes / np.where(scales[-1] > 0, scales[-1], 1)[:, None]).astype(np.float32)
-            motions.append(fit_motion(inputs.take(rows, axis=1), changes, groups[rows], copied, kernel, rng))
-        stops = np.array([states.low, states.high])
-        ties = np.array([((after == end[:, None]) & (before != after)).sum(axis=1) for end in stops])
-        ties[:, [*states.grids, *states.angles]] = 0
-        stops = np.where((ties >= 3) & ~states.whole, stops, [[-np.inf], [np.inf]])
-        return cls(states, actions, Support.of(inputs, actions, rng), regimes, tuple(motions), np.array(scales), stops)
+        quanta = np.array([states.grids[i].step if i in states.grids else 0 for i in range(len(self.changes))])
+        motions = []
+        for rows, scale in zip(self.rows, np.where(self.scales > 0, self.scales, 1), strict=True):
+            changes = ((self.changes - explained).take(rows, axis=1) / scale[:, None]).astype(np.float32)
+            inputs = self.inputs.take(rows, axis=1)
+            motions.append(fit_motion(inputs, changes, self.groups[rows], copied, quanta / scale, self.kernel, rng))
+        return replace(self, motions=tuple(motions))
+
+    def focused_on(self, actions: np.ndarray, rng: np.random.Generator) -> Smooth:
+        """The model for a policy that takes the ``(m, p)`` actions. It differs if they lie in a narrow band."""
+        rows = self.states.width + np.arange(len(self.actions.numeric))
+        taken = self.actions.encode(actions)[: len(rows)]
+        return replace(self, local_gain=LocalGain.fit(self.inputs, self.changes, self.residuals, rows, taken, rng))
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """``(d, n)`` residuals of the logged rows, in the user's units."""
+        residuals = np.empty(self.changes.shape)
+        for motion, rows, scale in zip(self.motions, self.rows, self.scales, strict=True):
+            residuals[:, rows] = motion.residuals * scale[:, None]
+        return residuals
+
+    def redraw(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each of these logged rows, a donor from its own neighbourhood."""
+        donors = np.empty(len(self.groups), np.intp)
+        for motion, own in zip(self.motions, self.rows, strict=True):
+            donors[own] = own[motion.donors(self.inputs.take(own, axis=1), rng.random((len(own), 1)), 0)[:, 0]]
+        return donors[rows]
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
     ) -> tuple[np.ndarray, np.ndarray]:
+        draw = self.draw(states, actions, uniforms, members)
+        return self.observe(draw.after.reshape(len(states), -1)), draw.covered
+
+    def observe(self, states: np.ndarray) -> np.ndarray:
+        """Clip, wrap and round ``(d, n)`` states in place, as the log does, and return them."""
+        for column in np.flatnonzero(np.isfinite(self.stops).any(axis=0)):
+            np.clip(states[column], *self.stops[:, column], out=states[column])
+        self.states.snap(states)
+        return states
+
+    def draw(self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int) -> Draw:
+        """Successors of ``(d, n)`` states under ``(m, n)`` actions, for ``(n, S)`` numbers in [0, 1)."""
         covered = self.states.covers(states) & self.actions.covers(actions)
         if not covered.all():  # what lies far outside could overflow
             states = np.where(covered, states, self.states.low[:, None].astype(states.dtype))
             actions = np.where(covered, actions, self.actions.low[:, None])
         inputs = np.vstack([self.states.encode(states), self.actions.encode(actions)])
-        after, known = self._changes(states, inputs, uniforms, members)
+        after, donors, known = self._changes(states, inputs, uniforms, members)
         after += states[:, :, None]
-        after = after.reshape(len(states), -1)
-        for column in np.flatnonzero(np.isfinite(self.stops).any(axis=0)):
-            np.clip(after[column], *self.stops[:, column], out=after[column])
-        self.states.snap(after)
-        return after, covered & known & self.support(inputs)
+        if self.local_gain:
+            after += self.local_gain(inputs, members)[:, :, None]
+        return Draw(inputs, after, donors, covered & known & self.support(inputs))
 
     def _changes(
         self, states: np.ndarray, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """What each row's motion gives, in the user's units."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What each row's motion gives, in the user's units and the log's row numbers."""
         scales = self.scales[:, :, None, None].astype(states.dtype)
         if not len(self.regimes):
-            changes, known = self.motions[0](inputs, uniforms, members)
-            return changes * scales[0], known
-        changes, known = np.empty((len(states), *uniforms.shape), states.dtype), np.empty(len(uniforms), bool)
+            changes, donors, known = self.motions[0](inputs, uniforms, members)
+            return changes * scales[0], donors, known
+        changes = np.empty((len(states), *uniforms.shape), states.dtype)
+        donors = np.empty(uniforms.shape, np.intp)
+        known = np.empty(len(uniforms), bool)
         places = _places(self.regimes, _codes(self.states, states))
         for place, motion in enumerate(self.motions):
             if len(rows := np.flatnonzero(places == place)):
-                drawn, known[rows] = motion(inputs.take(rows, axis=1), uniforms[rows], among(members, rows))
+                drawn, own, known[rows] = motion(inputs.take(rows, axis=1), uniforms[rows], among(members, rows))
                 changes[:, rows] = drawn * scales[place]
-        return changes, known
+                donors[rows] = self.rows[place].take(own)
+        return changes, donors, known
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.motions))
+
+
+def _stops(columns: Columns, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """``(2, d)``: a column's logged end if three steps or more arrive exactly there, and else infinity."""
+    ends = np.array([columns.low, columns.high])
+    ties = np.array([((after == end[:, None]) & (before != after)).sum(axis=1) for end in ends])
+    clipped = (ties >= 3) & ~columns.whole
+    for column, grid in columns.grids.items():  # readings tie anyway, so they must pile up
+        clipped[:, column] &= ties[:, column] > (after[column] == grid.readings[[1, -2], None]).sum(axis=1)
+    clipped[:, list(columns.angles)] = False
+    return np.where(clipped, ends, [[-np.inf], [np.inf]])
+
+
+def _common(codes: np.ndarray, enough: int) -> np.ndarray:
+    """The sorted codes that have ``enough`` rows, and leave as many for all the others."""
+    distinct, counts = np.unique(codes, return_counts=True)
+    common = np.argsort(-counts)[: min((counts >= enough).sum(), MAX_REGIMES)]
+    left = counts.sum() - counts[common].sum()
+    return np.sort(distinct[common if left >= enough else common[:-1]])
 
 
 def _codes(columns: Columns, states: np.ndarray) -> np.ndarray:

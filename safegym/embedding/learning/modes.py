@@ -12,15 +12,19 @@ OUTLYING = 5.0
 NARROWEST = 0.01
 
 
-def find_modes(inputs: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """``(n,)`` labels from 0. Each mode is the linear law that fits most of the rows that earlier ones left."""
+def find_modes(inputs: np.ndarray, targets: np.ndarray, quanta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(n,)`` labels from 0. Each mode is the linear law that fits most of the rows that earlier ones left.
+
+    No law is much sharper than the ``(d,)`` ``quanta`` of the readings, so one tick of a sensor is no jump.
+    """
+    narrowest = np.maximum(quanta / 2, NARROWEST)
     design = with_ones(inputs)
     rest = sample = rng.permutation(inputs.shape[1])[:8000]
     enough = 2 * len(design)
     laws: list[tuple[np.ndarray, np.ndarray, float]] = []
     while len(rest) >= enough and len(laws) < MAX_MODES:
         last = len(laws) == MAX_MODES - 1 or len(rest) < 3 * enough
-        slope, spread = _law(design[:, rest], targets[:, rest], trimmed=not last)
+        slope, spread = _law(design[:, rest], targets[:, rest], narrowest, trimmed=not last)
         outlying = (np.abs(targets[:, rest] - slope @ design[:, rest]) > OUTLYING * spread).any(axis=0)
         laws.append((slope, spread, max(len(rest) - outlying.sum(), 1) / len(sample)))
         rest = rest[outlying]
@@ -35,7 +39,7 @@ def find_modes(inputs: np.ndarray, targets: np.ndarray, rng: np.random.Generator
     return np.argmin([cost for cost, use in zip(costs, used, strict=True) if use] or costs[:1], axis=0)
 
 
-def _law(design: np.ndarray, targets: np.ndarray, trimmed: bool) -> tuple[np.ndarray, np.ndarray]:
+def _law(design: np.ndarray, targets: np.ndarray, narrowest: np.ndarray, trimmed: bool) -> tuple[np.ndarray, np.ndarray]:
     """Slopes and ``(d, 1)`` spreads. Trimming refits on the closer half, as in least trimmed squares."""
     design, targets, kept = design.astype(float), targets.astype(float), np.ones(design.shape[1], bool)
     for turn in range(8 if trimmed else 1):
@@ -43,7 +47,7 @@ def _law(design: np.ndarray, targets: np.ndarray, trimmed: bool) -> tuple[np.nda
         slope = np.linalg.solve(part @ part.T + 1e-6 * np.eye(len(part)), part @ targets[:, kept].T).T
         errors = np.abs(targets - slope @ design)
         typical = 1.48 * np.median(errors, axis=1) if trimmed else np.sqrt((errors**2).mean(axis=1))
-        spread = np.maximum(typical, NARROWEST)[:, None]
+        spread = np.maximum(typical, narrowest)[:, None]
         distances = (errors / spread).max(axis=0)
         kept = distances <= max(np.median(distances), 3.0 if turn > 4 else 0.0)
     return slope.astype(np.float32), spread.astype(np.float32)

@@ -42,8 +42,8 @@ class Motion:
 
     def __call__(
         self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int = 0
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """``(d, n, S)`` draws for ``(n, S)`` numbers in [0, 1), and ``(n,)`` whether their modes were seen there."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For ``(n, S)`` numbers in [0, 1): ``(d, n, S)`` draws, their donors, and whether their modes were seen."""
         main, covered = self.means[0](inputs, members), np.ones(inputs.shape[1], bool)
         rows = self.donors(inputs, uniforms, members)
         changes = self.residuals.take(rows, axis=1)
@@ -56,7 +56,7 @@ class Motion:
                     changes[:, some] += (shift - main[:, some])[:, :, None] * (modes[some] == mode)
                     rare = (modes[some] == mode).mean(axis=1) < 0.1  # such draws must not void all the others
                     covered[some] &= rare | self.supports[mode - 1](inputs[:, some])
-        return changes, covered
+        return changes, rows, covered
 
     def donors(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int) -> np.ndarray:
         """``(n, S)`` logged rows."""
@@ -79,14 +79,16 @@ def fit_motion(
     changes: np.ndarray,
     groups: np.ndarray,
     copied: np.ndarray,
+    quanta: np.ndarray,
     kernel: Kernel | None,
     rng: np.random.Generator,
 ) -> Motion:
     """One smooth mean, or several modes if they score clearly better on held-out ``groups`` (episodes).
 
     The columns with the indices ``copied`` get no mean: a step between categories is taken whole from its donor.
+    ``quanta`` holds the ``(d,)`` steps of quantised columns, and 0 for the others.
     """
-    modes = find_modes(inputs, changes, rng)
+    modes = find_modes(inputs, changes, quanta, rng)
     held = held_out(groups, rng)
     options = [np.zeros_like(modes), modes] if modes.any() else [modes]
     bases = [

@@ -87,8 +87,8 @@ class FittedSafety(Safety):
 
     def _fit(self, step: int) -> Network:
         rng, left = np.random.default_rng(stream(self.walker.seed, "anchors", step)), self.spec.horizon - step
-        # A running sum is no part of the state, so a later leg could not know it.
-        cuts = [step, self.spec.horizon] if left <= SHORT or "total" in self.spec.reads else None
+        # A later leg knows only the state, and so neither a running sum nor an episode's past.
+        cuts = [step, self.spec.horizon] if left <= SHORT or not self.walker.process.markov else None
         cuts = cuts or [step, step + int(np.clip(left // 8, 12, 32)), self.spec.horizon]
         counts = np.clip(self.budget // ((len(cuts) - 1) * np.diff(cuts)), FEWEST_PATHS, MOST_PATHS)
         counts = np.minimum(counts, self.budget // 50)

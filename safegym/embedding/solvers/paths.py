@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ Actor = Callable[[Frame, np.random.Generator], np.ndarray]
 Chance = Callable[[int, np.ndarray], np.ndarray]
 """From a step and the indices of the open paths to their ``(2, n)`` numbers in [0, 1)."""
 CURVE_PATHS = 2048
+SCOUT_PATHS = 256
+SCOUT_STEPS = 50
+"""The paths that show which actions a policy takes."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,19 @@ class Walker:
         """At each step: the indices of the paths that were open, their frame, outcomes, and which are covered."""
         paths, sequence = np.arange(len(frame)), stream(self.seed, "paths", frame.step, len(frame))
         rng = np.random.default_rng(sequence)
+        history = self.process.history
+        past = history.start(frame.states.T, frame.step, rng) if history else None
         with seeded_globals(sequence):
             while frame.step < until and len(paths):
                 uniforms = chance(frame.step, paths) if chance else rng.random((2, len(paths)))
-                frame, outcome, covered = self.process.step(frame, self.act(frame, rng), uniforms[:, :, None], members)
+                actions = self.act(frame, rng)
+                frame, outcome, covered, past = self.process.advance(frame, actions, uniforms[:, :, None], members, past)
                 yield paths, frame, outcome, covered
                 going = (outcome == Outcome.OPEN) & covered
                 if not going.all():
                     kept = np.flatnonzero(going)
                     paths, members = paths.take(kept), members.take(kept)
+                    past = past.take(kept) if past else None
                     totals = {key: values[kept] for key, values in frame.totals.items()}
                     frame = Frame(frame.states.T.take(kept, axis=1).T, frame.layout, frame.step, totals=totals)
 
@@ -59,6 +66,25 @@ class Walker:
         shares[UNKNOWN] = ~known
         going = (outcome == Outcome.OPEN) & covered
         return shares, paths[going], frame.states[going]
+
+    def focused(self) -> Walker:
+        """The walker of the process that is refined for the continuous actions which this policy takes."""
+        process = self.process
+        if not len(process.dynamics.actions.numeric) or not process.spec.horizon:
+            return self
+        taken = []
+
+        def record(frame: Frame, rng: np.random.Generator) -> np.ndarray:
+            taken.append(self.act(frame, rng))
+            return taken[-1]
+
+        states = thinned(process.spec.open_among(process.first_states, process.log.layout), SCOUT_PATHS)
+        frame = Frame(states.astype(process.shown), process.log.layout)
+        replace(self, act=record).run(frame, np.zeros(len(frame), np.intp), min(process.spec.horizon, SCOUT_STEPS))
+        actions = np.vstack(taken).T
+        actions = actions[:, process.dynamics.actions.covers(actions)]
+        rng = np.random.default_rng(stream(self.seed, "local gain"))
+        return replace(self, process=process.focused_on(actions, rng)) if actions.size else self
 
     @one_thread()
     def by_horizon(self, states: Any) -> np.ndarray | None:

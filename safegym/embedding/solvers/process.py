@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from safegym.embedding.learning.dynamics import Dynamics
+from safegym.embedding.learning.dynamics import Dynamics, Smooth
 from safegym.embedding.learning.events import Events
+from safegym.embedding.learning.history import History, Past
 from safegym.embedding.learning.obstacles import Block, Wall
 from safegym.frames import Frame
 from safegym.rollouts.seeds import stream
@@ -25,16 +27,38 @@ class Process:
     """Next states come from the dynamics; termination, reward and info from a logged step that arrived alike."""
 
     def __init__(
-        self, dynamics: Dynamics, log: Transitions, spec: ReachAvoid, seed: int, obstacles: list[Block | Wall]
+        self,
+        dynamics: Dynamics,
+        log: Transitions,
+        spec: ReachAvoid,
+        seed: int,
+        obstacles: list[Block | Wall],
+        history: History | None = None,
     ) -> None:
-        self.dynamics, self.log, self.spec, self.seed, self.monitor = dynamics, log, spec, seed, Monitor(spec)
+        self.dynamics = dynamics
+        self.log = log
+        self.spec = spec
+        self.seed = seed
         self.obstacles = obstacles
+        self.history = history
+        self.monitor = Monitor(spec)
+        # Whether the state and the step decide what follows, so that a recursion over states applies.
+        self.markov = history is None and "total" not in spec.reads
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
         # A user's function may index a table with the states, so whole numbers reach it as integers.
         self.shown = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
         self.reads_steps = bool(spec.reads - {"terminated"})
         if self.reads_steps and spec.horizon:  # fails now if the log lacks what the spec reads
             self.monitor.judge(log.arrivals(np.arange(len(log))), Frame(log.states, log.layout))
+
+    def focused_on(self, actions: np.ndarray, rng: np.random.Generator) -> Process:
+        """The process for a policy that takes the ``(m, p)`` actions: see ``LocalGain``."""
+        process = copy.copy(self)
+        if self.history:
+            process.history = replace(self.history, dynamics=self.history.dynamics.focused_on(actions, rng))
+        elif isinstance(self.dynamics, Smooth):
+            process.dynamics = self.dynamics.focused_on(actions, rng)
+        return process
 
     @cached_property
     def first_states(self) -> np.ndarray:
@@ -85,11 +109,20 @@ class Process:
     ) -> tuple[Frame, np.ndarray, np.ndarray]:
         """The frame of S successors of each row, their ``(n S,)`` outcomes, and ``(n,)`` whether the log covers it.
 
-        ``uniforms`` is ``(2, n, S)``, or ``(2, 1, S)`` to give every row the same.
+        ``uniforms`` is ``(2, n, S)``, or ``(2, 1, S)`` to give every row the same. Any hidden state is averaged over.
         """
+        return self.advance(before, actions, uniforms, members, None)[:3]
+
+    def advance(
+        self, before: Frame, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int, past: Past | None
+    ) -> tuple[Frame, np.ndarray, np.ndarray, Past | None]:
+        """``step`` along paths that remember their ``past``, which it also returns. With a past, S is 1."""
         states = before.states.T.astype(self.dtype, order="C", copy=False)
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
-        after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
+        if self.history and past:
+            after, covered, past = self.history.step(states, actions.T, uniforms[0], members, past)
+        else:
+            after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
         for obstacle in self.obstacles:
             covered &= ~obstacle.stops(states, after.reshape(len(after), *uniforms.shape[1:]))
         frame = Frame(after.T.astype(self.shown, copy=False), before.layout, before.step + 1)
@@ -100,4 +133,4 @@ class Process:
                 frame = replace(self.log.arrivals(rows, frame.step), states=frame.states, truncated=None)
             frame.terminated = self.log.terminated.take(rows)
             after[:, self.log.diverged.take(rows)] = np.nan
-        return frame, self.monitor.judge(frame, before), covered
+        return frame, self.monitor.judge(frame, before), covered, past

@@ -1,0 +1,92 @@
+"""A summary of an episode's past, of fixed size: recent values and running averages of its residuals and actions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from safegym.embedding.learning.columns import with_ones
+
+LAGS = 6
+"""The longest delay that is followed exactly."""
+RATES = np.array([0.25, 0.12, 0.06, 0.02, 0.0], np.float32)
+"""Of the exponential averages, which see through sensor noise. The last is the plain mean, for a constant load."""
+GAIN_PRIORS = np.array([2.0, 16.0], np.float32)
+"""Ridges of the running regressions of residuals on actions, in steps of a typical action."""
+NEGLIGIBLE = 0.02
+"""Residuals below this share of the changes, or of the other residuals, are as good as none."""
+LARGEST = 30.0
+"""In standard deviations. Residuals are clipped there, so that no feedback through the filters can overflow."""
+
+
+@dataclass(frozen=True, eq=False)
+class Filters:
+    """Linear filters of the k principal components of the residuals, and of the m encoded actions.
+
+    They also regress the residuals on each action as the episode goes on, which shows an actuator's hidden gain.
+    """
+
+    projection: np.ndarray
+    """``(k, d)``, from residuals in the user's units to uncorrelated components of variance 1."""
+    loadings: np.ndarray
+    """``(d, k)``, the way back."""
+    actions: int
+    """m. The actions are the last inputs."""
+
+    @classmethod
+    def of(cls, residuals: np.ndarray, scales: np.ndarray, actions: int) -> Filters:
+        """For ``(d, n)`` residuals of changes whose sizes are ``scales``. A column of size 0 is left out."""
+        units = residuals.std(axis=1)
+        columns = np.flatnonzero((units > NEGLIGIBLE * scales) & (scales > 0))
+        standard = residuals[columns] / units[columns, None]
+        variances, axes = np.linalg.eigh(standard @ standard.T / residuals.shape[1])
+        kept = variances > NEGLIGIBLE
+        projection = np.zeros((kept.sum(), len(residuals)))
+        projection[:, columns] = (axes[:, kept] / np.sqrt(variances[kept])).T / units[columns]
+        loadings = np.zeros(projection.T.shape)
+        loadings[columns] = axes[:, kept] * np.sqrt(variances[kept]) * units[columns, None]
+        return cls(projection, loadings, actions)
+
+    @property
+    def size(self) -> int:
+        """H, the length of the summary."""
+        components = len(self.projection)
+        return (LAGS + len(RATES)) * (components + self.actions) + (components + 1) * self.actions
+
+    def components(self, residuals: np.ndarray) -> np.ndarray:
+        """``(d, n)`` residuals in the user's units to ``(k, n)``."""
+        return (self.projection @ residuals).astype(np.float32)
+
+    def update(self, filtered: np.ndarray, residuals: np.ndarray, inputs: np.ndarray, age: int) -> np.ndarray:
+        """The ``(H, n)`` summaries after one more step, which followed ``age`` others."""
+        actions = inputs[len(inputs) - self.actions :]
+        residuals = residuals.clip(-LARGEST, LARGEST)
+        signal = np.vstack([residuals, actions])
+        width, count = signal.shape
+        lagged = LAGS * width
+        averaged = lagged + len(RATES) * width
+        rates = np.where(RATES > 0, RATES, np.float32(1 / (age + 1)))[:, None, None]
+        averages = filtered[lagged:averaged].reshape(len(RATES), width, count)
+        averages = averages + rates * (signal - averages)
+        products = np.vstack([(residuals[:, None] * actions).reshape(-1, count), actions**2])
+        sums = filtered[averaged:] + products
+        return np.vstack([signal, filtered[: lagged - width], averages.reshape(-1, count), sums])
+
+    def along(self, residuals: np.ndarray, inputs: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        """``(H, n)`` summaries before each of n logged steps. A row with an age above 0 follows the row before it."""
+        filtered = np.zeros((len(ages), self.size), np.float32)
+        by_age = np.split(np.argsort(ages, kind="stable"), np.bincount(ages).cumsum()[:-1])
+        for age, rows in enumerate(by_age[1:]):
+            filtered[rows] = self.update(filtered[rows - 1].T, residuals[:, rows - 1], inputs[:, rows - 1], age).T
+        return filtered.T
+
+    def features(self, filtered: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """``(F, n)`` regressors: 1, the inputs, the filters, and each action times its estimated gains."""
+        count = inputs.shape[1]
+        components = len(self.projection)
+        averaged = len(filtered) - (components + 1) * self.actions
+        sums = filtered[averaged:].reshape(components + 1, self.actions, count)
+        actions = inputs[len(inputs) - self.actions :]
+        gains = [(sums[:-1] * actions / (sums[-1] + prior)).reshape(-1, count) for prior in GAIN_PRIORS]
+        return np.vstack([with_ones(inputs), filtered[:averaged], *gains])

@@ -1,0 +1,239 @@
+"""Hidden state: the part of a step's residual that the episode's earlier steps predict.
+
+This is the innovations form of a state-space model (Ljung, System Identification, 1999), with a fixed bank of linear
+filters in place of a fitted state. The residual is e = W_age φ(past, x, u) + ε, and ε is drawn from the log.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from safegym.embedding.learning.dynamics import Smooth
+from safegym.embedding.learning.filters import Filters
+from safegym.embedding.learning.members import MEMBERS, runs
+from safegym.embedding.learning.selection import held_out
+from safegym.embedding.learning.trees import Pool, grow
+
+AGES = np.array([0, 1, 2, 3, 5, 9, 17, 33])
+"""Steps of history at which the weights change. Like a Kalman gain, they change fastest at first."""
+FEWEST_ROWS = 200
+MOST_NUMBERS = 4_000_000
+"""Rows times features of the regression."""
+SIGNIFICANT = 4.0
+"""In standard errors over held-out episodes."""
+SMALLEST_GAIN = 0.01
+"""The share of a component's held-out squared error that history must remove."""
+BLOCK_STEPS = 16
+"""Innovations are summed over this many steps, to see what persists in them."""
+VOLATILE = 0.2
+"""A noise level that drifts by this share counts as hidden state, even if the mean is unpredictable."""
+RIDGES = np.logspace(-7, 4, 23)
+
+
+@dataclass(frozen=True)
+class Past:
+    """What n simulated episodes remember."""
+
+    filtered: np.ndarray
+    """``(H, n)`` states of the filters."""
+    rounding: np.ndarray
+    """``(d, n)`` what rounding took from quantised columns. The logged residuals already hold that noise once."""
+    age: int
+
+    def take(self, paths: np.ndarray) -> Past:
+        return Past(self.filtered.take(paths, axis=1), self.rounding.take(paths, axis=1), self.age)
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """A learned step whose residuals depend on the past, in k principal components."""
+
+    dynamics: Smooth
+    filters: Filters
+    weights: np.ndarray
+    """``(MEMBERS, ages, k, F)``."""
+    spreads: np.ndarray
+    """``(MEMBERS, ages, k, 1)`` standard deviations of the innovations."""
+    innovations: np.ndarray
+    """``(k, rows)``, each divided by its spread."""
+    logged: Past
+    """The pasts of some logged steps, for questions that start after step 0."""
+    pool: Pool
+    """Groups those by state."""
+
+    def start(self, states: np.ndarray, step: int, rng: np.random.Generator) -> Past:
+        """No past at step 0. Later, that of a logged step from a state like each of the ``(d, n)`` states."""
+        count = states.shape[1]
+        if not step:
+            return Past(np.zeros((self.filters.size, count), np.float32), np.zeros(states.shape, np.float32), 0)
+        rows = self.pool.draw(self.dynamics.states.encode(states), rng.random((count, 1)), 0)
+        return self.logged.take(rows[:, 0])
+
+    def step(
+        self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int, past: Past
+    ) -> tuple[np.ndarray, np.ndarray, Past]:
+        """``Dynamics.step`` for one successor of each row, and the past that includes this step."""
+        dynamics = self.dynamics
+        draw = dynamics.draw(states + past.rounding, actions, uniforms, members)
+        donors = draw.donors[:, 0]
+        features = self.filters.features(past.filtered, draw.inputs)
+        stage = _stages(past.age)
+        residuals = self.innovations.take(donors, axis=1)
+        for member, part in runs(members):
+            residuals[:, part] *= self.spreads[member, stage]
+            residuals[:, part] += self.weights[member, stage] @ features[:, part]
+        exact = draw.after[:, :, 0]
+        exact += self.filters.loadings @ (residuals - self.filters.components(dynamics.residuals.take(donors, axis=1)))
+        after = dynamics.observe(exact.copy())
+        rounding = past.rounding
+        if dynamics.states.grids:
+            rounding = np.zeros_like(rounding)
+            errors = dynamics.states.changes(after, exact)
+            for column, grid in dynamics.states.grids.items():
+                rounding[column] = errors[column].clip(-grid.step / 2, grid.step / 2)
+        filtered = self.filters.update(past.filtered, residuals, draw.inputs, past.age)
+        return after, draw.covered, Past(filtered, rounding, past.age + 1)
+
+
+def fit_history(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) -> History | None:
+    """A model with memory, or ``None`` if the state is Markov as far as held-out episodes show.
+
+    Args:
+        dynamics: The Markov model of n logged steps.
+        chains: ``(n,)`` numbers of their unbroken runs. The rows of a run are in order of time.
+        rng: For the held-out episodes and the ensemble.
+    """
+    if len(chains) - len(np.unique(chains)) < FEWEST_ROWS:
+        return None
+    scales = dynamics.scales.max(axis=0)
+    scales[dynamics.states.categories] = 0
+    filters = Filters.of(dynamics.residuals, scales, dynamics.actions.width)
+    if not len(filters.projection):
+        return None
+    rows = _whole_runs(chains, MOST_NUMBERS // (filters.size + len(dynamics.inputs)), rng)
+    ages = _ages(chains[rows])
+    residuals = filters.components(dynamics.residuals)[:, rows]
+    features = filters.features(filters.along(residuals, dynamics.inputs[:, rows], ages), dynamics.inputs[:, rows])
+    if not _predicts(features, 1 + len(dynamics.inputs), residuals, chains[rows], rng):
+        redrawn = filters.components(dynamics.residuals)[:, dynamics.redraw(rows, rng)]
+        if _persistence(residuals, redrawn, ages)[1].max() < VOLATILE:
+            return None
+    return _fit(dynamics, filters, chains, rng)
+
+
+def _fit(markov: Smooth, filters: Filters, chains: np.ndarray, rng: np.random.Generator) -> History:
+    """One round of backfitting: a Markov mean absorbs whatever of the hidden state goes with the seen one."""
+    rows = np.argsort(chains, kind="stable")
+    ages = _ages(chains[rows])
+    stages = _stages(ages)
+    inputs = markov.inputs[:, rows]
+
+    def regress(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        filtered = filters.along(residuals, inputs, ages)
+        return filtered, *_regress_by_age(filters.features(filtered, inputs), residuals, stages, rng)
+
+    explained = np.zeros_like(markov.residuals)
+    explained[:, rows] = filters.loadings @ regress(filters.components(markov.residuals)[:, rows])[2]
+    dynamics = markov.refit(explained, rng)
+    residuals = filters.components(dynamics.residuals + explained)[:, rows]
+    filtered, weights, predicted = regress(residuals)
+
+    errors = residuals - predicted
+    pooled = (errors**2).mean(axis=1) + 1e-12
+    squares = np.array([np.bincount(stages, row**2, len(AGES)) for row in errors]).T
+    spreads = np.sqrt((squares + pooled) / (np.bincount(stages, minlength=len(AGES))[:, None] + 1))
+    innovations = np.empty_like(errors)
+    innovations[:, rows] = errors / spreads[stages].T
+    # What persists in the innovations is hidden state that the filters miss. Members get that much more or less noise.
+    leftover = np.hypot(*_persistence(innovations[:, rows], innovations[:, dynamics.redraw(rows, rng)], ages))
+    signs = np.append(0, np.resize([1, -1], MEMBERS - 1))
+    spreads = spreads * (1 + leftover / 2) ** signs[:, None, None]
+
+    late = rng.permutation(np.flatnonzero(ages >= np.median(ages)))[:5000]
+    states = inputs[: dynamics.states.width, late]
+    tree = grow(states, predicted[:, late], 20, rng, trial=True)
+    logged = Past(filtered[:, late], np.zeros((len(explained), len(late)), np.float32), int(np.median(ages[late])))
+    pool = Pool.of(tree, tree(states), late, rng)
+    return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations, logged, pool)
+
+
+def _stages(ages: np.ndarray | int) -> np.ndarray:
+    return np.asarray(AGES.searchsorted(ages, side="right") - 1)
+
+
+def _whole_runs(chains: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Up to ``count`` rows: runs in a random order, each in order of time."""
+    return np.argsort(rng.permutation(chains.max() + 1)[chains], kind="stable")[:count]
+
+
+def _ages(chains: np.ndarray) -> np.ndarray:
+    """``(n,)`` numbers of earlier steps, where the rows of each run are together."""
+    rows = np.arange(len(chains))
+    return rows - np.maximum.accumulate(rows * np.append(True, chains[1:] != chains[:-1]))
+
+
+def _predicts(
+    features: np.ndarray, markov: int, residuals: np.ndarray, chains: np.ndarray, rng: np.random.Generator
+) -> bool:
+    """Whether all the features beat the first ``markov`` of them on held-out episodes, in some component."""
+    held = held_out(chains, rng)
+    losses = []
+    for used in (features[:markov], features):
+        weights = _ridge(used[:, ~held], residuals[:, ~held], rng)[0]
+        losses.append((residuals[:, held] - weights @ used[:, held]) ** 2)
+    gains = losses[0] - losses[1]
+    blocks = np.add.reduceat(gains, np.arange(0, held.sum(), BLOCK_STEPS), axis=1)
+    significant = blocks.mean(axis=1) > SIGNIFICANT * blocks.std(axis=1) / np.sqrt(blocks.shape[1])
+    return bool((significant & (gains.mean(axis=1) > SMALLEST_GAIN * losses[0].mean(axis=1))).any())
+
+
+def _persistence(real: np.ndarray, redrawn: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How blocks of consecutive residuals ``(k, n)`` differ from the model's independent draws, beyond chance.
+
+    Returns:
+        ``(k,)`` relative errors in the spread of a block's sum, and ``(k,)`` relative spreads of its noise level.
+    """
+    ends = np.flatnonzero(ages % BLOCK_STEPS == BLOCK_STEPS - 1)
+    if len(ends) < 20:
+        return np.zeros(len(real)), np.zeros(len(real))
+    blocks = np.array([real, redrawn])[:, :, ends[:, None] - np.arange(BLOCK_STEPS)]
+    chance = 3 * np.sqrt(4 / len(ends))  # three standard errors of the log of a ratio of two variances
+    sums = blocks.sum(axis=3).var(axis=2) + 1e-12
+    drift = np.expm1(np.maximum(np.abs(np.log(sums[0] / sums[1])) - chance, 0) / 2)
+    sizes = np.abs(blocks).mean(axis=3)
+    levels = (sizes / (sizes.mean(axis=2, keepdims=True) + 1e-12)).var(axis=2)
+    return np.minimum(drift, 1), np.sqrt(np.maximum(levels[0] - np.exp(chance) * levels[1], 0))
+
+
+def _regress_by_age(
+    features: np.ndarray, residuals: np.ndarray, stages: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """``(MEMBERS, ages, k, F)`` weights and ``(k, n)`` predictions. Each age is shrunk toward the next older one."""
+    weights = np.empty((MEMBERS, len(AGES), len(residuals), len(features)), np.float32)
+    predicted = np.empty_like(residuals)
+    settled = stages >= np.quantile(stages, 0.25, method="lower")
+    older = _ridge(features[:, settled], residuals[:, settled], rng)
+    for stage in reversed(range(len(AGES))):
+        rows = stages == stage
+        if rows.any():
+            older = older + _ridge(features[:, rows], residuals[:, rows] - older[0] @ features[:, rows], rng)
+        weights[:, stage] = older
+        predicted[:, rows] = older[0] @ features[:, rows]
+    return weights, predicted
+
+
+def _ridge(features: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(MEMBERS, k, F)``: the posterior mean, then posterior draws. The evidence picks each output's ridge."""
+    count = features.shape[1]
+    features = features.astype(float)
+    values, vectors = np.linalg.eigh(features @ features.T)
+    totals = np.maximum(values, 0) + count * RIDGES[:, None]
+    signal = targets @ features.T @ vectors
+    left = np.maximum((targets.astype(float) ** 2).sum(axis=1) - (1 / totals) @ signal.T**2, 1e-9 * count)
+    best = (count * np.log(left) + np.log(totals / (count * RIDGES[:, None])).sum(axis=1)[:, None]).argmin(axis=0)
+    noise = left[best, np.arange(len(targets))][:, None] / count
+    shocks = rng.normal(size=(MEMBERS, *signal.shape))
+    shocks[0] = 0
+    return ((signal / totals[best] + shocks * np.sqrt(noise / totals[best])) @ vectors.T).astype(np.float32)

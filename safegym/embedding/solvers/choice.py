@@ -1,0 +1,54 @@
+"""Which solver answers which question."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from safegym.embedding.learning.counts import Counts
+from safegym.embedding.maximal import ActionValues, Choice
+from safegym.embedding.safety import Safety
+from safegym.embedding.solvers.direct import DirectSafety
+from safegym.embedding.solvers.finite import best_on_counts, on_counts
+from safegym.embedding.solvers.fitted import FittedSafety
+from safegym.embedding.solvers.iteration import best_by_iteration
+from safegym.embedding.solvers.lattice import Lattice, best_on_lattice, on_lattice
+from safegym.embedding.solvers.paths import Walker
+from safegym.embedding.solvers.process import SHORT, Process
+from safegym.policies import Policy
+
+NETWORK_WIDTH = 16
+"""With more inputs than this, a network follows the safety function poorly."""
+VERY_WIDE = 512
+"""With more inputs than this, a path costs so much that few are run."""
+STEPS = 12_000_000
+QUICK_STEPS = 2_500_000
+"""Budgets of simulated steps for a long horizon."""
+
+
+def solve_policy(walker: Walker, policy: Policy | None, steps: int) -> Safety:
+    """A policy's safety function, from the first solver that suits. A budget below ``STEPS`` asks for a quick one."""
+    process = walker.process
+    dynamics = process.dynamics
+    quick = steps < STEPS
+    short = process.spec.horizon <= SHORT
+    if process.markov and isinstance(dynamics, Counts):
+        return on_counts(walker, dynamics, policy)
+    gridded = process.markov and short and process.spec.horizon and Lattice.suits(dynamics.states)
+    if gridded and (safety := on_lattice(walker, bool(policy and policy.time_varying))):
+        return safety
+    if dynamics.states.width > VERY_WIDE:
+        return DirectSafety(walker, 16, 0.1) if quick else DirectSafety(walker, 64, 0.025)
+    if not quick and short:
+        return DirectSafety(walker, 256, 0.01)
+    if not quick and dynamics.states.width > NETWORK_WIDTH:
+        return DirectSafety(walker, 256, 0.02)
+    return FittedSafety(walker, steps)
+
+
+def solve_best(process: Process, actions: np.ndarray, rng: np.random.Generator) -> tuple[Choice, ActionValues, int]:
+    """The safest choice among ``(k, m)`` candidates, its action values, and the budget of steps to evaluate it."""
+    if isinstance(process.dynamics, Counts):
+        return *best_on_counts(process, process.dynamics, actions), STEPS
+    if Lattice.suits(process.dynamics.states):
+        return *best_on_lattice(process, actions, rng), STEPS
+    return *best_by_iteration(process, actions, rng), STEPS // len(actions)  # it looks ahead, so a step costs more
