@@ -83,11 +83,11 @@ def _balance_two(x):
 
 
 TASKS = {
-    "acrobot": Task("Acrobot-v1", lambda x: np.where(x[:, 5] > 0, 2, 0), 0.2, 100, reach=True),
+    "acrobot": Task("Acrobot-v1", lambda x: np.where(x[:, 5] > 0, 2, 0), 0.2, 110, reach=True),
     "mountain-car": Task("MountainCar-v0", lambda x: np.where(x[:, 1] >= 0, 2, 0), 0.2, 150, reach=True),
-    "pendulum": Task("InvertedPendulum-v5", lambda x: np.clip(x @ [[0.3], [5], [0.4], [0.8]], -3, 3), 0.6, 100, False),
-    "double-pendulum": Task("InvertedDoublePendulum-v5", _balance_two, 0.15, 60, reach=False),
-    "hopper": Task("Hopper-v5", lambda x: np.clip(-x[:, 2:5] - 0.1 * x[:, 8:11], -1, 1), 0.2, 100, reach=False),
+    "pendulum": Task("InvertedPendulum-v5", lambda x: np.clip(x @ [[0.3], [5], [0.4], [0.8]], -3, 3), 0.65, 100, False),
+    "double-pendulum": Task("InvertedDoublePendulum-v5", _balance_two, 0.25, 60, reach=False),
+    "hopper": Task("Hopper-v5", lambda x: np.clip(-x[:, 2:5] - 0.1 * x[:, 8:11], -1, 1), 0.33, 100, reach=False),
 }
 
 

@@ -35,7 +35,8 @@ class Catalogue:
 
 def _keys(rows: np.ndarray) -> np.ndarray:
     """One sortable value a row. Fractions compare in single precision, as an env may have rounded them so."""
-    values = np.where(rows % 1 == 0, rows, rows.astype(np.float32)).astype(float, order="C") + 0.0
+    whole = rows % 1 == 0
+    values = np.where(whole, rows, np.where(whole, 0, rows).astype(np.float32)).astype(float, order="C") + 0.0
     if values.shape[1] <= 1:
         return values.sum(axis=1)
     return values.view(f"V{values.itemsize * values.shape[1]}")[:, 0]

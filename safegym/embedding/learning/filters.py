@@ -1,4 +1,4 @@
-"""A summary of an episode's past, of fixed size: recent values and running averages of its residuals and actions."""
+"""A summary of an episode's past, of fixed size: recent values and running averages of residuals and inputs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ LARGEST = 30.0
 
 @dataclass(frozen=True, eq=False)
 class Filters:
-    """Linear filters of the k principal components of the residuals, and of the m encoded actions.
+    """Linear filters of the k principal components of the residuals, and of the D encoded states and actions.
 
     They also regress the residuals on each action as the episode goes on, which shows an actuator's hidden gain.
     """
@@ -31,11 +31,12 @@ class Filters:
     """``(k, d)``, from residuals in the user's units to uncorrelated components of variance 1."""
     loadings: np.ndarray
     """``(d, k)``, the way back."""
+    inputs: int
     actions: int
-    """m. The actions are the last inputs."""
+    """D and m. The actions are the last inputs."""
 
     @classmethod
-    def of(cls, residuals: np.ndarray, scales: np.ndarray, actions: int) -> Filters:
+    def of(cls, residuals: np.ndarray, scales: np.ndarray, inputs: int, actions: int) -> Filters:
         """For ``(d, n)`` residuals of changes whose sizes are ``scales``. A column of size 0 is left out."""
         units = residuals.std(axis=1)
         columns = np.flatnonzero((units > NEGLIGIBLE * scales) & (scales > 0))
@@ -46,13 +47,13 @@ class Filters:
         projection[:, columns] = (axes[:, kept] / np.sqrt(variances[kept])).T / units[columns]
         loadings = np.zeros(projection.T.shape)
         loadings[columns] = axes[:, kept] * np.sqrt(variances[kept]) * units[columns, None]
-        return cls(projection, loadings, actions)
+        return cls(projection, loadings, inputs, actions)
 
     @property
     def size(self) -> int:
         """H, the length of the summary."""
         components = len(self.projection)
-        return (LAGS + len(RATES)) * (components + self.actions) + (components + 1) * self.actions
+        return (LAGS + len(RATES)) * (components + self.inputs) + (components + 1) * self.actions
 
     def components(self, residuals: np.ndarray) -> np.ndarray:
         """``(d, n)`` residuals in the user's units to ``(k, n)``."""
@@ -60,9 +61,9 @@ class Filters:
 
     def update(self, filtered: np.ndarray, residuals: np.ndarray, inputs: np.ndarray, age: int) -> np.ndarray:
         """The ``(H, n)`` summaries after one more step, which followed ``age`` others."""
-        actions = inputs[len(inputs) - self.actions :]
+        actions = inputs[self.inputs - self.actions :]
         residuals = residuals.clip(-LARGEST, LARGEST)
-        signal = np.vstack([residuals, actions])
+        signal = np.vstack([residuals, inputs])
         width, count = signal.shape
         lagged = LAGS * width
         averaged = lagged + len(RATES) * width
@@ -87,6 +88,6 @@ class Filters:
         components = len(self.projection)
         averaged = len(filtered) - (components + 1) * self.actions
         sums = filtered[averaged:].reshape(components + 1, self.actions, count)
-        actions = inputs[len(inputs) - self.actions :]
+        actions = inputs[self.inputs - self.actions :]
         gains = [(sums[:-1] * actions / (sums[-1] + prior)).reshape(-1, count) for prior in GAIN_PRIORS]
         return np.vstack([with_ones(inputs), filtered[:averaged], *gains])

@@ -13,14 +13,17 @@ import numpy as np
 from safegym.embedding.learning.dynamics import Smooth
 from safegym.embedding.learning.filters import Filters
 from safegym.embedding.learning.members import MEMBERS, runs
+from safegym.embedding.learning.motion import SMALLEST_LEAF
 from safegym.embedding.learning.selection import held_out
 from safegym.embedding.learning.trees import Pool, grow
 
 AGES = np.array([0, 1, 2, 3, 5, 9, 17, 33])
 """Steps of history at which the weights change. Like a Kalman gain, they change fastest at first."""
+LONGEST_RUN = 500
+"""A longer run is cut into parts. The filters then advance many parts at once, and more steps have a short past."""
 FEWEST_ROWS = 200
-MOST_NUMBERS = 4_000_000
-"""Rows times features of the regression."""
+MOST_NUMBERS = 6_000_000
+"""Rows times features in a batch. The first batch fits the weights."""
 SIGNIFICANT = 4.0
 """In standard errors over held-out episodes."""
 SMALLEST_GAIN = 0.01
@@ -29,6 +32,7 @@ BLOCK_STEPS = 16
 """Innovations are summed over this many steps, to see what persists in them."""
 VOLATILE = 0.2
 """A noise level that drifts by this share counts as hidden state, even if the mean is unpredictable."""
+LOGGED_PASTS = 5000
 RIDGES = np.logspace(-7, 4, 23)
 
 
@@ -109,38 +113,50 @@ def fit_history(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) 
         return None
     scales = dynamics.scales.max(axis=0)
     scales[dynamics.states.categories] = 0
-    filters = Filters.of(dynamics.residuals, scales, dynamics.actions.width)
+    filters = Filters.of(dynamics.residuals, scales, len(dynamics.inputs), dynamics.actions.width)
     if not len(filters.projection):
         return None
-    rows = _whole_runs(chains, MOST_NUMBERS // (filters.size + len(dynamics.inputs)), rng)
+    rows = np.argsort(rng.permutation(chains.max() + 1)[chains], kind="stable")  # whole runs, in a random order
+    batches = np.array_split(rows, 1 + len(rows) * filters.size // MOST_NUMBERS)
+    rows = batches[0]
     ages = _ages(chains[rows])
-    residuals = filters.components(dynamics.residuals)[:, rows]
-    features = filters.features(filters.along(residuals, dynamics.inputs[:, rows], ages), dynamics.inputs[:, rows])
-    if not _predicts(features, 1 + len(dynamics.inputs), residuals, chains[rows], rng):
-        redrawn = filters.components(dynamics.residuals)[:, dynamics.redraw(rows, rng)]
+    inputs = dynamics.inputs[:, rows]
+    residuals = filters.components(dynamics.residuals[:, rows])
+    features = filters.features(filters.along(residuals, inputs, ages), inputs)
+    if not _predicts(features, 1 + len(inputs), residuals, chains[rows], rng):
+        redrawn = filters.components(dynamics.residuals[:, dynamics.redraw(rows, rng)])
         if _persistence(residuals, redrawn, ages)[1].max() < VOLATILE:
             return None
-    return _fit(dynamics, filters, chains, rng)
+    return _fit(dynamics, filters, batches, [_ages(chains[rows]) for rows in batches], rng)
 
 
-def _fit(markov: Smooth, filters: Filters, chains: np.ndarray, rng: np.random.Generator) -> History:
+def _fit(
+    markov: Smooth, filters: Filters, batches: list[np.ndarray], batch_ages: list[np.ndarray], rng: np.random.Generator
+) -> History:
     """One round of backfitting: a Markov mean absorbs whatever of the hidden state goes with the seen one."""
-    rows = np.argsort(chains, kind="stable")
-    ages = _ages(chains[rows])
-    stages = _stages(ages)
-    inputs = markov.inputs[:, rows]
 
-    def regress(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        filtered = filters.along(residuals, inputs, ages)
-        return filtered, *_regress_by_age(filters.features(filtered, inputs), residuals, stages, rng)
+    def regress(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights, and their predictions of ``(k, n)`` residuals."""
+        predicted = np.empty_like(residuals)
+        for rows, ages in zip(batches, batch_ages, strict=True):
+            inputs = markov.inputs[:, rows]
+            features = filters.features(filters.along(residuals[:, rows], inputs, ages), inputs)
+            stages = _stages(ages)
+            if rows is batches[0]:
+                weights = _regress_by_age(features, residuals[:, rows], stages, rng)
+            for stage, own in enumerate(weights[0]):
+                predicted[:, rows[stages == stage]] = own @ features[:, stages == stage]
+        return weights, predicted
 
-    explained = np.zeros_like(markov.residuals)
-    explained[:, rows] = filters.loadings @ regress(filters.components(markov.residuals)[:, rows])[2]
+    explained = filters.loadings @ regress(filters.components(markov.residuals))[1]
     dynamics = markov.refit(explained, rng)
-    residuals = filters.components(dynamics.residuals + explained)[:, rows]
-    filtered, weights, predicted = regress(residuals)
+    residuals = filters.components(dynamics.residuals + explained)
+    weights, predicted = regress(residuals)
+    rows = np.concatenate(batches)
+    ages = np.concatenate(batch_ages)
+    stages = _stages(ages)
 
-    errors = residuals - predicted
+    errors = (residuals - predicted)[:, rows]
     pooled = (errors**2).mean(axis=1) + 1e-12
     squares = np.array([np.bincount(stages, row**2, len(AGES)) for row in errors]).T
     spreads = np.sqrt((squares + pooled) / (np.bincount(stages, minlength=len(AGES))[:, None] + 1))
@@ -151,10 +167,13 @@ def _fit(markov: Smooth, filters: Filters, chains: np.ndarray, rng: np.random.Ge
     signs = np.append(0, np.resize([1, -1], MEMBERS - 1))
     spreads = spreads * (1 + leftover / 2) ** signs[:, None, None]
 
-    late = rng.permutation(np.flatnonzero(ages >= np.median(ages)))[:5000]
-    states = inputs[: dynamics.states.width, late]
-    tree = grow(states, predicted[:, late], 20, rng, trial=True)
-    logged = Past(filtered[:, late], np.zeros((len(explained), len(late)), np.float32), int(np.median(ages[late])))
+    rows = batches[0]
+    ages = batch_ages[0]
+    late = rng.permutation(np.flatnonzero(ages >= np.median(ages)))[:LOGGED_PASTS]
+    filtered = filters.along(residuals[:, rows], markov.inputs[:, rows], ages)[:, late]
+    logged = Past(filtered, np.zeros((len(explained), len(late)), np.float32), int(np.median(ages[late])))
+    states = markov.inputs[: markov.states.width, rows[late]]
+    tree = grow(states, predicted[:, rows[late]], SMALLEST_LEAF, rng, trial=True)
     pool = Pool.of(tree, tree(states), late, rng)
     return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations, logged, pool)
 
@@ -163,15 +182,10 @@ def _stages(ages: np.ndarray | int) -> np.ndarray:
     return np.asarray(AGES.searchsorted(ages, side="right") - 1)
 
 
-def _whole_runs(chains: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Up to ``count`` rows: runs in a random order, each in order of time."""
-    return np.argsort(rng.permutation(chains.max() + 1)[chains], kind="stable")[:count]
-
-
 def _ages(chains: np.ndarray) -> np.ndarray:
     """``(n,)`` numbers of earlier steps, where the rows of each run are together."""
     rows = np.arange(len(chains))
-    return rows - np.maximum.accumulate(rows * np.append(True, chains[1:] != chains[:-1]))
+    return (rows - np.maximum.accumulate(rows * np.append(True, chains[1:] != chains[:-1]))) % LONGEST_RUN
 
 
 def _predicts(
@@ -209,10 +223,9 @@ def _persistence(real: np.ndarray, redrawn: np.ndarray, ages: np.ndarray) -> tup
 
 def _regress_by_age(
     features: np.ndarray, residuals: np.ndarray, stages: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """``(MEMBERS, ages, k, F)`` weights and ``(k, n)`` predictions. Each age is shrunk toward the next older one."""
+) -> np.ndarray:
+    """``(MEMBERS, ages, k, F)`` weights. Those of each age are shrunk toward the next older one."""
     weights = np.empty((MEMBERS, len(AGES), len(residuals), len(features)), np.float32)
-    predicted = np.empty_like(residuals)
     settled = stages >= np.quantile(stages, 0.25, method="lower")
     older = _ridge(features[:, settled], residuals[:, settled], rng)
     for stage in reversed(range(len(AGES))):
@@ -220,8 +233,7 @@ def _regress_by_age(
         if rows.any():
             older = older + _ridge(features[:, rows], residuals[:, rows] - older[0] @ features[:, rows], rng)
         weights[:, stage] = older
-        predicted[:, rows] = older[0] @ features[:, rows]
-    return weights, predicted
+    return weights
 
 
 def _ridge(features: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
