@@ -216,9 +216,12 @@ def _persistence(real: np.ndarray, redrawn: np.ndarray, ages: np.ndarray) -> tup
     chance = 3 * np.sqrt(4 / len(ends))  # three standard errors of the log of a ratio of two variances
     sums = blocks.sum(axis=3).var(axis=2) + 1e-12
     drift = np.expm1(np.maximum(np.abs(np.log(sums[0] / sums[1])) - chance, 0) / 2)
-    sizes = np.abs(blocks).mean(axis=3)
-    levels = (sizes / (sizes.mean(axis=2, keepdims=True) + 1e-12)).var(axis=2)
-    return np.minimum(drift, 1), np.sqrt(np.maximum(levels[0] - np.exp(chance) * levels[1], 0))
+    # A hidden noise level lasts from one block to the next. The burst that a passing state brings does not.
+    levels = np.log(np.abs(blocks).mean(axis=3) + 1e-6)
+    levels -= levels.mean(axis=2, keepdims=True)
+    excess = np.subtract(*(levels[:, :, 1:] * levels[:, :, :-1]))
+    lasting = excess.mean(axis=1) - 3 * excess.std(axis=1) / np.sqrt(len(ends))
+    return np.minimum(drift, 1), np.sqrt(np.maximum(lasting, 0))
 
 
 def _regress_by_age(
