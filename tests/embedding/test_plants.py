@@ -38,7 +38,7 @@ def test_a_markov_state_gets_no_memory():
     assert "memory" not in repr(sg.fit(PLANTS["clean"].log(12_000, seed=0)))
 
 
-def test_a_later_step_starts_from_a_logged_past():
+def test_a_later_step_starts_from_a_likely_past():
     plant = PLANTS["load"]
     readings, _, safe = plant.run(3000, 0.0, np.random.default_rng(1))
     spec = sg.ReachAvoid(plant.safe, horizon=plant.horizon)

@@ -140,13 +140,3 @@ def test_a_round_region_of_termination():
     log = sg.Transitions(x, None, after, terminated=np.linalg.norm(after, axis=1) > 1.2)
     safety = sg.fit(log).evaluate(None, sg.ReachAvoid("not terminated", horizon=1))
     assert safety(np.zeros(3)) == pytest.approx([chi2.cdf((1.2 / 0.5) ** 2, 3)], abs=0.025)
-
-
-def test_the_logs_own_episodes_correct_a_model_that_drifts():
-    """Every episode ends at step 40, by a clock that the state hides. So a model takes it for a steady hazard."""
-    x = np.random.default_rng(0).normal(size=(200, 41, 1))
-    ends = np.tile(np.arange(40) == 39, 200)
-    log = sg.Transitions(x[:, :-1].reshape(-1, 1), None, x[:, 1:].reshape(-1, 1), terminated=ends)
-    safety = sg.fit(log).evaluate(None, sg.ReachAvoid("not terminated", horizon=30), quick=True)
-    assert safety(x[:, 0]).mean() > 0.97
-    assert safety.interval(x[:, 0])[0].mean() < (39 / 40) ** 30

@@ -13,9 +13,7 @@ import numpy as np
 from safegym.embedding.learning.dynamics import Smooth
 from safegym.embedding.learning.filters import Filters
 from safegym.embedding.learning.members import MEMBERS, runs
-from safegym.embedding.learning.motion import SMALLEST_LEAF
 from safegym.embedding.learning.selection import held_out
-from safegym.embedding.learning.trees import Pool, grow
 
 AGES = np.array([0, 1, 2, 3, 5, 9, 17, 33])
 """Steps of history at which the weights change. Like a Kalman gain, they change fastest at first."""
@@ -32,7 +30,6 @@ BLOCK_STEPS = 16
 """Innovations are summed over this many steps, to see what persists in them."""
 VOLATILE = 0.2
 """A noise level that drifts by this share counts as hidden state, even if the mean is unpredictable."""
-LOGGED_PASTS = 5000
 RIDGES = np.logspace(-7, 4, 23)
 
 
@@ -62,18 +59,11 @@ class History:
     """``(MEMBERS, ages, k, 1)`` standard deviations of the innovations."""
     innovations: np.ndarray
     """``(k, rows)``, each divided by its spread."""
-    logged: Past
-    """The pasts of some logged steps, for questions that start after step 0."""
-    pool: Pool
-    """Groups those by state."""
 
-    def start(self, states: np.ndarray, step: int, rng: np.random.Generator) -> Past:
-        """No past at step 0. Later, that of a logged step from a state like each of the ``(d, n)`` states."""
-        count = states.shape[1]
-        if not step:
-            return Past(np.zeros((self.filters.size, count), np.float32), np.zeros(states.shape, np.float32), 0)
-        rows = self.pool.draw(self.dynamics.states.encode(states), rng.random((count, 1)), 0)
-        return self.logged.take(rows[:, 0])
+    def blank(self, count: int) -> Past:
+        """The past of ``count`` episodes at their first step."""
+        rounding = np.zeros((len(self.filters.loadings), count), np.float32)
+        return Past(np.zeros((self.filters.size, count), np.float32), rounding, 0)
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int, past: Past
@@ -166,16 +156,7 @@ def _fit(
     leftover = np.hypot(*_persistence(innovations[:, rows], innovations[:, dynamics.redraw(rows, rng)], ages))
     signs = np.append(0, np.resize([1, -1], MEMBERS - 1))
     spreads = spreads * (1 + leftover / 2) ** signs[:, None, None]
-
-    rows = batches[0]
-    ages = batch_ages[0]
-    late = rng.permutation(np.flatnonzero(ages >= np.median(ages)))[:LOGGED_PASTS]
-    filtered = filters.along(residuals[:, rows], markov.inputs[:, rows], ages)[:, late]
-    logged = Past(filtered, np.zeros((len(explained), len(late)), np.float32), int(np.median(ages[late])))
-    states = markov.inputs[: markov.states.width, rows[late]]
-    tree = grow(states, predicted[:, rows[late]], SMALLEST_LEAF, rng, trial=True)
-    pool = Pool.of(tree, tree(states), late, rng)
-    return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations, logged, pool)
+    return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations)
 
 
 def _stages(ages: np.ndarray | int) -> np.ndarray:

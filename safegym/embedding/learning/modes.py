@@ -39,7 +39,9 @@ def find_modes(inputs: np.ndarray, targets: np.ndarray, quanta: np.ndarray, rng:
     return np.argmin([cost for cost, use in zip(costs, used, strict=True) if use] or costs[:1], axis=0)
 
 
-def _law(design: np.ndarray, targets: np.ndarray, narrowest: np.ndarray, trimmed: bool) -> tuple[np.ndarray, np.ndarray]:
+def _law(
+    design: np.ndarray, targets: np.ndarray, narrowest: np.ndarray, trimmed: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Slopes and ``(d, 1)`` spreads. Trimming refits on the closer half, as in least trimmed squares."""
     design, targets, kept = design.astype(float), targets.astype(float), np.ones(design.shape[1], bool)
     for turn in range(8 if trimmed else 1):

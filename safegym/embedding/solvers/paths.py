@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from safegym.embedding.learning.history import Past
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNKNOWN, shares_of
 from safegym.embedding.solvers.process import Process
@@ -23,6 +24,9 @@ CURVE_PATHS = 2048
 SCOUT_PATHS = 256
 SCOUT_STEPS = 50
 """The paths that show which actions a policy takes."""
+PAST_PATHS = 2048
+NEIGHBOURS = 8
+"""A path that starts after step 0 takes its past from one of the nearest of ``PAST_PATHS`` whole paths."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,14 @@ class Walker:
         """At each step: the indices of the paths that were open, their frame, outcomes, and which are covered."""
         paths, sequence = np.arange(len(frame)), stream(self.seed, "paths", frame.step, len(frame))
         rng = np.random.default_rng(sequence)
-        history = self.process.history
-        past = history.start(frame.states.T, frame.step, rng) if history else None
         with seeded_globals(sequence):
+            past = self._past(frame)
             while frame.step < until and len(paths):
                 uniforms = chance(frame.step, paths) if chance else rng.random((2, len(paths)))
                 actions = self.act(frame, rng)
-                frame, outcome, covered, past = self.process.advance(frame, actions, uniforms[:, :, None], members, past)
+                frame, outcome, covered, past = self.process.advance(
+                    frame, actions, uniforms[:, :, None], members, past
+                )
                 yield paths, frame, outcome, covered
                 going = (outcome == Outcome.OPEN) & covered
                 if not going.all():
@@ -54,6 +59,39 @@ class Walker:
                     past = past.take(kept) if past else None
                     totals = {key: values[kept] for key, values in frame.totals.items()}
                     frame = Frame(frame.states.T.take(kept, axis=1).T, frame.layout, frame.step, totals=totals)
+
+    def _past(self, frame: Frame) -> Past | None:
+        """For a model with memory: how the policy may have come to these states by this step."""
+        process = self.process
+        if process.history is None:
+            return None
+        if not frame.step:
+            return process.history.blank(len(frame))
+        rng = np.random.default_rng(stream(self.seed, "pasts"))  # the same for every batch
+        states = rng.choice(self._starts(), PAST_PATHS)
+        past = process.history.blank(len(states))
+        for step in range(frame.step):
+            before = Frame(states, frame.layout, step)
+            uniforms = rng.random((2, len(states), 1))
+            after, outcome, covered, longer = process.advance(before, self.act(before, rng), uniforms, 0, past)
+            going = np.flatnonzero((outcome == Outcome.OPEN) & covered)
+            if longer is None or len(going) < NEIGHBOURS:
+                break
+            states = after.states[going]
+            past = longer.take(going)
+        if not past.age:
+            return process.history.blank(len(frame))
+        from scipy.spatial import KDTree
+
+        encode = process.dynamics.states.encode
+        nearest = KDTree(encode(states.T).T).query(np.nan_to_num(encode(frame.states.T).T), NEIGHBOURS)[1]
+        rows = np.arange(len(frame))
+        return past.take(nearest[rows, rows % NEIGHBOURS])
+
+    def _starts(self) -> np.ndarray:
+        """``(n, d)`` logged starts at which the question is open."""
+        process = self.process
+        return process.spec.open_among(process.first_states, process.log.layout).astype(process.shown)
 
     def run(
         self, frame: Frame, members: np.ndarray, until: int, chance: Chance | None = None
@@ -78,8 +116,7 @@ class Walker:
             taken.append(self.act(frame, rng))
             return taken[-1]
 
-        states = thinned(process.spec.open_among(process.first_states, process.log.layout), SCOUT_PATHS)
-        frame = Frame(states.astype(process.shown), process.log.layout)
+        frame = Frame(thinned(self._starts(), SCOUT_PATHS), process.log.layout)
         replace(self, act=record).run(frame, np.zeros(len(frame), np.intp), min(process.spec.horizon, SCOUT_STEPS))
         actions = np.vstack(taken).T
         actions = actions[:, process.dynamics.actions.covers(actions)]
