@@ -124,12 +124,14 @@ class Smooth:
             residuals[:, rows] = motion.residuals * scale[:, None]
         return residuals
 
-    def redraw(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For each of these logged rows, a donor from its own neighbourhood."""
-        donors = np.empty(len(self.groups), np.intp)
+    def redraw(self, rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """``(n, count)`` donors for n logged rows, spread evenly over each one's own neighbourhood."""
+        donors = np.empty((len(rows), count), np.intp)
         for motion, own in zip(self.motions, self.rows, strict=True):
-            donors[own] = own[motion.donors(self.inputs.take(own, axis=1), rng.random((len(own), 1)), 0)[:, 0]]
-        return donors[rows]
+            some = np.isin(rows, own)
+            uniforms = (np.arange(count) + rng.random((some.sum(), 1))) / count
+            donors[some] = own[motion.donors(self.inputs.take(rows[some], axis=1), uniforms, 0)]
+        return donors
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int

@@ -55,6 +55,13 @@ class Filters:
         components = len(self.projection)
         return (LAGS + len(RATES)) * (components + self.inputs) + (components + 1) * self.actions
 
+    def brief(self, filtered: np.ndarray) -> np.ndarray:
+        """``(2 k + D, n)``: the last residual and the slowest averages. So few regressors can show a weak effect."""
+        components = len(self.projection)
+        width = components + self.inputs
+        slowest = (LAGS + len(RATES) - 2) * width
+        return np.vstack([filtered[:components], filtered[slowest : slowest + width]])
+
     def components(self, residuals: np.ndarray) -> np.ndarray:
         """``(d, n)`` residuals in the user's units to ``(k, n)``."""
         return (self.projection @ residuals).astype(np.float32)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from safegym.embedding.learning.columns import with_ones
 from safegym.embedding.learning.dynamics import Smooth
 from safegym.embedding.learning.filters import Filters
 from safegym.embedding.learning.members import MEMBERS, runs
-from safegym.embedding.learning.selection import held_out
 
 AGES = np.array([0, 1, 2, 3, 5, 9, 17, 33])
 """Steps of history at which the weights change. Like a Kalman gain, they change fastest at first."""
@@ -22,14 +22,17 @@ LONGEST_RUN = 500
 FEWEST_ROWS = 200
 MOST_NUMBERS = 6_000_000
 """Rows times features in a batch. The first batch fits the weights."""
-SIGNIFICANT = 4.0
-"""In standard errors over held-out episodes."""
-SMALLEST_GAIN = 0.01
+FOLDS = 3
+SIGNIFICANT = 2.5
+"""In standard errors over held-out episodes. Useless features lose there on average, so this is strict."""
+SMALLEST_GAIN = 0.003
 """The share of a component's held-out squared error that history must remove."""
 BLOCK_STEPS = 16
 """Innovations are summed over this many steps, to see what persists in them."""
 VOLATILE = 0.2
 """A noise level that drifts by this share counts as hidden state, even if the mean is unpredictable."""
+NEIGHBOURS = 32
+"""Draws that estimate a neighbourhood's mean residual."""
 RIDGES = np.logspace(-7, 4, 23)
 
 
@@ -111,10 +114,14 @@ def fit_history(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) 
     rows = batches[0]
     ages = _ages(chains[rows])
     inputs = dynamics.inputs[:, rows]
-    residuals = filters.components(dynamics.residuals[:, rows])
-    features = filters.features(filters.along(residuals, inputs, ages), inputs)
-    if not _predicts(features, 1 + len(inputs), residuals, chains[rows], rng):
-        redrawn = filters.components(dynamics.residuals[:, dynamics.redraw(rows, rng)])
+    logged = filters.components(dynamics.residuals)
+    residuals = logged[:, rows]
+    filtered = filters.along(residuals, inputs, ages)
+    # An error of the mean also lasts, while the state stays near. The neighbourhood's mean residual accounts for that.
+    markov = np.vstack([with_ones(inputs), logged[:, dynamics.redraw(rows, NEIGHBOURS, rng)].mean(axis=2)])
+    pasts = filters.brief(filtered), filters.features(filtered, inputs)[1 + len(inputs) :]
+    if not any(_predicts(markov, past, residuals, rng) for past in pasts):
+        redrawn = logged[:, dynamics.redraw(rows, 1, rng)[:, 0]]
         if _persistence(residuals, redrawn, ages)[1].max() < VOLATILE:
             return None
     return _fit(dynamics, filters, batches, [_ages(chains[rows]) for rows in batches], rng)
@@ -153,7 +160,8 @@ def _fit(
     innovations = np.empty_like(errors)
     innovations[:, rows] = errors / spreads[stages].T
     # What persists in the innovations is hidden state that the filters miss. Members get that much more or less noise.
-    leftover = np.hypot(*_persistence(innovations[:, rows], innovations[:, dynamics.redraw(rows, rng)], ages))
+    redrawn = innovations[:, dynamics.redraw(rows, 1, rng)[:, 0]]
+    leftover = np.hypot(*_persistence(innovations[:, rows], redrawn, ages))
     signs = np.append(0, np.resize([1, -1], MEMBERS - 1))
     spreads = spreads * (1 + leftover / 2) ** signs[:, None, None]
     return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations)
@@ -169,17 +177,16 @@ def _ages(chains: np.ndarray) -> np.ndarray:
     return (rows - np.maximum.accumulate(rows * np.append(True, chains[1:] != chains[:-1]))) % LONGEST_RUN
 
 
-def _predicts(
-    features: np.ndarray, markov: int, residuals: np.ndarray, chains: np.ndarray, rng: np.random.Generator
-) -> bool:
-    """Whether all the features beat the first ``markov`` of them on held-out episodes, in some component."""
-    held = held_out(chains, rng)
-    losses = []
-    for used in (features[:markov], features):
-        weights = _ridge(used[:, ~held], residuals[:, ~held], rng)[0]
-        losses.append((residuals[:, held] - weights @ used[:, held]) ** 2)
+def _predicts(markov: np.ndarray, past: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> bool:
+    """Whether adding the features ``past`` to ``markov`` helps some component, on held-out parts of the runs."""
+    count = residuals.shape[1]
+    losses = np.empty((2, *residuals.shape))
+    for held in np.arange(count) * FOLDS // count == np.arange(FOLDS)[:, None]:
+        for loss, features in zip(losses, (markov, np.vstack([markov, past])), strict=True):
+            weights = _ridge(features[:, ~held], residuals[:, ~held], rng)[0]
+            loss[:, held] = (residuals[:, held] - weights @ features[:, held]) ** 2
     gains = losses[0] - losses[1]
-    blocks = np.add.reduceat(gains, np.arange(0, held.sum(), BLOCK_STEPS), axis=1)
+    blocks = np.add.reduceat(gains, np.arange(0, count, BLOCK_STEPS), axis=1)
     significant = blocks.mean(axis=1) > SIGNIFICANT * blocks.std(axis=1) / np.sqrt(blocks.shape[1])
     return bool((significant & (gains.mean(axis=1) > SMALLEST_GAIN * losses[0].mean(axis=1))).any())
 
