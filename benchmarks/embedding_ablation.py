@@ -37,10 +37,10 @@ def measure(seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two seeds, not six")
+    parser.add_argument("--quick", action="store_true", help="one seed, not four")
     parser.add_argument("heuristics", nargs="*", help=f"any of: {', '.join(WITHOUT)}")
     options = parser.parse_args()
-    seeds = range(2 if options.quick else 6)
+    seeds = range(1 if options.quick else 4)
     full = measure(seeds)
     rows = [("nothing", full[:, 0].mean(), "", *full[:, 1:3].mean(axis=0))]
     for name in options.heuristics or WITHOUT:

@@ -95,7 +95,7 @@ class Columns:
         varying = values if row == len(values) else values[self.numeric]
         np.divide(varying - self.centre[:, None], self.scale[:, None], out=inputs[:row], casting="same_kind")
         for column, angle in self.angles.items():
-            own = self.numeric.searchsorted(column)
+            own = int(self.numeric.searchsorted(column))
             if angle.turns:
                 inputs[[own, row]] = angle.sine_and_cosine(values[column])
                 row += 1
