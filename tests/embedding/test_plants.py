@@ -11,7 +11,7 @@ from safegym.embedding.learning.sensors import Angle, Grid
 @pytest.fixture(autouse=True)
 def few_paths(monkeypatch):
     """Each test averages over many starts, which needs few paths from each."""
-    monkeypatch.setattr("safegym.embedding.residual.QUICK_STEPS", 400_000)
+    monkeypatch.setattr("safegym.embedding.residual.QUICK_STEPS", 800_000)
 
 
 def answer(name, size=12_000):
