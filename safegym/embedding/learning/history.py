@@ -1,0 +1,242 @@
+"""Hidden state: the part of a step's residual that the episode's earlier steps predict.
+
+This is the innovations form of a state-space model (Ljung, System Identification, 1999), with a fixed bank of linear
+filters in place of a fitted state. The residual is e = W_age φ(past, x, u) + ε, and ε is drawn from the log.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from safegym.embedding.learning.columns import with_ones
+from safegym.embedding.learning.dynamics import Smooth
+from safegym.embedding.learning.filters import Filters
+from safegym.embedding.learning.members import MEMBERS, runs
+
+AGES = np.array([0, 1, 2, 3, 5, 9, 17, 33])
+"""Steps of history at which the weights change. Like a Kalman gain, they change fastest at first."""
+LONGEST_RUN = 500
+"""A longer run is cut into parts. The filters then advance many parts at once, and more steps have a short past."""
+FEWEST_ROWS = 200
+MOST_NUMBERS = 6_000_000
+"""Rows times features in a batch. The first batch fits the weights."""
+FOLDS = 3
+SIGNIFICANT = 2.5
+"""In standard errors over held-out episodes. Useless features lose there on average, so this is strict."""
+SMALLEST_GAIN = 0.003
+"""The share of a component's held-out squared error that history must remove."""
+BLOCK_STEPS = 16
+"""Innovations are summed over this many steps, to see what persists in them."""
+VOLATILE = 0.2
+"""A noise level that drifts by this share counts as hidden state, even if the mean is unpredictable."""
+NEIGHBOURS = 32
+"""Draws that estimate a neighbourhood's mean residual."""
+RIDGES = np.logspace(-7, 4, 23)
+
+
+@dataclass(frozen=True)
+class Past:
+    """What n simulated episodes remember."""
+
+    filtered: np.ndarray
+    """``(H, n)`` states of the filters."""
+    rounding: np.ndarray
+    """``(d, n)`` what rounding took from quantised columns. The logged residuals already hold that noise once."""
+    age: int
+
+    def take(self, paths: np.ndarray) -> Past:
+        return Past(self.filtered.take(paths, axis=1), self.rounding.take(paths, axis=1), self.age)
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """A learned step whose residuals depend on the past, in k principal components."""
+
+    dynamics: Smooth
+    filters: Filters
+    weights: np.ndarray
+    """``(MEMBERS, ages, k, F)``."""
+    spreads: np.ndarray
+    """``(MEMBERS, ages, k, 1)`` standard deviations of the innovations."""
+    innovations: np.ndarray
+    """``(k, rows)``, each divided by its spread."""
+
+    def blank(self, count: int) -> Past:
+        """The past of ``count`` episodes at their first step."""
+        rounding = np.zeros((len(self.filters.loadings), count), np.float32)
+        return Past(np.zeros((self.filters.size, count), np.float32), rounding, 0)
+
+    def step(
+        self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int, past: Past
+    ) -> tuple[np.ndarray, np.ndarray, Past]:
+        """``Dynamics.step`` for one successor of each row, and the past that includes this step."""
+        dynamics = self.dynamics
+        draw = dynamics.draw(states + past.rounding, actions, uniforms, members)
+        donors = draw.donors[:, 0]
+        features = self.filters.features(past.filtered, draw.inputs)
+        stage = _stages(past.age)
+        residuals = self.innovations.take(donors, axis=1)
+        for member, part in runs(members):
+            residuals[:, part] *= self.spreads[member, stage]
+            residuals[:, part] += self.weights[member, stage] @ features[:, part]
+        exact = draw.after[:, :, 0]
+        exact += self.filters.loadings @ (residuals - self.filters.components(dynamics.residuals.take(donors, axis=1)))
+        after = dynamics.observe(exact.copy())
+        rounding = past.rounding
+        if dynamics.states.grids:
+            rounding = np.zeros_like(rounding)
+            errors = dynamics.states.changes(after, exact)
+            for column, grid in dynamics.states.grids.items():
+                rounding[column] = errors[column].clip(-grid.step / 2, grid.step / 2)
+        filtered = self.filters.update(past.filtered, residuals, draw.inputs, past.age)
+        return after, draw.covered, Past(filtered, rounding, past.age + 1)
+
+
+def fit_history(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) -> History | None:
+    """A model with memory, or ``None`` if the state is Markov as far as held-out episodes show.
+
+    Args:
+        dynamics: The Markov model of n logged steps.
+        chains: ``(n,)`` numbers of their unbroken runs. The rows of a run are in order of time.
+        rng: For the held-out episodes and the ensemble.
+    """
+    if len(chains) - len(np.unique(chains)) < FEWEST_ROWS:
+        return None
+    scales = dynamics.scales.max(axis=0)
+    scales[dynamics.states.categories] = 0
+    filters = Filters.of(dynamics.residuals, scales, len(dynamics.inputs), dynamics.actions.width)
+    if not len(filters.projection):
+        return None
+    rows = np.argsort(rng.permutation(chains.max() + 1)[chains], kind="stable")  # whole runs, in a random order
+    batches = np.array_split(rows, 1 + len(rows) * filters.size // MOST_NUMBERS)
+    rows = batches[0]
+    ages = _ages(chains[rows])
+    inputs = dynamics.inputs[:, rows]
+    logged = filters.components(dynamics.residuals)
+    residuals = logged[:, rows]
+    filtered = filters.along(residuals, inputs, ages)
+    # An error of the mean also lasts, while the state stays near. The neighbourhood's mean residual accounts for that.
+    markov = np.vstack([with_ones(inputs), logged[:, dynamics.redraw(rows, NEIGHBOURS, rng)].mean(axis=2)])
+    pasts = filters.brief(filtered), filters.features(filtered, inputs)[1 + len(inputs) :]
+    if not any(_predicts(markov, past, residuals, rng) for past in pasts):
+        redrawn = logged[:, dynamics.redraw(rows, 1, rng)[:, 0]]
+        if _persistence(residuals, redrawn, ages)[1].max() < VOLATILE:
+            return None
+    return _fit(dynamics, filters, batches, [_ages(chains[rows]) for rows in batches], rng)
+
+
+def _fit(
+    markov: Smooth, filters: Filters, batches: list[np.ndarray], batch_ages: list[np.ndarray], rng: np.random.Generator
+) -> History:
+    """One round of backfitting: a Markov mean absorbs whatever of the hidden state goes with the seen one."""
+
+    def regress(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights, and their predictions of ``(k, n)`` residuals."""
+        predicted = np.empty_like(residuals)
+        for rows, ages in zip(batches, batch_ages, strict=True):
+            inputs = markov.inputs[:, rows]
+            features = filters.features(filters.along(residuals[:, rows], inputs, ages), inputs)
+            stages = _stages(ages)
+            if rows is batches[0]:
+                weights = _regress_by_age(features, residuals[:, rows], stages, rng)
+            for stage, own in enumerate(weights[0]):
+                predicted[:, rows[stages == stage]] = own @ features[:, stages == stage]
+        return weights, predicted
+
+    explained = filters.loadings @ regress(filters.components(markov.residuals))[1]
+    dynamics = markov.refit(explained, rng)
+    residuals = filters.components(dynamics.residuals + explained)
+    weights, predicted = regress(residuals)
+    rows = np.concatenate(batches)
+    ages = np.concatenate(batch_ages)
+    stages = _stages(ages)
+
+    errors = (residuals - predicted)[:, rows]
+    pooled = (errors**2).mean(axis=1) + 1e-12
+    squares = np.array([np.bincount(stages, row**2, len(AGES)) for row in errors]).T
+    spreads = np.sqrt((squares + pooled) / (np.bincount(stages, minlength=len(AGES))[:, None] + 1))
+    innovations = np.empty_like(errors)
+    innovations[:, rows] = errors / spreads[stages].T
+    # What persists in the innovations is hidden state that the filters miss. Members get that much more or less noise.
+    redrawn = innovations[:, dynamics.redraw(rows, 1, rng)[:, 0]]
+    leftover = np.hypot(*_persistence(innovations[:, rows], redrawn, ages))
+    signs = np.append(0, np.resize([1, -1], MEMBERS - 1))
+    spreads = spreads * (1 + leftover / 2) ** signs[:, None, None]
+    return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations)
+
+
+def _stages(ages: np.ndarray | int) -> np.ndarray:
+    return np.asarray(AGES.searchsorted(ages, side="right") - 1)
+
+
+def _ages(chains: np.ndarray) -> np.ndarray:
+    """``(n,)`` numbers of earlier steps, where the rows of each run are together."""
+    rows = np.arange(len(chains))
+    return (rows - np.maximum.accumulate(rows * np.append(True, chains[1:] != chains[:-1]))) % LONGEST_RUN
+
+
+def _predicts(markov: np.ndarray, past: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> bool:
+    """Whether adding the features ``past`` to ``markov`` helps some component, on held-out parts of the runs."""
+    count = residuals.shape[1]
+    losses = np.empty((2, *residuals.shape))
+    for held in np.arange(count) * FOLDS // count == np.arange(FOLDS)[:, None]:
+        for loss, features in zip(losses, (markov, np.vstack([markov, past])), strict=True):
+            weights = _ridge(features[:, ~held], residuals[:, ~held], rng)[0]
+            loss[:, held] = (residuals[:, held] - weights @ features[:, held]) ** 2
+    gains = losses[0] - losses[1]
+    blocks = np.add.reduceat(gains, np.arange(0, count, BLOCK_STEPS), axis=1)
+    significant = blocks.mean(axis=1) > SIGNIFICANT * blocks.std(axis=1) / np.sqrt(blocks.shape[1])
+    return bool((significant & (gains.mean(axis=1) > SMALLEST_GAIN * losses[0].mean(axis=1))).any())
+
+
+def _persistence(real: np.ndarray, redrawn: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How blocks of consecutive residuals ``(k, n)`` differ from the model's independent draws, beyond chance.
+
+    Returns:
+        ``(k,)`` relative errors in the spread of a block's sum, and ``(k,)`` relative spreads of its noise level.
+    """
+    ends = np.flatnonzero(ages % BLOCK_STEPS == BLOCK_STEPS - 1)
+    if len(ends) < 20:
+        return np.zeros(len(real)), np.zeros(len(real))
+    blocks = np.array([real, redrawn])[:, :, ends[:, None] - np.arange(BLOCK_STEPS)]
+    chance = 3 * np.sqrt(4 / len(ends))  # three standard errors of the log of a ratio of two variances
+    sums = blocks.sum(axis=3).var(axis=2) + 1e-12
+    drift = np.expm1(np.maximum(np.abs(np.log(sums[0] / sums[1])) - chance, 0) / 2)
+    # A hidden noise level lasts from one block to the next. The burst that a passing state brings does not.
+    levels = np.log(np.abs(blocks).mean(axis=3) + 1e-6)
+    levels -= levels.mean(axis=2, keepdims=True)
+    excess = np.subtract(*(levels[:, :, 1:] * levels[:, :, :-1]))
+    lasting = excess.mean(axis=1) - 3 * excess.std(axis=1) / np.sqrt(len(ends))
+    return np.minimum(drift, 1), np.sqrt(np.maximum(lasting, 0))
+
+
+def _regress_by_age(
+    features: np.ndarray, residuals: np.ndarray, stages: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """``(MEMBERS, ages, k, F)`` weights. Those of each age are shrunk toward the next older one."""
+    weights = np.empty((MEMBERS, len(AGES), len(residuals), len(features)), np.float32)
+    settled = stages >= np.quantile(stages, 0.25, method="lower")
+    older = _ridge(features[:, settled], residuals[:, settled], rng)
+    for stage in reversed(range(len(AGES))):
+        rows = stages == stage
+        if rows.any():
+            older = older + _ridge(features[:, rows], residuals[:, rows] - older[0] @ features[:, rows], rng)
+        weights[:, stage] = older
+    return weights
+
+
+def _ridge(features: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(MEMBERS, k, F)``: the posterior mean, then posterior draws. The evidence picks each output's ridge."""
+    count = features.shape[1]
+    features = features.astype(float)
+    values, vectors = np.linalg.eigh(features @ features.T)
+    totals = np.maximum(values, 0) + count * RIDGES[:, None]
+    signal = targets @ features.T @ vectors
+    left = np.maximum((targets.astype(float) ** 2).sum(axis=1) - (1 / totals) @ signal.T**2, 1e-9 * count)
+    best = (count * np.log(left) + np.log(totals / (count * RIDGES[:, None])).sum(axis=1)[:, None]).argmin(axis=0)
+    noise = left[best, np.arange(len(targets))][:, None] / count
+    shocks = rng.normal(size=(MEMBERS, *signal.shape))
+    shocks[0] = 0
+    return ((signal / totals[best] + shocks * np.sqrt(noise / totals[best])) @ vectors.T).astype(np.float32)
