@@ -32,6 +32,7 @@ nav:
       - benchmarks/index.md
       - benchmarks/certify.md
       - benchmarks/embedding.md
+      - benchmarks/learned-step.md
       - benchmarks/decisions.md
       - benchmarks/tabular.md
       - benchmarks/logs.md

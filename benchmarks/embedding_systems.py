@@ -179,7 +179,6 @@ SYSTEMS = {
         lambda count, rng: np.column_stack([rng.uniform(17.6, 23, count), rng.integers(2, size=count), [21] * count]),
         100,
     ),
-    # Kept aside: no choice in the method was made with this system in view.
     "glider": System(
         _glider,
         lambda x: np.clip(-0.03 * (x[:, :1] - 1200) - 0.08 * x[:, 1:2], -0.3, 0.3),

@@ -1,5 +1,6 @@
 """The map that certify gives on the small systems, against simulated truth: python -m benchmarks.small_map."""
 
+import sys
 import time
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ from benchmarks.embedding import scores, starts_and_truth
 from benchmarks.embedding_systems import SYSTEMS
 
 EPISODES = 400
-SEEDS = 3
+SEEDS = 1 if "--quick" in sys.argv else 3
 
 
 class SystemEnv(gym.Env):

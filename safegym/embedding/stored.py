@@ -69,14 +69,14 @@ def read(path: PathLike) -> Model:
 
 
 def _from_version_1(outline: Any, arrays: dict[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and arrays of version 2. Version 1 did not record ``kernel=``, so the data choose the kernel."""
+    """The header and arrays of version 2."""
     model = _resolve(outline, arrays)
     log = model["log"]
     info = dict(log.pop("info"))
     settings = {name: model[name] for name in ("sigma", "regularization") if name in model}
     header = {
         "method": "classic" if settings else "residual",
-        "settings": settings,
+        "settings": settings or {"kernel": _kernel_of(model["dynamics"])},
         "seed": model["seed"],
         "layout": log.pop("layout"),
         "action_layout": log.pop("action_layout"),
@@ -85,6 +85,13 @@ def _from_version_1(outline: Any, arrays: dict[str, np.ndarray]) -> tuple[dict[s
         "continued": (),
     }
     return header, log | {f"info_{i}": values for i, values in enumerate(info.values())}
+
+
+def _kernel_of(dynamics: dict[str, Any]) -> str | None:
+    """Version 1 did not record ``kernel=``. Where all of its regressions had one kernel, the new fit keeps that."""
+    bases = [mean["basis"] for motion in dynamics.get("motions", ()) for mean in motion["means"]]
+    kernels = {basis["kernel"] if basis["centres"].size else "linear" for basis in bases}
+    return kernels.pop() if len(kernels) == 1 else None
 
 
 def _resolve(outline: Any, arrays: dict[str, np.ndarray]) -> Any:

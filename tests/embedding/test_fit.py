@@ -124,6 +124,12 @@ def test_the_stored_sample_opens(version):
     assert np.abs(model.evaluate(still, SPEC)(STATES) - walk_truth(STATES, 3)).max() < 0.1
 
 
+def test_a_file_of_version_1_keeps_its_kernel():
+    """It was fitted to ``bent_log(300)``, for which the data would choose another."""
+    assert "laplacian" in repr(Model.load(SAMPLE.with_stem("model-v1-laplacian")))
+    assert "laplacian" not in repr(sg.fit(bent_log(300)))
+
+
 def test_stored_samples_of_the_other_kinds_open():
     classic, counts, wide = (Model.load(SAMPLE.with_stem(f"model-v1-{kind}")) for kind in ("classic", "counts", "wide"))
     fresh = sg.fit(walk_log(400), method=sg.Classic(0.2, 0.01))
