@@ -127,3 +127,10 @@ def test_a_map_and_an_envelope_stored_in_version_2_open():
     assert np.abs(stored.safety(STATES) - chances).mean() < 0.08
     assert chances[stored.envelope.contains(STATES)].mean() >= 0.9
     assert chances[stored.envelope.box.contains(STATES)].mean() >= 0.9
+
+
+@pytest.mark.parametrize("episodes", [2, 5])
+def test_a_few_episodes_that_end_alike_leave_the_interval_wide(episodes):
+    certs = (sg.certify(idle, Rocket, LANDING, episodes=episodes, seed=seed, n_jobs=1) for seed in range(40))
+    alike = next(cert for cert in certs if cert.successes in (0, episodes))
+    assert alike.estimate.low <= 0.7 <= alike.estimate.high

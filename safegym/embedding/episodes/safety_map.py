@@ -52,7 +52,8 @@ class Regression:
         window = next((each for each in reversed(self.windows) if each.first_step <= step), self.windows[0])
         excess = window.excess(states)
         value = window(states, step)
-        half_width = 2 * np.sqrt((value * (1 - value) + _LEAST_NOISE) * window.variance) + excess.max(axis=1)
+        least_noise = max(_LEAST_NOISE, window.variance / 4)  # a few episodes may all end alike by chance
+        half_width = 2 * np.sqrt((value * (1 - value) + least_noise) * window.variance) + excess.max(axis=1)
         own = np.array([value, value - half_width, value + half_width + self.undecided, 0 * value]).clip(0, 1)
         learned = None if self.learned_step is None else self.learned_step(states, step)
         if learned is None:
