@@ -134,3 +134,16 @@ def test_a_few_episodes_that_end_alike_leave_the_interval_wide(episodes):
     certs = (sg.certify(idle, Rocket, LANDING, episodes=episodes, seed=seed, n_jobs=1) for seed in range(40))
     alike = next(cert for cert in certs if cert.successes in (0, episodes))
     assert alike.estimate.low <= 0.7 <= alike.estimate.high
+
+
+def test_an_agent_with_memory_gets_a_map():
+    class Counter:
+        def reset(self):
+            self.calls = 0
+
+        def __call__(self, states):
+            self.calls += 1
+            return np.full(len(states), self.calls % 2)
+
+    cert = sg.certify(Counter(), Rocket, LANDING, episodes=300, n_jobs=1)
+    assert np.abs(cert.safety(STATES) - truth(0)).mean() < 0.12
