@@ -107,10 +107,10 @@ class Evidence:
 
     def _learned_step(self) -> tuple[Safety | None, np.ndarray]:
         """Where one may pay: its safety function, and the numbers of the episodes that it was fitted to."""
-        from safegym.embedding.model import SHORT_HORIZON
+        from safegym.embedding.solvers.process import SHORT
 
         log = self.log
-        most_columns = _STEP_COLUMNS_IF_SHORT if self.spec.horizon <= SHORT_HORIZON else _STEP_COLUMNS
+        most_columns = _STEP_COLUMNS_IF_SHORT if self.spec.horizon <= SHORT else _STEP_COLUMNS
         may_pay = self.is_markov and self.layout.size <= most_columns and self.spec.horizon <= _STEP_HORIZON
         if log is None or log.episode is None or not may_pay:
             return None, np.empty(0)
@@ -126,12 +126,17 @@ class Evidence:
 
 def _cheap_steps(learned: Safety) -> int:
     """A grid or a table holds every step at once. Any other solver takes a second for each."""
-    from safegym.embedding.model import SHORT_HORIZON
     from safegym.embedding.solvers.direct import DirectSafety
     from safegym.embedding.solvers.fitted import FittedSafety
+    from safegym.embedding.solvers.process import SHORT
 
-    is_slow = isinstance(learned, DirectSafety | FittedSafety) or "total" in learned.spec.reads
-    return 1 if is_slow else min(learned.spec.horizon, SHORT_HORIZON)
+    is_slow = isinstance(learned, DirectSafety | FittedSafety)
+    return 1 if is_slow else min(learned.spec.horizon, SHORT)
+
+
+def most_queries(layout: Layout) -> int:
+    """At how many starts a safety function is asked; fewer for states of over 131 numbers, as each costs more."""
+    return min(MAX_QUERIES, max(2**18 // layout.size, 16))
 
 
 def policy_to_estimate(job: Job) -> Policy | None:
@@ -197,7 +202,7 @@ class Estimate:
         """From ``Evidence.fit``'s safety function and held-out predictions."""
         from safegym.embedding.survey import riskiest_rows
 
-        most = min(MAX_QUERIES, max(2**18 // evidence.layout.size, 16))
+        most = most_queries(evidence.layout)
         starts = evidence.starts[: 10 * most]
         value = safety(starts)
         low, high = safety.interval(starts[:most])

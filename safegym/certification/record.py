@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from safegym.certification.running.plan import Plan
+from safegym.policies.policy import name_in
 from safegym.rollouts import Setup
 from safegym.rollouts.schedule import Schedule
 
@@ -69,7 +70,7 @@ class Run:
 
     @property
     def agent_name(self) -> str:
-        return str(next(self.agent[key] for key in ("path", "name", "algorithm", "kind") if self.agent.get(key)))
+        return name_in(self.agent)
 
 
 def versions(*, sb3: bool = False) -> dict[str, str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,6 @@ from safegym.transitions import Transitions
 from safegym.transitions.episodes import unexplained_ends
 
 MAX_CANDIDATES = 1024
-SHORT_HORIZON = 24
-"""Up to this many steps, a learned step does not drift far."""
 FEW_ENDS = 2
 """So many episodes may have been cut by the start and the end of the recording."""
 
@@ -70,14 +67,14 @@ class Model(ABC):
         Raises:
             SafeGymError: If the policy or the spec does not fit the log.
         """
-        from safegym.embedding.episodes.logged import with_episodes
-
         self._check(spec)
         checked = self._checked_policy(policy)
         safety = self._evaluate(checked, spec, quick)
-        if not episodes or spec.horizon <= SHORT_HORIZON or not hasattr(safety, "walker"):  # Classic stays as published
-            return safety
-        return with_episodes(safety, self.log, partial(self.act, checked), self.seed)
+        return self._with_episodes(safety, checked) if episodes else safety
+
+    def _with_episodes(self, safety: Safety, policy: Policy | None) -> Safety:
+        """The answer once the log's own episodes are weighed. By default a method's answer stays as it is."""
+        return safety
 
     def _checked_policy(self, policy: Any) -> Policy | None:
         if policy is None:

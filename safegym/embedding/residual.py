@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from safegym.embedding.episodes.logged import with_episodes
 from safegym.embedding.focus import focused
 from safegym.embedding.learning.columns import MAX_LEVELS, Columns
 from safegym.embedding.learning.counts import Catalogue, Counts
@@ -21,7 +22,7 @@ from safegym.embedding.model import Method, Model
 from safegym.embedding.safety import Safety
 from safegym.embedding.solvers.choice import QUICK_STEPS, STEPS, solve_best, solve_policy
 from safegym.embedding.solvers.paths import Walker
-from safegym.embedding.solvers.process import Process
+from safegym.embedding.solvers.process import SHORT, Process
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.policies import Policy
 from safegym.rollouts.seeds import stream
@@ -117,6 +118,11 @@ class ResidualModel(Model):
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
         walker = Walker(self._process(spec), partial(self.act, policy), self.seed)
         return solve_policy(walker.focused(), policy, QUICK_STEPS if quick else STEPS)
+
+    def _with_episodes(self, safety: Safety, policy: Policy | None) -> Safety:
+        if safety.spec.horizon <= SHORT:  # a learned step does not drift far
+            return safety
+        return with_episodes(safety, self.log, partial(self.act, policy), self.seed)
 
     def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:
         process = self._process(spec)

@@ -11,7 +11,8 @@ import numpy as np
 from safegym.embedding.model import fit
 from safegym.embedding.safety import MOST_UNKNOWN, Safety
 from safegym.frames import state_text, thinned
-from safegym.policies import Policy, as_policy
+from safegym.policies import as_policy
+from safegym.policies.policy import name_in
 from safegym.specs import ReachAvoid
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
@@ -100,14 +101,8 @@ def survey(
     policy = None if policy is None else as_policy(policy)
     safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
     answers = safety(states), *safety.interval(states), safety.unknown(states)
-    return Survey(states, *answers, over, safety, log, policy is None, _name_of(policy), log_name)
-
-
-def _name_of(policy: Policy | None) -> str:
-    if policy is None:
-        return ""
-    description = policy.describe()
-    return str(next(description[key] for key in ("path", "name", "algorithm", "kind") if description.get(key)))
+    policy_name = "" if policy is None else name_in(policy.describe())
+    return Survey(states, *answers, over, safety, log, policy is None, policy_name, log_name)
 
 
 def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) -> np.ndarray:

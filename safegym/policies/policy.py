@@ -174,3 +174,8 @@ def _keeps_type(dtype: np.dtype[Any], layout: Layout) -> bool:
     if dtype.kind == "f":
         return not layout.discrete.all() or isinstance(layout.space, spaces.MultiBinary)
     return dtype.kind != "b" and layout.dtype.kind in "iu"
+
+
+def name_in(description: dict[str, Any]) -> str:
+    """What to call a policy, from the result of ``Policy.describe``."""
+    return str(next(description[key] for key in ("path", "name", "algorithm", "kind") if description.get(key)))

@@ -107,3 +107,13 @@ class Walk(gym.Env):
 
 
 gym.register("Hazard-v0", Hazard, max_episode_steps=5)
+
+
+class CountingHazard(Hazard):
+    """Carries a count that decides nothing from one episode to the next."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        return super().step(action)

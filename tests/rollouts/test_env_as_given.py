@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import safegym as sg
 from safegym.errors import EnvError, PolicyError
-from tests.oracles.toys import GlobalHazard, Hazard, PrivateHazard, Walk, idle
+from tests.oracles.toys import CountingHazard, GlobalHazard, Hazard, PrivateHazard, Walk, idle
 
 
 def run(env, horizon=1, policy=idle, safe="not terminated", **options):
@@ -52,14 +52,7 @@ def test_sub_envs_that_differ_count_equally_from_the_first_episode(kind, vector)
 
 
 def test_sub_envs_that_differ_and_carry_a_count_still_count_equally():
-    class Counting(Hazard):
-        steps = 0
-
-        def step(self, action):
-            self.steps += 1
-            return super().step(action)
-
-    assert run(DummyVecEnv([Counting, partial(Counting, risk=1.0)])).failures == pytest.approx(200, abs=40)
+    assert run(DummyVecEnv([CountingHazard, partial(CountingHazard, risk=1.0)])).failures == pytest.approx(200, abs=40)
 
 
 def test_sub_envs_that_differ_and_hold_the_same_generator_do_not_repeat_its_draws():

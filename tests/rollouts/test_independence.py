@@ -14,7 +14,7 @@ from stable_baselines3.common.monitor import Monitor
 import safegym as sg
 from safegym.rollouts.schedule import Schedule
 from safegym.rollouts.sources import copies
-from tests.oracles.toys import GlobalHazard, Hazard, PrivateHazard, TableHazard, idle
+from tests.oracles.toys import CountingHazard, GlobalHazard, Hazard, PrivateHazard, TableHazard, idle
 
 ONE_STEP = sg.ReachAvoid("not terminated", horizon=1)
 MODULE_RNG = np.random.default_rng(0)
@@ -180,14 +180,7 @@ def test_clocks_leftovers_and_stock_recorders_keep_the_fast_path():
 
 
 def test_a_count_that_decides_nothing_leaves_the_episodes_as_they_were():
-    class Counting(Hazard):
-        steps = 0
-
-        def step(self, action):
-            self.steps += 1
-            return super().step(action)
-
-    cert = run(idle, lambda: Counting(risk=0.1))
+    cert = run(idle, lambda: CountingHazard(risk=0.1))
     assert cert.digest == run(idle, Hazard(risk=0.1)).digest
     assert sg.verify(cert)
 

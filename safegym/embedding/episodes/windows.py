@@ -208,10 +208,9 @@ def _stack(gains: np.ndarray, outcomes: np.ndarray, rates: np.ndarray, rows_each
     weights = nnls(np.vstack([gains, prior]), np.append(outcomes - rates, 0), maxiter=1000)[0]
     weights[weights < _LEAST_WEIGHT] = 0
     values = rates + gains @ weights
-    stretches = _STRETCHES
-    errors = [((_stretched(values, stretch) - outcomes) ** 2).sum() for stretch in stretches]
+    errors = [((_stretched(values, stretch) - outcomes) ** 2).sum() for stretch in _STRETCHES]
     errors[0] -= _CAUTION * rows_each * outcomes.var()
-    return weights, stretches[int(np.argmin(errors))]
+    return weights, _STRETCHES[int(np.argmin(errors))]
 
 
 def _stretched(values: np.ndarray, stretch: float) -> np.ndarray:

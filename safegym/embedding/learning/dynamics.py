@@ -90,7 +90,8 @@ class Smooth:
         changes = states.changes(before, after)
         codes = _codes(states, before)
         regimes = _common(codes, REGIME_ROWS * (len(inputs) + 1))
-        rows = tuple(np.flatnonzero(_places(regimes, codes) == place) for place in range(len(regimes) + 1))
+        places = _places(regimes, codes)
+        rows = tuple(np.flatnonzero(places == place) for place in range(len(regimes) + 1))
         parts = (changes.take(some, axis=1) for some in rows)
         scales = np.array([np.maximum(part.std(axis=1), 1e-3 * np.abs(part).max(axis=1)) for part in parts])
         stops = _stops(states, before, after)
@@ -103,9 +104,10 @@ class Smooth:
         states = self.states
         copied = states.categories[[len(levels) <= FEW_LEVELS for levels in states.levels]]
         quanta = np.array([states.grids[i].step if i in states.grids else 0 for i in range(len(self.changes))])
+        unexplained = self.changes - explained
         motions = []
         for rows, scale in zip(self.rows, np.where(self.scales > 0, self.scales, 1), strict=True):
-            changes = ((self.changes - explained).take(rows, axis=1) / scale[:, None]).astype(np.float32)
+            changes = (unexplained.take(rows, axis=1) / scale[:, None]).astype(np.float32)
             inputs = self.inputs.take(rows, axis=1)
             motions.append(fit_motion(inputs, changes, self.groups[rows], copied, quanta / scale, self.kernel, rng))
         return replace(self, motions=tuple(motions))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Ending
-from safegym.certification.estimate import TOLERANCE
+from safegym.certification.estimate import TOLERANCE, most_queries
 from safegym.certification.logs import certify_log
 from safegym.certification.running.tally import LOGGED_STEPS
 from safegym.embedding import Safety
@@ -29,8 +29,6 @@ from safegym.transitions import Transitions
 
 Column = int | str
 LONGEST_CURVE = 1000
-MOST_ASKED = 2000
-"""Starts at which the page asks for the unknown share; fewer for states of over 131 numbers, as each costs more."""
 CONTRADICTED, TOO_FEW = "The episodes contradict this map", "Too few data for this map"
 
 
@@ -102,7 +100,7 @@ class Scene:
         """``(k,)`` shares of the probability that leave what the data cover, for the first starts."""
         if self.safety is None or not len(self.starts):
             return np.empty(0)
-        starts = self.starts[: np.clip(2**18 // self.layout.size, 16, MOST_ASKED)]
+        starts = self.starts[: most_queries(self.layout)]
         distinct, back = np.unique(starts, axis=0, return_inverse=True)
         return self.safety.unknown(distinct)[back.ravel()]
 
@@ -144,7 +142,7 @@ def scene_of(result: Any, states: Any = None) -> Scene:
 
 
 def log_of(safety: Safety) -> Transitions | None:
-    """The log that it was estimated from. A certificate's safety function keeps none."""
+    """The log that it was estimated from. A stored certificate's safety function keeps none."""
     return getattr(safety, "log", None)
 
 
