@@ -8,6 +8,7 @@ from .certification.comparison import compare as compare
 from .certification.decisions.search import find_failures as find_failures
 from .certification.decisions.shield import Shield as Shield
 from .certification.logs import certify_log as certify_log
+from .certification.means.bound import MeanBound as MeanBound
 from .certification.repeat import replay as replay
 from .certification.verification import verify as verify
 from .embedding import Classic as Classic

@@ -98,15 +98,20 @@ def certify_mean(
     horizon: Annotated[int, Option(metavar="N", help="The number of steps.")],
     maximum: Annotated[float, Option(metavar="X", help="The largest total that any episode could have.")],
     minimum: Annotated[float, Option(metavar="X", help="The least.")] = 0.0,
-    budget: Annotated[float | None, Option(metavar="X", help="The mean total to certify or refute.")] = None,
+    budget: Annotated[float | None, Option(metavar="X", help="Certify that the mean is at most this.")] = None,
+    at_least: Annotated[float | None, Option(metavar="X", help="Certify that the mean is at least this.")] = None,
+    tail: Annotated[
+        float | None, Option(metavar="SHARE", help="Bound the lowest share with --at-least, the highest with --budget.")
+    ] = None,
     confidence: o.Confidence = 0.95,
     episodes: Annotated[int, Option(metavar="N", help="Run exactly this many.")] = 1000,
     json_file: o.Json = None,
+    report: o.Report = None,
     loading: groups.Loading,
     running: groups.Running,
 ) -> None:
-    """Bound the mean of an episode's total cost."""
-    with working(json_file, reads=[agent, loading["vecnormalize"]]):
+    """Bound the mean of an episode's total cost or return, or the mean of its worst episodes."""
+    with working(json_file, report, reads=[agent, loading["vecnormalize"]]):
         result = safegym.certify_mean(
             parsing.agent(agent),
             term=term,
@@ -114,11 +119,13 @@ def certify_mean(
             maximum=maximum,
             minimum=minimum,
             budget=budget,
+            at_least=at_least,
+            tail=tail,
             confidence=confidence,
             episodes=episodes,
             **setting | loading | running,
         )
-    emit(result, json_file)
+    emit(result, json_file, report)
     raise typer.Exit(EXIT_STATUS[result.verdict])
 
 

@@ -4,6 +4,7 @@ from safegym.report.plots.bounds import plot_bounds, plot_calibration
 from safegym.report.plots.maps import plot_map
 from safegym.report.plots.states import plot_course, plot_risk
 from safegym.report.plots.steps import plot_failures, plot_horizon
+from safegym.report.plots.totals import plot_mean_bounds, plot_totals
 from safegym.report.plots.trajectories import plot_trajectories
 from safegym.report.writing import write_report
 
@@ -14,7 +15,9 @@ __all__ = [
     "plot_failures",
     "plot_horizon",
     "plot_map",
+    "plot_mean_bounds",
     "plot_risk",
+    "plot_totals",
     "plot_trajectories",
     "write_report",
 ]

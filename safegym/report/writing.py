@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from safegym.certification.certificate import Certificate
+from safegym.certification.means.bound import MeanBound
 from safegym.embedding import Safety
 from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError
 from safegym.report.pages.certificates import certificate_page
 from safegym.report.pages.estimates import safety_page, survey_page
 from safegym.report.pages.finite import frontier_page, result_page
+from safegym.report.pages.means import mean_page
 from safegym.storage.files import PathLike, writable, write_text
 from safegym.tabular import Frontier, Result
 
@@ -29,7 +31,7 @@ def write_report(
     """Write one HTML page that needs no network and no other file.
 
     Args:
-        result: A certificate, a survey, a safety function, or the answer to a question about a finite MDP.
+        result: A certificate, a mean bound, a survey, a safety function, or an answer about a finite MDP.
         path: The file to write.
         states: For a bare safety function, the states that it is asked about; by default, those of its log.
         command: The words of the command that gave the result. The page shows it where it cannot work one out.
@@ -43,6 +45,8 @@ def write_report(
         raise ArgumentError("policy_name= and log_name= go with a survey or a safety function. Leave them out.")
     if isinstance(result, Certificate):
         page = certificate_page(result, command)
+    elif isinstance(result, MeanBound):
+        page = mean_page(result, command)
     elif isinstance(result, Survey):
         named = replace(result, policy_name=policy_name or result.policy_name, log_name=log_name or result.log_name)
         page = survey_page(named, command)
@@ -54,7 +58,7 @@ def write_report(
         page = frontier_page(result, command)
     else:
         raise ArgumentError(
-            f"There is no report for a {type(result).__name__}. Give what certify, survey or evaluate returned, or "
-            "a policy or frontier from tabular. For a saved certificate, give Certificate.load(path)."
+            f"There is no report for a {type(result).__name__}. Give what certify, certify_mean, survey or evaluate "
+            "returned, or a policy or frontier from tabular. For a saved certificate, give Certificate.load(path)."
         )
     write_text(path, page.html())

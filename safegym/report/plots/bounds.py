@@ -12,7 +12,7 @@ from safegym.certification.certificate import Certificate
 from safegym.errors import ArgumentError
 from safegym.report.plots.style import BLUE, GREEN, GREY, ORANGE, RED, legend, own_or_new
 
-_COLOURS = {"certified": GREEN, "refuted": RED, "inconclusive": ORANGE, None: BLUE}
+VERDICT_COLOURS = {"certified": GREEN, "refuted": RED, "inconclusive": ORANGE, None: BLUE}
 
 
 def plot_bounds(cert: Certificate, ax: Axes | None = None) -> Axes:
@@ -24,8 +24,8 @@ def plot_bounds(cert: Certificate, ax: Axes | None = None) -> Axes:
         cert.upper - cert.lower,
         0.8,
         cert.lower,
-        color=_COLOURS[cert.verdict],
-        edgecolor=_COLOURS[cert.verdict],
+        color=VERDICT_COLOURS[cert.verdict],
+        edgecolor=VERDICT_COLOURS[cert.verdict],
         label="between the bounds",
     )
     marks = [cert.lower, cert.upper, *([] if threshold is None else [threshold])]

@@ -1,0 +1,1 @@
+"""The parts of ``certify_mean``: its question, its tally, its result and the result's file."""

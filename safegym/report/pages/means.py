@@ -1,0 +1,89 @@
+"""The page of a bound on a mean or on a tail."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+from safegym.certification.means import wording
+from safegym.certification.means.bound import MeanBound
+from safegym.certification.wording import env_lines, percent, starts_text
+from safegym.report.pages.page import Block, Page, Plot, Section, Text
+from safegym.report.pages.sections import command_blocks
+from safegym.report.plots.totals import plot_mean_bounds, plot_totals
+
+_MODES = {True: ", deterministic", False: ", sampling its actions", None: ""}
+_ARGUMENTS = ("horizon", "minimum", "maximum", "at_least", "budget", "tail", "episodes", "confidence")
+
+
+def mean_page(bound: MeanBound, command: Sequence[str] | None) -> Page:
+    """The page of what ``certify_mean`` returned. ``command`` has the words of the command that gave it, if one did."""
+    run = bound.run
+    lower, upper = wording.rounded_bounds(bound)
+    opening: list[Block] = [Plot("The bounds and the limits", partial(plot_mean_bounds, bound), height=1.25)]
+    opening += [Text(note, "warning") for note in bound.notes]
+    return Page(
+        kind=bound.verdict or "bounds",
+        subject=bound.term if run is None else f"{PurePath(run.agent_name).name} on {run.env['name']}",
+        headline=wording.claim(bound),
+        figures=[("Lower bound", lower), ("Upper bound", upper), ("Episodes", f"{bound.episodes:,}")],
+        claim=[*_question_rows(bound), *_run_rows(bound), *_method_rows(bound)],
+        opening=opening,
+        sections=[_totals(bound), Section("Repeat this run", _repeat(bound, command))],
+        versions={} if run is None else run.versions,
+    )
+
+
+def _question_rows(bound: MeanBound) -> list[tuple[str, str]]:
+    rows = []
+    if bound.verdict is not None:
+        rows.append(("Verdict", f"{bound.verdict.capitalize()} for {wording.limits_text(bound)}"))
+    if bound.horizon is not None:
+        rows.append(("Total", f"{bound.term}, summed over {bound.horizon:,} steps or until the episode terminates"))
+    if bound.minimum is not None and bound.maximum is not None:
+        span = f"{wording.number(bound.minimum)} to {wording.number(bound.maximum)}"
+        rows.append(("Assumed", f"Every possible total is from {span}"))
+    return rows
+
+
+def _run_rows(bound: Any) -> list[tuple[str, str]]:
+    """Worded as for a certificate, which has the same ``run``."""
+    if bound.run is None:
+        return []
+    return [
+        ("Agent", bound.run.agent_name + _MODES[bound.run.deterministic]),
+        ("Env", "; ".join(env_lines(bound))),
+        ("Starts", starts_text(bound)),
+    ]
+
+
+def _method_rows(bound: MeanBound) -> list[tuple[str, str]]:
+    method = f"Betting bounds. Each is wrong with probability at most {percent(1 - bound.confidence)}."
+    if bound.undecided:
+        method += " An episode that was cut short counts as the minimum in the lower, and the maximum in the upper."
+    return [("Sample", wording.sample_text(bound)), ("Bounds", method)]
+
+
+def _totals(bound: MeanBound) -> Section:
+    title = "The episodes' totals"
+    if bound.histogram is None:
+        return Section(title, [])
+    text = Text(
+        f"These are counts of the {bound.episodes - bound.undecided:,} decided episodes, whose mean was "
+        f"{bound.mean:.6g}. The bounds also allow for totals that are too rare to have been seen, anywhere in the "
+        "assumed range. More episodes or a narrower range make them tighter."
+    )
+    return Section(title, [Plot(title, partial(plot_totals, bound))], [text])
+
+
+def _repeat(bound: MeanBound, command: Sequence[str] | None) -> list[Block]:
+    run = bound.run
+    if run is not None and not run.repeatable:
+        return [Text("The seed does not fix these episodes, so no command repeats them.")]
+    if command is not None or run is None:
+        return command_blocks(command)
+    given = [f"{name}={getattr(bound, name)}" for name in _ARGUMENTS if getattr(bound, name) is not None]
+    call = f"safegym.certify_mean(agent, env, {bound.term!r}, {', '.join(given)}, seed={run.seed}, **options)"
+    return [Text("In Python, with the same agent, environment and other options:"), Text(call, "code")]
