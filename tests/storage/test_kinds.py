@@ -35,6 +35,8 @@ FILES = {
     "a JSON file": holding(b'[{"state": 0, "action": 1}]'),
     "an HDF5 file": holding(b"\x89HDF\r\n\x1a\n" + bytes(100)),
     "a Python pickle": holding(pickle.dumps({"observations": np.zeros(3)})),
+    "a Git LFS pointer": holding(b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"),
+    "a TensorFlow Lite model": holding(b"\x1c\0\0\0TFL3" + bytes(100)),
     "a spreadsheet workbook": zipped("[Content_Types].xml", "xl/workbook.xml"),
     "a Stable-Baselines3 agent": zipped("data", "policy.pth"),
     "a zip archive": zipped("log.csv"),

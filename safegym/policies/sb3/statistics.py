@@ -83,7 +83,7 @@ def find_statistics(agent: Path, folder: Path) -> Path | None:
 
 def _read(path: Path, trust: bool) -> Normalize | None:
     kind = file_kinds.kind_of(path)
-    if kind is file_kinds.LFS_POINTER:
+    if kind == file_kinds.LFS_POINTER:
         raise DataError(f"{path} is {kind.name}. {kind.as_agent}")
     if kind not in (None, file_kinds.NPZ, file_kinds.JSON, file_kinds.PICKLE, file_kinds.STATISTICS):
         assert kind is not None
@@ -96,9 +96,9 @@ def _read(path: Path, trust: bool) -> Normalize | None:
     if path.stat().st_size > MAX_BYTES:
         raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for statistics. {_FORMS}")
     try:
-        if kind is file_kinds.NPZ:
+        if kind == file_kinds.NPZ:
             content: Any = read_arrays(path, "statistics file")
-        elif kind is file_kinds.JSON:
+        elif kind == file_kinds.JSON:
             content = json.loads(path.read_bytes())
         else:
             content = read_plain(path.read_bytes(), "it")

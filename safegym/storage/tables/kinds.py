@@ -21,27 +21,46 @@ NPZ = "an .npz file of arrays"
 ZIP = "a zip archive"
 WORKBOOK = "a spreadsheet workbook"
 JSON = "a JSON file"
+NPY = "an .npy file of one array"
+TAR = "a tar archive"
+COMPRESSED = "a bzip2, xz, Zstandard or 7z file"
+MARKUP = "an XML file or a web page"
+LFS_POINTER = "a Git LFS pointer"
+PYTHON = "a Python script"
+SB3_AGENT = "a Stable-Baselines3 agent"
+SB2_AGENT = "an agent of the TensorFlow-based Stable Baselines"
+TORCH = "a PyTorch file"
+ONNX = "an ONNX network"
+KERAS = "a Keras model"
+TFLITE = "a TensorFlow Lite model"
+SAFETENSORS = "a safetensors file"
 ZIP_SIGNATURES = (b"PK\3\4", b"PK\5\6")
 
 _COMMENTS = rb"(?:\s*//[^\n]*\n)*+\s*"
 _BY_CONTENT = {
     GZIP: rb"\x1f\x8b",
     PARQUET: rb"PAR1[\x00-\x1f]",
-    PICKLE: rb"\x80[\x02-\x05]",
+    TORCH: rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",  # before torch 1.6, a pickle of this number came first
+    PICKLE: rb"\x80[\x02-\x05]|ccopy_?reg\n|\([dl]p\d+\n",
     HDF5: rb"\x89HDF",
     ZIP: rb"PK\x03\x04|PK\x05\x06",
     WORKBOOK: rb"\xd0\xcf\x11\xe0",
-    "an .npy file of one array": rb"\x93NUMPY",
+    NPY: rb"\x93NUMPY",
     "an Arrow or Feather file": rb"ARROW1|\xff\xff\xff\xff",
     "an SQLite database": rb"SQLite format 3",
     "a MATLAB file": rb"MATLAB \d\.\d MAT-file",
-    "a bzip2, xz, Zstandard or 7z file": rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf",
-    "a tar archive": rb"(?s:.{257})ustar[\x00 ]",
+    COMPRESSED: rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf",
+    TAR: rb"(?s:.{257})ustar[\x00 ]",
     "an image or a PDF": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|%PDF-",
     "a TensorBoard event file": rb"(?s:.{12,40})brain\.Event",
+    LFS_POINTER: rb"version https://git-lfs",
+    TFLITE: rb"(?s:..)\0\0TFL3",
+    SAFETENSORS: rb'(?s:....)\0\0\0\0\{\s*["}]',
+    # ModelProto: ir_version, and then the producer, the domain, the version, the doc string or the graph.
+    ONNX: rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]",
     "a JANI model": rb'\s*\{(?s:.*)"jani-version"',
     JSON: rb'\s*(?:\[\s*)*\{\s*["}]',
-    "an XML or HTML file": rb"\s*<(?i:\?xml|!doctype|html)",
+    MARKUP: rb"\s*<(?i:\?xml|!doctype|html)",
     "a DRN model": _COMMENTS + rb"@type:",
     "a PRISM model": _COMMENTS + rb"(?:mdp|dtmc|ctmc|pomdp|pta|smg)\s(?s:.*)\b(?:module|const|formula|global)\s"
     rb"|(?s:.*)endmodule(?:\s|$)",
@@ -57,20 +76,22 @@ _BY_SUFFIX = {
     ".drn": "a DRN model",
     ".json": JSON,
     ".jsonl": JSON,
-    ".onnx": "an ONNX network",
-    ".safetensors": "a file of network weights",
+    ".onnx": ONNX,
+    ".safetensors": SAFETENSORS,
     ".yml": "a YAML file",
     ".yaml": "a YAML file",
     ".toml": "a TOML file",
-    ".py": "a Python script",
+    ".py": PYTHON,
 }
 """For kinds that may begin in any way."""
 _BY_MEMBER = {
-    "_stable_baselines3_version": "a Stable-Baselines3 agent",
-    "policy.pth": "a Stable-Baselines3 agent",
+    "_stable_baselines3_version": SB3_AGENT,
+    "policy.pth": SB3_AGENT,
+    "parameter_list": SB2_AGENT,
+    "model.weights.h5": KERAS,
     "workbook.xml": WORKBOOK,
     "content.xml": WORKBOOK,
-    "data.pkl": "a PyTorch file",
+    "data.pkl": TORCH,
 }
 _OWN_FORMAT = re.compile(rb'\{\s*"format":\s*"(safegym [a-z ]{1,40})"')
 _CONVERSIONS = {
