@@ -10,10 +10,9 @@ from safegym.embedding.classic import Classic, ClassicModel
 from safegym.embedding.model import Method, Model, fit
 from safegym.embedding.residual import Residual, ResidualModel
 from safegym.errors import ArgumentError, DataError
-from safegym.frames import Layout
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
-from safegym.transitions import Transitions
+from safegym.transitions.files import npz
 
 FORMAT = Format("safegym model", 2)
 METHODS: dict[str, type[Method]] = {"residual": Residual, "classic": Classic}
@@ -22,18 +21,8 @@ METHODS: dict[str, type[Method]] = {"residual": Residual, "classic": Classic}
 
 def write(model: Model, path: PathLike) -> None:
     """Save what ``fit`` needs to give this model again."""
-    log = model.log
-    info = log.info_columns()
-    header = {
-        **_method_of(model),
-        "seed": model.seed,
-        "layout": log.layout.encode(),
-        "action_layout": log.action_layout and log.action_layout.encode(),
-        "info": list(info),  # a key may be any text, so it cannot name a member of the zip
-        "partial": log.partial,
-        "continued": log.continued,
-    }
-    FORMAT.save(path, header, log.columns() | {f"info_{i}": values for i, values in enumerate(info.values())})
+    header, arrays = npz.encode(model.log)
+    FORMAT.save(path, {**_method_of(model), "seed": model.seed, **header}, arrays)
 
 
 def _method_of(model: Model) -> dict[str, Any]:
@@ -52,18 +41,10 @@ def read(path: PathLike) -> Model:
     try:
         if header["version"] == 1:
             header, arrays = _from_version_1(header["model"], arrays)
-        info = {key: arrays.pop(f"info_{i}") for i, key in enumerate(header["info"])}
-        log = Transitions.from_columns(
-            arrays,
-            info=info,
-            layout=Layout.decode(header["layout"]),
-            action_layout=header["action_layout"] and Layout.decode(header["action_layout"]),
-            partial=header["partial"],
-            continued=header["continued"],
-        )
+        log = npz.decode(header, arrays)
         method = METHODS[header["method"]](**header["settings"])
         seed = int(header["seed"])
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+    except npz.DECODING_ERRORS as error:
         raise DataError(f"The model {path} is damaged ({error!r}). Save or copy it again.") from error
     return fit(log, method=method, seed=seed)
 

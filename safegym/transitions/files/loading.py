@@ -73,7 +73,7 @@ def _read(source: Any, given: Mapping[str, Any]) -> Transitions:
         if HEADER not in arrays:
             return d4rl.read(arrays, str(path), for_arrays())
         own()
-        return npz.decode(arrays, path)
+        return npz.read(arrays, path)
     if kind == kinds.PICKLE or (kind is None and suffix in (".pkl", ".pickle")):
         return replay.from_file(path, for_buffer())
     if kind == kinds.HDF5:
