@@ -31,6 +31,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/certify.md
+      - benchmarks/tails.md
       - benchmarks/embedding.md
       - benchmarks/learned-step.md
       - benchmarks/decisions.md

@@ -117,8 +117,8 @@ def _tail_notes(tail: float | None, plan: Plan) -> list[str]:
         return []
     advised = math.ceil(50 / tail)  # the unseen end of the range then weighs about 7% in the bound
     return [
-        f"{plan.total:,} episodes may all miss a tail of {percent(tail)}, so no method can certify it from them. "
-        f"Run {advised:,} or more."
+        f"A sample of {plan.total:,} may miss a tail of {percent(tail)} altogether, so no method can certify it. "
+        f"Run {advised:,} episodes or more."
     ]
 
 

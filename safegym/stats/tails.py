@@ -25,7 +25,7 @@ STAGE_GROWTH = 1.2
 _PRIOR_SQUARES = 0.05
 """Added to the sum of squared deviations, so that stakes stay moderate until a rare loss has had time to show.
 
-At 1,000 observations it tightens the bound by about 15% where 1% are at the worst end, and widens it by about 12% where
+At 1,000 observations it tightens the bound by about 15% where 1% are at the worst end, and widens it by about 10% where
 none is.
 """
 _CELLS = 48

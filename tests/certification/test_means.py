@@ -75,7 +75,7 @@ def test_a_rare_cost_passes_on_average_and_fails_in_the_tail():
 def test_too_few_episodes_for_the_tail_certify_nothing():
     bound = run(Payout(10), tail=0.05, at_least=-9.99, episodes=50)
     assert (bound.lower, bound.verdict) == (-10, "inconclusive")
-    assert "may all miss a tail of 5%" in str(bound)
+    assert "may miss a tail of 5%" in str(bound)
 
 
 def test_a_constant_total_does_not_refute_itself():

@@ -52,7 +52,7 @@ def sample_text(bound: MeanBound) -> str:
         return f"All {bound.episodes:,} episodes were cut short."
     seen = bound.mean if bound.tail_mean is None else bound.tail_mean
     cut = f", {bound.undecided:,} of them cut short" if bound.undecided else ""
-    return f"It was {seen:.{_DIGITS}g} in a sample of {bound.episodes:,} episodes{cut}."
+    return f"It was {seen:.{_DIGITS}g} in a sample of {bound.episodes:,} episode{'s' * (bound.episodes != 1)}{cut}."
 
 
 def number(value: float) -> str:
