@@ -18,8 +18,8 @@ from benchmarks.embedding import scores
 from benchmarks.embedding_systems import table
 
 STARTS = 30
-PATHS = 150
-"""Episodes from each start. The truth so has a standard error of up to 0.04."""
+PATHS = 800
+"""Episodes from each start. The truth so has a standard error of up to 0.018."""
 EXPLORE = 0.2
 
 

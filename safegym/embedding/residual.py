@@ -12,7 +12,7 @@ from safegym.embedding.focus import focused
 from safegym.embedding.learning.columns import MAX_LEVELS, Columns
 from safegym.embedding.learning.counts import Catalogue, Counts
 from safegym.embedding.learning.dynamics import FEW_LEVELS, Dynamics, Smooth
-from safegym.embedding.learning.history import History, fit_history
+from safegym.embedding.learning.history import History, fit_history, history_gain
 from safegym.embedding.learning.kernels import NAMES, Kernel
 from safegym.embedding.learning.obstacles import Block, Wall, find_obstacles
 from safegym.embedding.learning.wide import Wide
@@ -35,6 +35,8 @@ WIDE = 64
 """With more inputs than this, the mean is linear."""
 FEWEST_ROWS = 20
 MAX_PAIRS = 2**24
+MOST_GAIN_LEFT = 0.6
+"""If a better Markov model leaves less than this share of what history gained, that was misfit, not hidden state."""
 
 
 @dataclass(frozen=True)
@@ -94,29 +96,56 @@ class ResidualModel(Model):
     dynamics: Dynamics
 
     def __repr__(self) -> str:
-        hidden = ", with memory for hidden state" if self._history else ""
-        return f"Model({self.dynamics}{hidden}; {len(self.log):,} transitions)"
+        hidden = ", with memory for hidden state" if self._history_gain and not self._network else ""
+        return f"Model({self._network or self.dynamics}{hidden}; {len(self.log):,} transitions)"
+
+    def _rng(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(stream(self.seed, purpose))
+
+    @cached_property
+    def _chains(self) -> np.ndarray:
+        return runs(self.log)[0][~self.log.diverged]
 
     @cached_property
     @one_thread()
+    def _history_gain(self) -> float:
+        return (
+            history_gain(self.dynamics, self._chains, self._rng("history"))
+            if isinstance(self.dynamics, Smooth)
+            else 0.0
+        )
+
+    @cached_property
     def _history(self) -> History | None:
-        if not isinstance(self.dynamics, Smooth):
+        if not isinstance(self.dynamics, Smooth) or not self._history_gain:
             return None
-        chains = runs(self.log)[0][~self.log.diverged]
-        return fit_history(self.dynamics, chains, np.random.default_rng(stream(self.seed, "history")))
+        return fit_history(self.dynamics, self._chains, self._rng("memory"))
+
+    @cached_property
+    @one_thread()
+    def _network(self) -> Smooth | None:
+        """The step from a network. It has no memory, so it serves only where it leaves little for one to explain."""
+        network = self.dynamics.with_network(self._rng("network")) if isinstance(self.dynamics, Smooth) else None
+        if network is None or not self._history_gain:
+            return network
+        left = history_gain(network, self._chains, self._rng("history"))
+        return network if left < MOST_GAIN_LEFT * self._history_gain else None
 
     @cached_property
     def _obstacles(self) -> list[Block | Wall]:
-        rng = np.random.default_rng(stream(self.seed, "obstacles"))
-        return find_obstacles(self.dynamics, self.log, rng) if isinstance(self.dynamics, Smooth) else []
+        return (
+            find_obstacles(self.dynamics, self.log, self._rng("obstacles")) if isinstance(self.dynamics, Smooth) else []
+        )
 
-    def _process(self, spec: ReachAvoid) -> Process:
+    def _process(self, spec: ReachAvoid, with_network: bool = False) -> Process:
         near = None if isinstance(self.dynamics, Counts) else focused(self.log, spec)
         model = self if near is None else Residual().fit(near, self.seed)
+        if with_network and model._network:
+            return Process(model._network, model.log, spec, self.seed, model._obstacles)
         return Process(model.dynamics, model.log, spec, self.seed, model._obstacles, model._history)
 
     def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
-        walker = Walker(self._process(spec), partial(self.act, policy), self.seed)
+        walker = Walker(self._process(spec, with_network=not quick), partial(self.act, policy), self.seed)
         return solve_policy(walker.focused(), policy, QUICK_STEPS if quick else STEPS)
 
     def _with_episodes(self, safety: Safety, policy: Policy | None) -> Safety:
@@ -128,7 +157,7 @@ class ResidualModel(Model):
         process = self._process(spec)
         if isinstance(process.dynamics, Wide):
             raise LimitError(f"maximize takes at most {WIDE} columns of state and action. Drop some from the log.")
-        choose, values, steps = solve_best(process, actions, np.random.default_rng(stream(self.seed, "maximize")))
+        choose, values, steps = solve_best(process, actions, self._rng("maximize"))
         policy = MaximalPolicy(self.log, spec, actions, choose)
         walker = Walker(process, partial(self.act, policy), self.seed)
         return Maximal(policy, solve_policy(walker, policy, steps), values)

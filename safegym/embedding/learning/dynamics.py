@@ -11,8 +11,9 @@ import numpy as np
 from safegym.embedding.learning.columns import Columns, nearest
 from safegym.embedding.learning.kernels import Kernel
 from safegym.embedding.learning.local_gain import LocalGain
+from safegym.embedding.learning.location_scale import LocationScale
 from safegym.embedding.learning.members import among
-from safegym.embedding.learning.motion import Motion, fit_motion
+from safegym.embedding.learning.motion import Motion, energy_scores, fit_motion
 from safegym.embedding.learning.support import Support
 
 FEW_LEVELS = 8
@@ -20,6 +21,13 @@ FEW_LEVELS = 8
 MAX_REGIMES = 4
 REGIME_ROWS = 50
 """For each input. With fewer, a regime is better off sharing what the others show."""
+NETWORK_COLUMNS = range(5, 21)
+"""With fewer, a kernel and its neighbourhoods do as well. With more, the covariance has too many entries."""
+NETWORK_LEAVES = 16
+"""With fewer neighbourhoods, the noise is much the same everywhere."""
+NETWORK_HANDICAP = 1.1
+"""The network's energy score may be this many times the kernel's. One step hardly shows the direction of the noise."""
+CONTEST_ROWS = 4000
 
 
 class Dynamics(Protocol):
@@ -70,7 +78,7 @@ class Smooth:
     """The logged rows of each motion."""
     scales: np.ndarray
     """``(motions, d)`` units of each motion's changes."""
-    motions: tuple[Motion, ...] = ()
+    motions: tuple[Motion | LocationScale, ...] = ()
     local_gain: LocalGain | None = None
 
     @classmethod
@@ -111,6 +119,28 @@ class Smooth:
             inputs = self.inputs.take(rows, axis=1)
             motions.append(fit_motion(inputs, changes, self.groups[rows], copied, quanta / scale, self.kernel, rng))
         return replace(self, motions=tuple(motions))
+
+    def with_network(self, rng: np.random.Generator) -> Smooth | None:
+        """The model with a ``LocationScale`` step, or ``None`` where that does not suit.
+
+        It suits continuous states and actions, with noise that changes from state to state. The kernel's modes follow
+        jumps between a few values better.
+        """
+        motion = self.motions[0]
+        continuous = not len(self.states.categories) and not len(self.actions.categories)
+        if self.kernel is not None or not continuous or len(self.states.numeric) not in NETWORK_COLUMNS:
+            return None
+        if not isinstance(motion, Motion) or motion.leaves < NETWORK_LEAVES:
+            return None
+        changes = (self.changes / np.where(self.scales > 0, self.scales, 1).T).astype(np.float32)
+        network = LocationScale.fit(self.inputs, changes, self.groups, rng)
+        rows = rng.permutation(len(self.groups))[:CONTEST_ROWS]
+        uniforms = (rng.random((len(rows), 1)) + rng.permutation(16)) / 16
+        kernel_score, network_score = (
+            energy_scores(each(self.inputs[:, rows], uniforms)[0], changes[:, rows], 1.0).mean()
+            for each in (motion, network)
+        )
+        return replace(self, motions=(network,)) if network_score <= NETWORK_HANDICAP * kernel_score else None
 
     def focused_on(self, actions: np.ndarray, rng: np.random.Generator) -> Smooth:
         """The model for a policy that takes the ``(m, p)`` actions. It differs if they lie in a narrow band."""

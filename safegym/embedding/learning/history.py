@@ -94,24 +94,24 @@ class History:
         return after, draw.covered, Past(filtered, rounding, past.age + 1)
 
 
-def fit_history(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) -> History | None:
-    """A model with memory, or ``None`` if the state is Markov as far as held-out episodes show.
+def history_gain(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) -> float:
+    """How much an episode's past tells of its residuals; 0 if the state is Markov as far as held-out episodes show.
 
     Args:
         dynamics: The Markov model of n logged steps.
         chains: ``(n,)`` numbers of their unbroken runs. The rows of a run are in order of time.
-        rng: For the held-out episodes and the ensemble.
+        rng: For the held-out episodes.
+
+    Returns:
+        The shares of held-out squared error that the past removes, summed over the components in which that is
+        significant. If there is none, the relative spread of a hidden noise level.
     """
     if len(chains) - len(np.unique(chains)) < FEWEST_ROWS:
-        return None
-    scales = dynamics.scales.max(axis=0)
-    scales[dynamics.states.categories] = 0
-    filters = Filters.of(dynamics.residuals, scales, len(dynamics.inputs), dynamics.actions.width)
+        return 0.0
+    filters = _filters(dynamics)
     if not len(filters.projection):
-        return None
-    rows = np.argsort(rng.permutation(chains.max() + 1)[chains], kind="stable")  # whole runs, in a random order
-    batches = np.array_split(rows, 1 + len(rows) * filters.size // MOST_NUMBERS)
-    rows = batches[0]
+        return 0.0
+    rows = _batches(chains, filters, rng)[0]
     ages = _ages(chains[rows])
     inputs = dynamics.inputs[:, rows]
     logged = filters.components(dynamics.residuals)
@@ -119,18 +119,34 @@ def fit_history(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) 
     filtered = filters.along(residuals, inputs, ages)
     # An error of the mean also lasts, while the state stays near. The neighbourhood's mean residual accounts for that.
     markov = np.vstack([with_ones(inputs), logged[:, dynamics.redraw(rows, NEIGHBOURS, rng)].mean(axis=2)])
-    pasts = filters.brief(filtered), filters.features(filtered, inputs)[1 + len(inputs) :]
-    if not any(_predicts(markov, past, residuals, rng) for past in pasts):
-        redrawn = logged[:, dynamics.redraw(rows, 1, rng)[:, 0]]
-        if _persistence(residuals, redrawn, ages)[1].max() < VOLATILE:
-            return None
-    return _fit(dynamics, filters, batches, [_ages(chains[rows]) for rows in batches], rng)
+    for past in filters.brief(filtered), filters.features(filtered, inputs)[1 + len(inputs) :]:
+        if gain := _gain(markov, past, residuals, rng):
+            return gain
+    redrawn = logged[:, dynamics.redraw(rows, 1, rng)[:, 0]]
+    volatility = float(_persistence(residuals, redrawn, ages)[1].max())
+    return volatility if volatility >= VOLATILE else 0.0
 
 
-def _fit(
-    markov: Smooth, filters: Filters, batches: list[np.ndarray], batch_ages: list[np.ndarray], rng: np.random.Generator
-) -> History:
-    """One round of backfitting: a Markov mean absorbs whatever of the hidden state goes with the seen one."""
+def _filters(dynamics: Smooth) -> Filters:
+    scales = dynamics.scales.max(axis=0)
+    scales[dynamics.states.categories] = 0
+    return Filters.of(dynamics.residuals, scales, len(dynamics.inputs), dynamics.actions.width)
+
+
+def _batches(chains: np.ndarray, filters: Filters, rng: np.random.Generator) -> list[np.ndarray]:
+    """The logged rows as whole runs in a random order, in parts that fit in memory."""
+    rows = np.argsort(rng.permutation(chains.max() + 1)[chains], kind="stable")
+    return np.array_split(rows, 1 + len(rows) * filters.size // MOST_NUMBERS)
+
+
+def fit_history(markov: Smooth, chains: np.ndarray, rng: np.random.Generator) -> History:
+    """A model with memory, for the arguments of a ``history_gain`` above 0.
+
+    It takes one round of backfitting, since a Markov mean absorbs whatever of the hidden state goes with the seen one.
+    """
+    filters = _filters(markov)
+    batches = _batches(chains, filters, rng)
+    batch_ages = [_ages(chains[rows]) for rows in batches]
 
     def regress(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights, and their predictions of ``(k, n)`` residuals."""
@@ -177,8 +193,8 @@ def _ages(chains: np.ndarray) -> np.ndarray:
     return (rows - np.maximum.accumulate(rows * np.append(True, chains[1:] != chains[:-1]))) % LONGEST_RUN
 
 
-def _predicts(markov: np.ndarray, past: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> bool:
-    """Whether adding the features ``past`` to ``markov`` helps some component, on held-out parts of the runs."""
+def _gain(markov: np.ndarray, past: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> float:
+    """The significant shares of squared error that the features ``past`` remove beyond ``markov``, when held out."""
     count = residuals.shape[1]
     losses = np.empty((2, *residuals.shape))
     for held in np.arange(count) * FOLDS // count == np.arange(FOLDS)[:, None]:
@@ -188,7 +204,8 @@ def _predicts(markov: np.ndarray, past: np.ndarray, residuals: np.ndarray, rng: 
     gains = losses[0] - losses[1]
     blocks = np.add.reduceat(gains, np.arange(0, count, BLOCK_STEPS), axis=1)
     significant = blocks.mean(axis=1) > SIGNIFICANT * blocks.std(axis=1) / np.sqrt(blocks.shape[1])
-    return bool((significant & (gains.mean(axis=1) > SMALLEST_GAIN * losses[0].mean(axis=1))).any())
+    shares = gains.mean(axis=1) / (losses[0].mean(axis=1) + 1e-12)
+    return float(shares[significant & (shares > SMALLEST_GAIN)].sum())
 
 
 def _persistence(real: np.ndarray, redrawn: np.ndarray, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from safegym.embedding.learning.members import among
 from safegym.embedding.learning.modes import find_modes, separator
 from safegym.embedding.learning.selection import choose_basis, held_out
 from safegym.embedding.learning.support import Support
-from safegym.embedding.learning.trees import Pool, draw_rows, grow
+from safegym.embedding.learning.trees import Pool, draw_rows, grow, location_and_size
 
 SMALLEST_LEAF = 20
 TREE_ROWS = 50_000
@@ -64,14 +64,19 @@ class Motion:
             self.pools, np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs, uniforms, members
         )
 
+    @property
+    def leaves(self) -> int:
+        """The number of neighbourhoods."""
+        return (len(self.pools[0].tree.child) + 1) // 2
+
     def __str__(self) -> str:
         def kind(mean: Mean) -> str:
             curved = mean.weights[0, :, -len(mean.basis) :].any() and len(mean.basis)
             name = mean.basis.kernel if isinstance(mean.basis.kernel, str) else "own"
             return f"{name} kernel on {len(mean.basis)} centres" if curved else "linear"
 
-        leaves = (len(self.pools[0].tree.child) + 1) // 2
-        return f"mean {' | '.join(map(kind, self.means))}, {leaves} pool{'s' * (leaves > 1)} of residuals"
+        pools = f"{self.leaves} pool{'s' * (self.leaves > 1)}"
+        return f"mean {' | '.join(map(kind, self.means))}, {pools} of residuals"
 
 
 def fit_motion(
@@ -114,22 +119,31 @@ def _modes_win(
     bases: list[list[Basis]],
     rng: np.random.Generator,
 ) -> bool:
-    """Compare by the energy score E‖X − y‖^β − ½ E‖X − X'‖^β (Gneiting and Raftery 2007), which is proper."""
+    """Whether the second of the ``options`` has a clearly lower energy score on the ``held`` rows."""
     rows = rng.permutation(len(held))[:CONTEST_ROWS]
     train, test = rows[~held[rows]], rows[held[rows]]
     if len(np.unique(options[1][train])) < len(bases[1]) or len(test) < 10:
         return False
-    uniforms, scores = (rng.random((len(test), 1)) + rng.permutation(16)) / 16, []
+    uniforms = (rng.random((len(test), 1)) + rng.permutation(16)) / 16
+    scores = []
     for labels, basis in zip(options, bases, strict=True):
         motion = _fit(inputs[:, train], changes[:, train], copied, labels[train], basis, np.ones(len(train)), rng)
-        errors = motion(inputs[:, test], uniforms)[0] - changes[:, test, None]
-        apart = np.linalg.norm(errors - np.roll(errors, 1, axis=2), axis=0)
-        scores.append((np.linalg.norm(errors, axis=0) ** POWER - apart**POWER / 2).mean(axis=1))
+        scores.append(energy_scores(motion(inputs[:, test], uniforms)[0], changes[:, test], POWER))
     # Jumps that come by chance, wherever the state is, are better left among the residuals of one mean.
     drawn, true = motion.modes[motion.donors(inputs[:, test], uniforms, 0)], options[1][test, None]
     foreseen = max((drawn == k)[true[:, 0] == k].mean() - (drawn == k).mean() for k in np.unique(true))
     gain = scores[0] - scores[1]
     return bool(foreseen > 0.25 and gain.mean() > 2 * gain.std() / np.sqrt(len(gain)))
+
+
+def energy_scores(draws: np.ndarray, observed: np.ndarray, power: float) -> np.ndarray:
+    """``(n,)`` E‖X − y‖^β − ½ E‖X − X'‖^β, for ``(d, n, S)`` draws X and ``(d, n)`` observations y. Lower is better.
+
+    The score is proper for 0 < β < 2 (Gneiting and Raftery, 2007).
+    """
+    errors = np.linalg.norm(draws - observed[:, :, None], axis=0)
+    apart = np.linalg.norm(draws - np.roll(draws, 1, axis=2), axis=0)
+    return (errors**power - apart**power / 2).mean(axis=1)
 
 
 def _fit(
@@ -157,9 +171,7 @@ def _fit(
     gates = np.array([separator(inputs, modes == mode, rng) for mode in labels], np.float32)
     gates = gates.reshape(len(labels), len(inputs))
     features, sample = np.vstack([inputs, gates @ inputs]), rng.permutation(len(modes))[:TREE_ROWS]
-    # Compressed marks of place and size, so that one large residual cannot make a split.
-    place = np.arcsinh(marks[:, sample])
-    targets = np.vstack([place, np.log(np.abs(marks[:, sample]) + 0.5), 4.0 * (modes[sample] == labels[:, None])])
+    targets = np.vstack([location_and_size(marks[:, sample]), 4.0 * (modes[sample] == labels[:, None])])
     tree = grow(features[:, sample], targets, SMALLEST_LEAF, rng, trial=True)
     leaves = tree(features)
     _recentre(residuals, leaves * len(bases) + modes)

@@ -67,6 +67,14 @@ def grow(features: np.ndarray, targets: np.ndarray, smallest: int, rng: np.rando
     return Tree(np.array(columns), np.array(thresholds, np.float32), np.array(children), max(depths))
 
 
+def location_and_size(residuals: np.ndarray) -> np.ndarray:
+    """``(2 d, n)`` targets for a tree: the arcsinh and the log-magnitude of ``(d, n)`` standardised residuals.
+
+    Both are compressed, so that one large residual cannot make a split.
+    """
+    return np.vstack([np.arcsinh(residuals), np.log(np.abs(residuals) + 0.5)])
+
+
 def _split(features: np.ndarray, targets: np.ndarray, smallest: int) -> tuple[float, int, float] | None:
     """Gain, feature and threshold of the best split, if chance alone would hardly give one so good."""
     count = features.shape[1]

@@ -188,7 +188,8 @@ def _iterate(process: Process, candidates: np.ndarray, rng: np.random.Generator,
         network.train(inputs, values[None], np.zeros(count, np.intp), turns, rng, 0.02 if turns > 300 else 0.004)
         fitted.networks[step], averaged.networks[step] = network, copy.deepcopy(network)
         if slip is not None and age > 6:
-            averaged.networks[step].weights += INERTIA * (averaged.networks[step + 1].weights - network.weights)
+            later = averaged.networks[step + 1].perceptron.weights
+            averaged.networks[step].perceptron.weights += INERTIA * (later - network.perceptron.weights)
     return averaged
 
 
