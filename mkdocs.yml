@@ -11,6 +11,7 @@ nav:
   - Agents:
       - certify.md
       - specs.md
+      - requirements.md
       - agents.md
       - report.md
       - decisions.md
@@ -22,6 +23,7 @@ nav:
   - environments.md
   - Reference:
       - reference.md
+      - formulas.md
       - formats.md
   - Methods:
       - methods/certificates.md

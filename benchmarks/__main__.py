@@ -7,6 +7,7 @@ NAMES = (
     "certify",
     "schedules",
     "features",
+    "formulas",
     "logs",
     "embedding",
     "embedding_agents",

@@ -26,6 +26,7 @@ from .specs import Box as Box
 from .specs import Condition as Condition
 from .specs import Polytope as Polytope
 from .specs import ReachAvoid as ReachAvoid
+from .specs import Spec as Spec
 from .specs import Tube as Tube
 from .transitions import Transitions as Transitions
 from .transitions.recording.callback import RecordingCallback as RecordingCallback

@@ -18,7 +18,7 @@ from safegym.certification.running.plan import Plan
 from safegym.errors import ArgumentError
 from safegym.policies.sb3.halting import Halt
 from safegym.policies.sb3.inputs import GymNormalize
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.storage.files import PathLike, atomic_write, shareable
 from safegym.storage.models import save_model
 
@@ -46,7 +46,7 @@ class CertifyCallback(BaseCallback):
     def __init__(
         self,
         env: Any,
-        spec: ReachAvoid | None = None,
+        spec: Specification | None = None,
         *,
         every: int = 10_000,
         threshold: float | None = None,

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from safegym.certification.estimate import Estimate, Evidence
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
@@ -14,7 +16,7 @@ from safegym.certification.running.tally import Details
 from safegym.errors import ArgumentError
 from safegym.rollouts import Failure
 from safegym.rollouts.views import View
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification, decode_spec
 from safegym.storage.closures import HoldsClosures
 from safegym.storage.files import PathLike
 
@@ -41,10 +43,20 @@ class Ending:
     count: int
 
 
+@dataclass(frozen=True)
+class Trigger:
+    """The condition of an ``implies`` in a clause. It held at some step in ``fired`` of the ``examined`` episodes."""
+
+    clause: str
+    condition: str
+    fired: int
+    examined: int
+
+
 class Live(NamedTuple):
     """The objects behind a certificate that was made in this process."""
 
-    spec: ReachAvoid
+    spec: Specification
     arguments: Mapping[str, Any]
     """``agent``, ``env`` and the options of ``rollouts.prepare``, as they were given."""
     evidence: Evidence | None = None
@@ -88,11 +100,21 @@ class Certificate(HoldsClosures):
     """Whether all episodes had the same observations, actions and rewards, so that the bounds speak of that one."""
     safety_map: EpisodeMap | None = None
     """What ``safety`` gives."""
+    failures_by_clause: Mapping[str, int] = field(default_factory=dict)
+    """For a ``Spec``: the episodes that failed each clause. An episode stops at its first failure."""
+    triggers: tuple[Trigger, ...] = ()
+    margins: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """How far each of the first 1,000 episodes was from the other verdict. ``table`` has them for more."""
     live: Live | None = field(default=None, compare=False)
 
     @property
     def certified(self) -> bool:
         return self.verdict == "certified"
+
+    @property
+    def untested(self) -> tuple[Trigger, ...]:
+        """The triggers that no step fired. What they imply has passed without being put to the test."""
+        return tuple(trigger for trigger in self.triggers if not trigger.fired)
 
     def __bool__(self) -> bool:
         """False if it was refuted or inconclusive, so that ``assert certificate`` is a real gate."""
@@ -103,8 +125,8 @@ class Certificate(HoldsClosures):
         return "Clopper-Pearson" if self.stopped == "planned" else "anytime-valid"
 
     @property
-    def spec(self) -> ReachAvoid:
-        return self.live.spec if self.live else ReachAvoid.decode(self.run.spec)
+    def spec(self) -> Specification:
+        return self.live.spec if self.live else decode_spec(self.run.spec)
 
     @property
     def safety(self) -> Safety:
@@ -118,7 +140,8 @@ class Certificate(HoldsClosures):
         """A row for each of the first 100,000 episodes, or fewer where a state has over 80 numbers.
 
         Returns:
-            The columns ``episode``, ``outcome``, ``step``, ``reason`` and ``return``, and one for each of the start's.
+            The columns ``episode``, ``outcome``, ``step``, ``reason``, ``return`` and ``margin``, and one for each
+            of the start's.
 
         Raises:
             ArgumentError: For a certificate from a file or a log, which does not hold its episodes.

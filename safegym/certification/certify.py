@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from safegym.rollouts.progress import Progress
 from safegym.rollouts.samples import Samples
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.views import View
-from safegym.specs import ReachAvoid
+from safegym.specs import ReachAvoid, Specification
 from safegym.storage.files import PathLike
 
 _ENV_OPTIONS = ("starts", "set_state", "env_kwargs", "wrappers")
@@ -35,7 +35,7 @@ _VIEW_COLUMNS = 64
 def certify(
     agent: Any,
     env: Any = None,
-    spec: ReachAvoid | None = None,
+    spec: Specification | None = None,
     *,
     threshold: float | None = None,
     confidence: float = 0.95,
@@ -59,7 +59,7 @@ def certify(
     Args:
         agent: An SB3 model, its zip or run folder, a function from a batch of states to actions, or a table.
         env: An id, an instance, a vector env, or a function that makes one. A run folder names its own.
-        spec: What success means. A safegym environment supplies its own.
+        spec: What success means: a ``ReachAvoid`` or a ``Spec``. A safegym environment supplies its own.
         threshold: The probability to certify or refute. Alone, it stops the run as soon as that is decided.
         confidence: The probability that each bound holds.
         episodes: Run exactly this many. With no threshold either, 1,000.
@@ -88,15 +88,15 @@ def certify(
     assert job.spec is not None
     with closing(job), closing(Progress(progress)) as line:
         skipped = _cannot_estimate(setup, state) if estimate else None
-        job.view = View(state, job.spec) if state is not None else None
-        size = job.batch.layout.size if state is None else min(job.batch.layout.size, _VIEW_COLUMNS)
+        job.view = View(state, job.spec) if state is not None and isinstance(job.spec, ReachAvoid) else None
+        size = job.batch.layout.size if job.view is None else min(job.batch.layout.size, _VIEW_COLUMNS)
         empty = Tally(size, logging=estimate and not skipped)
         run = Run.of(setup, plan)
         saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, empty, setup)
         played = play(job, plan, empty, line, n_jobs=n_jobs, executor=executor, saver=saver)
         exact = None if played.stop == "interrupted" else _exact(setup)
     notes = [*setup.notes, *played.notes, *_seed_notes(job, played.tally)]
-    cert = conclude(plan, played.tally, played.stop, run.after(setup), notes)
+    cert = conclude(plan, played.tally, played.stop, run.after(setup), notes, job.spec)
     arguments = {"agent": setup.policy, "env": env, **{k: v for k, v in options.items() if k in _ENV_OPTIONS}}
     cert = replace(
         cert,
@@ -119,10 +119,11 @@ def _seed_notes(job: Job, tally: Tally) -> list[str]:
 
 def _cannot_estimate(setup: Setup, state: Any) -> str | None:
     spec, fields = setup.job.spec, setup.job.batch.layout.fields
-    assert spec is not None
+    if not isinstance(spec, ReachAvoid):
+        return "The embedding does not yet run on the memory of a Spec."
     remedy = "Pass state=, a function from observations and info to the state."
     if state is not None:
-        fixed_sets = not spec.time_varying and "total" not in spec.reads and not setup.policy.time_varying
+        fixed_sets = not spec.time_varying and not spec.has_memory and not setup.policy.time_varying
         return None if fixed_sets else "With state=, it takes no tube, running sum or time-varying policy."
     if any(len(part.shape) > 2 or (len(part.shape) == 2 and part.dtype == "uint8") for part in fields):
         return f"The observation is an image, not a state. {remedy}"
@@ -137,7 +138,7 @@ def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
     starts = np.concatenate(tally.starts)
     no_samples = Samples(np.empty(0, int), np.empty(0, int), starts[:0].astype(np.float32))
     return Evidence(
-        job.view.logged_spec() if job.view else job.spec,
+        job.view.logged_spec() if job.view else cast(ReachAvoid, job.spec),  # that of a Spec is never fitted
         Layout.plain(starts.shape[1]) if job.view else job.batch.layout,
         starts,
         np.concatenate(tally.outcomes),
@@ -171,7 +172,8 @@ def _exact(setup: Setup) -> tuple[float, float] | None:
     finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
     if env is None or not finite or job.schedule.new_instances or job.schedule.agent_calls == "episode":
         return None
+    if not isinstance(job.spec, ReachAvoid):
+        return None
     from safegym.tabular import exact_success
 
-    assert job.spec is not None
     return exact_success(env, setup.policy, job.spec, starts=starts.states if starts else None)

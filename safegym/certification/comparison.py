@@ -11,9 +11,9 @@ from safegym.arguments import level
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.running.plan import DEFAULT_EPISODES
-from safegym.certification.wording import at_least, at_most, percent
+from safegym.certification.wording import at_least, at_most, percent, untested_lines
 from safegym.errors import ArgumentError
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.storage.archive import Format
 
 FORMAT = Format("safegym comparison", 1)
@@ -57,6 +57,8 @@ class Comparison:
             lines.append(
                 f"  {name:<{width}}  {at_least(cert.lower)} to {at_most(cert.upper)}  {counts}{verdict}{beaten}"
             )
+        for name, cert in self.certificates.items():
+            lines += [f"For {name}, {line}." for line in untested_lines(cert)]
         notes = dict.fromkeys(note for cert in self.certificates.values() for note in cert.notes)
         return "\n".join([*lines, f"All bounds hold together with {percent(self.confidence)} confidence.", *notes])
 
@@ -64,7 +66,7 @@ class Comparison:
 def compare(
     agents: Sequence[Any] | Mapping[str, Any],
     env: Any = None,
-    spec: ReachAvoid | None = None,
+    spec: Specification | None = None,
     *,
     episodes: int = DEFAULT_EPISODES,
     confidence: float = 0.95,

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,15 +16,14 @@ from safegym.errors import ArgumentError, DataError
 from safegym.frames import Frame, InfoColumns
 from safegym.rollouts import Block, Episodes, Failure, Job, Supervisor
 from safegym.rollouts.sources.logged import Bystander, LoggedBatch
-from safegym.specs import Outcome, ReachAvoid
-from safegym.specs.sets import Doubt, Set
+from safegym.specs import Outcome, Specification
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
 
 
 def certify_log(
     log: Transitions | PathLike,
-    spec: ReachAvoid,
+    spec: Specification,
     *,
     independent: bool = False,
     threshold: float | None = None,
@@ -43,7 +40,7 @@ def certify_log(
             "If they are, say so: independent=True, or --independent. A training log is not."
         )
     log = Transitions.load(log)
-    spec.check(log.layout, log.states[:3])
+    spec.check(log.layout, log.states[:3], log.action_layout)
     episodes = log.episodes()
     if not episodes:
         raise DataError("The log holds no episode from its first step. Give a log of whole episodes.")
@@ -55,33 +52,37 @@ def certify_log(
     run = Run(agent, env, spec.encode(), str(spec), None, None, "log", None, count, True, False, versions())
     tally = Tally(log.layout.size, logging=False).plus(Block(0, 0, count), result, count)
     note = "It rests on your statement that the episodes are independent, unselected, and of one fixed policy."
-    return replace(conclude(plan, tally, "planned", run, [note, *log.notes]), live=Live(spec, {}))
+    return replace(conclude(plan, tally, "planned", run, [note, *log.notes], spec), live=Live(spec, {}))
 
 
-def _judge(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Episodes:
+def _judge(log: Transitions, episodes: list[np.ndarray], spec: Specification) -> Episodes:
     """An episode whose first steps are missing, or whose last are, is undecided. One with gaps counts once."""
-    result = _play(log, episodes, spec)
-    _excuse_unknown_info(log, episodes, spec, result)
-    cut = len(log.partial) - len(log.continued)
-    outcome = result.outcome = np.pad(result.outcome, (0, cut), constant_values=Outcome.UNDECIDED)
-    length = result.length = np.pad(result.length, (0, cut))
-    result.reason = np.pad(result.reason, (0, cut), constant_values="truncated before the horizon")
-    for number in np.flatnonzero(outcome == Outcome.FAILURE)[:KEPT_FAILURES].tolist():
-        steps = episodes[number][: length[number]]
+    played = _play(log, episodes, spec)
+    _excuse_unknown_info(log, episodes, spec, played)
+    count = len(episodes)
+    result = Episodes.blank(count + len(log.partial) - len(log.continued), spec)
+    result.outcome[:] = Outcome.UNDECIDED
+    result.reason[:] = "truncated before the horizon"
+    result.returns = np.full(len(result.outcome), np.nan)
+    for name in ("outcome", "length", "reason", "returns"):
+        getattr(result, name)[:count] = getattr(played, name)
+    result.findings.put(0, played.findings)
+    violations = {failure.episode: failure.violation for failure in played.failures}
+    for number in np.flatnonzero(result.outcome == Outcome.FAILURE)[:KEPT_FAILURES].tolist():
+        steps = episodes[number][: result.length[number]]
         states = np.vstack([log.states[episodes[number][:1]], log.next_states[steps]])
         actions = None if log.actions is None else log.actions[steps]
-        result.failures.append(
-            Failure(number, len(steps), result.reason[number], states[0], states[-1], states, actions)
-        )
+        story = len(steps), result.reason[number], states[0], states[-1], states, actions
+        result.failures.append(Failure(number, *story, violations.get(number)))
     return result
 
 
-def _play(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid) -> Episodes:
+def _play(log: Transitions, episodes: list[np.ndarray], spec: Specification) -> Episodes:
     job = Job(Supervisor(_WithStartInfo(log, episodes)), Bystander(), spec, None, 0, "log")
-    return job.run(Block(0, 0, len(episodes)))
+    return job.run(Block(0, 0, len(episodes), failures=KEPT_FAILURES, keep_starts=True))
 
 
-def _excuse_unknown_info(log: Transitions, episodes: list[np.ndarray], spec: ReachAvoid, result: Episodes) -> None:
+def _excuse_unknown_info(log: Transitions, episodes: list[np.ndarray], spec: Specification, result: Episodes) -> None:
     """Make undecided each episode that failed only because the file lacks its info after the last step.
 
     Such a value is NaN, which fails every test. So these episodes are judged again, with each test on a NaN passed.
@@ -96,12 +97,12 @@ def _excuse_unknown_info(log: Transitions, episodes: list[np.ndarray], spec: Rea
     doubtful = failed[unknown[failing_rows]]
     if not len(doubtful):
         return
-    target = None if spec.target is None else _Optimistic(spec.target)
-    optimistic = spec.replace(safe=_Optimistic(spec.safe), target=target)
-    at_best = _play(log, [episodes[number] for number in doubtful], optimistic)
+    at_best = _play(log, [episodes[number] for number in doubtful], spec.optimistic())
     excused = doubtful[at_best.outcome != Outcome.FAILURE]
     result.outcome[excused] = Outcome.UNDECIDED
     result.reason[excused] = "the log lacks the info after the last step"
+    result.findings.margin[excused] = np.nan
+    result.findings.failed[excused] = False
 
 
 class _WithStartInfo(LoggedBatch):
@@ -112,22 +113,3 @@ class _WithStartInfo(LoggedBatch):
         if self.log.info_before:
             frame.info = InfoColumns(self.log.info_before, self.leaving(slice(None), 0), typed=True)
         return frame
-
-
-@dataclass(frozen=True, repr=False)
-class _Optimistic(Set):
-    """A set in which every test on a NaN falls in favour of membership."""
-
-    inner: Set
-
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self.inner.holds(frame, doubt._replace(undefined=True))
-
-    def children(self) -> Sequence[Set]:
-        return (self.inner,)
-
-    def encode(self) -> dict[str, Any]:
-        return self.inner.encode()
-
-    def __str__(self) -> str:
-        return str(self.inner)

@@ -20,7 +20,7 @@ from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare
 from safegym.rollouts.loop import Moment
-from safegym.specs import Outcome
+from safegym.specs import Outcome, Violation
 from safegym.specs.reach_avoid import MISSED
 from safegym.storage.files import PathLike, atomic_write, writable
 
@@ -38,9 +38,14 @@ class Replay:
     reason: str
     states: np.ndarray
     actions: np.ndarray
+    margin: float
+    """How far it was from the other verdict; NaN if it is undecided."""
+    violation: Violation | None
+    """For a ``Spec``: the clause that it failed, with its steps and signals."""
 
     def __repr__(self) -> str:
         ending = f"{self.outcome} at step {self.step}" + (f": {self.reason}" if self.reason else "")
+        ending += "" if self.violation is None else f" ({self.violation})"
         first, last = state_text(self.states[0]), state_text(self.states[-1])
         return f"Episode {self.episode}: {ending}\n  from {first}\n  to   {last}"
 
@@ -83,10 +88,13 @@ def _play(cert: Certificate, job: Job, number: int, *, draws: bool) -> tuple[Rep
     states = []
     actions = []
     images = []
+    assert job.spec is not None
+    review = job.spec.review(1)
 
     def watch(offset: int, moment: Moment) -> None:
         row = number - block.first - offset
         for at in np.flatnonzero(moment.rows == row):
+            review.add(np.zeros(1, int), moment.reading.take(np.array([at])))
             states.append(moment.frame.states[at].copy())
             if moment.actions is not None:
                 actions.append(moment.actions[at].copy())
@@ -96,10 +104,12 @@ def _play(cert: Certificate, job: Job, number: int, *, draws: bool) -> tuple[Rep
     if job.schedule.in_sequence:  # the env takes what the earlier episodes left in it
         for earlier in islice(job.blocks(cert.run.planned), block.number):
             job.run(earlier)
-    result = job.run(block, watch)
     at = number - block.first
+    result = job.run(block._replace(keep_starts=True), watch)
     outcome = Outcome(result.outcome[at]).name.lower()
-    return Replay(number, outcome, len(actions), result.reason[at], np.array(states), np.array(actions)), images
+    margin = np.nan if outcome == "undecided" else float(review.findings(result.outcome[at : at + 1]).margin[0])
+    story = outcome, len(actions), result.reason[at], np.array(states), np.array(actions)
+    return Replay(number, *story, margin, review.violation(0)), images
 
 
 def _repeats_first_failure(cert: Certificate, job: Job) -> bool:

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.certificate import Certificate, Ending, Trigger
 from safegym.certification.estimate import Estimate
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
+from safegym.certification.violations import decode_violation, encode_violations
 from safegym.errors import DataError, LimitError, SpecError
 from safegym.rollouts import Failure
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing, write_text
 from safegym.storage.json_text import listed, to_json
 
-FORMAT = Format("safegym certificate", 2)
+FORMAT = Format("safegym certificate", 3)
 MAX_BYTES = 2**30
 MAX_STORED_NUMBERS = 1000
 """A longer trajectory is left out; ``replay`` gives it again."""
@@ -33,9 +34,14 @@ _ARRAYS = ("start", "end", "states", "actions")
 def encode(cert: Certificate) -> dict[str, Any]:
     """The run's fields stand beside the result's, at the top level."""
     data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in _NOT_PLAIN}
+    failures = zip(cert.counterexamples, encode_violations(cert.counterexamples), strict=True)
     data |= {
         "endings": [asdict(ending) for ending in cert.endings],
-        "counterexamples": [_encode_failure(failure) for failure in cert.counterexamples],
+        "counterexamples": [{**_encode_failure(failure), "violation": violation} for failure, violation in failures],
+        "failures_by_clause": dict(cert.failures_by_clause),
+        "triggers": [asdict(trigger) for trigger in cert.triggers],
+        "untested": [asdict(trigger) for trigger in cert.untested],
+        "margins": listed(cert.margins),
         "estimate": None if cert.estimate is None else asdict(cert.estimate),
     }
     if cert.safety_map is not None:
@@ -76,6 +82,7 @@ def read(path: PathLike) -> Certificate:
         end: list[int | float | str]
         states: list[list[int | float | str]] | None
         actions: list[list[int | float]] | None
+        violation: dict[str, Any] | None = None
 
     class Result(pydantic.BaseModel):
         verdict: Verdict | None
@@ -96,6 +103,9 @@ def read(path: PathLike) -> Certificate:
         exact: tuple[float, float] | None
         notes: tuple[str, ...]
         identical: bool = False
+        failures_by_clause: dict[str, pydantic.NonNegativeInt] = {}
+        triggers: tuple[Trigger, ...] = ()
+        margins: list[float | str] = []
 
     file = existing(path, "certificate")
     if file.stat().st_size > MAX_BYTES:
@@ -108,6 +118,7 @@ def read(path: PathLike) -> Certificate:
     try:
         result, run = dict(Result.model_validate(data)), pydantic.TypeAdapter(Run).validate_python(data)
         result["counterexamples"] = tuple(_decode_failure(dict(failure)) for failure in result["counterexamples"])
+        result["margins"] = np.array(result["margins"], float)
         cert = Certificate(**result, run=run, safety_map=_decode_map(data.get("safety")))
         if "envelope" in data:
             from safegym.certification.decisions.envelope import Envelope
@@ -148,4 +159,4 @@ def _encode_failure(failure: Failure) -> dict[str, Any]:
 def _decode_failure(data: dict[str, Any]) -> Failure:
     arrays = {name: np.array(data[name]) for name in _ARRAYS if data[name] is not None}
     arrays |= {name: values.astype(float) for name, values in arrays.items() if values.dtype.kind == "U"}
-    return Failure(**{**data, **arrays})
+    return Failure(**{**data, **arrays, "violation": decode_violation(data["violation"])})

@@ -18,7 +18,7 @@ def episode_table(evidence: Evidence, details: Sequence[Details]) -> polars.Data
     known = sum(len(part.steps) for part in details)
     # A checkpoint of version 1 holds no details of its episodes.
     missing = Details(*(np.full(count - known, None) for _ in Details._fields))
-    steps, reasons, returns = (np.concatenate(parts).tolist() for parts in zip(missing, *details, strict=True))
+    steps, reasons, returns, margins = (np.concatenate(parts).tolist() for parts in zip(missing, *details, strict=True))
     outcome_names = np.array([outcome.name.lower() for outcome in Outcome])
     columns = {
         "episode": polars.Series(np.arange(count)),
@@ -26,6 +26,7 @@ def episode_table(evidence: Evidence, details: Sequence[Details]) -> polars.Data
         "step": polars.Series(steps, dtype=polars.Int64),
         "reason": polars.Series(reasons, dtype=polars.String),
         "return": polars.Series(returns, dtype=polars.Float64),
+        "margin": polars.Series(margins, dtype=polars.Float64).fill_nan(None),
     }
     for name, values in zip(evidence.layout.column_names(), evidence.starts.T, strict=True):
         columns[f"start_{name}" if name in columns else name] = polars.Series(np.ascontiguousarray(values))

@@ -150,7 +150,7 @@ def _verify_version_1(cert: Certificate, arguments: dict[str, Any]) -> Verificat
             played = play(job, plan, Tally(job.batch.layout.size, logging=False), line, n_jobs=1)
         if played.stop == "interrupted":
             raise KeyboardInterrupt
-        then = conclude(plan, played.tally, played.stop, replace(today.run, schedule=None), [])
+        then = conclude(plan, played.tally, played.stop, replace(today.run, schedule=None), [], describing["spec"])
         if _same_result(cert, then):
             return _verification(cert, then, agent, environment)
     return _verification(cert, today, agent, environment)

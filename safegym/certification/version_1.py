@@ -161,5 +161,5 @@ def _play_trial(job: Job, number: int, most_moments: int) -> int:
     rng = np.random.default_rng(sequence)
     with seeded_globals(sequence):
         seeds = rng.integers(2**31, size=1)
-        moments = run_episodes(job.batch, job.supervisor.acting(job.policy), job.judge(), seeds, start, rng)
+        moments = run_episodes(job.batch, job.supervisor.acting(job.policy), job.monitor(), seeds, start, rng)
         return len(list(islice(moments, most_moments)))

@@ -103,6 +103,7 @@ def describe(cert: Certificate) -> str:
     for ending in cert.endings:
         reasons[ending.reason] += ending.count * (ending.outcome != "success")
     rows += _listed("Causes", [f"{count:,} x {reason}" for reason, count in (+reasons).most_common(4)])
+    rows += _clause_rows(cert)
     if cert.exact is not None:
         low, high = (f"{value:.8f}" for value in cert.exact)
         rows.append(("Exact", (low if low == high else f"{low} to {high}") + ", from the environment's table"))
@@ -111,6 +112,25 @@ def describe(cert: Certificate) -> str:
         rows.append(("Envelope", str(cert.envelope)))
     rows += [("Note", note) for note in cert.notes]
     return "\n".join([headline(cert), *(f"  {label:<9} {text}" for label, text in rows)])
+
+
+def untested_lines(cert: Certificate) -> list[str]:
+    """A line for each trigger that no step fired."""
+    is_named = isinstance(cert.run.spec.get("formula"), dict)
+    return [
+        f"{f'{trigger.clause}: ' * is_named}`{trigger.condition}` held at no step of {trigger.examined:,} episodes, so "
+        "what it implies is untested and passes vacuously"
+        for trigger in cert.untested
+    ]
+
+
+def _clause_rows(cert: Certificate) -> list[tuple[str, str]]:
+    rows = []
+    if isinstance(cert.run.spec.get("formula"), dict):
+        rows += _listed("Clauses", [f"{name}: {count:,} failed" for name, count in cert.failures_by_clause.items()])
+    if cert.counterexamples and (violation := cert.counterexamples[0].violation) is not None:
+        rows.append(("First", f"episode {cert.counterexamples[0].episode} failed {violation.clause}: {violation}"))
+    return rows + _listed("Untested", untested_lines(cert))
 
 
 def _estimate_rows(cert: Certificate) -> list[tuple[str, str]]:

@@ -16,15 +16,25 @@ Keywords = dict[str, Any]
 def _spec(
     safe: Annotated[o.Text, Option(metavar="TEXT", help='What must always hold, such as "not terminated".')] = None,
     target: Annotated[o.Text, Option(metavar="TEXT", help="What must be reached. It needs no --safe.")] = None,
+    require: Annotated[
+        o.Texts, Option(metavar='"NAME: FORMULA"', help="A formula that must hold, in place of --safe; repeat it.")
+    ] = None,
     horizon: o.Horizon = None,
     hitting: Annotated[
         o.Text, Option(metavar="first|terminal", help="Reach the target at any step, or at the last.")
     ] = None,
     on_termination: Annotated[
-        o.Text, Option(metavar="success|failure", help="What a safe, early termination means.")
+        o.Text, Option(metavar="success|failure|end", help="What a safe, early termination means.")
     ] = None,
 ) -> Keywords:
-    given = {"safe": safe, "target": target, "horizon": horizon, "hitting": hitting, "on_termination": on_termination}
+    given = {
+        "safe": safe,
+        "target": target,
+        "horizon": horizon,
+        "hitting": hitting,
+        "on_termination": on_termination,
+        "require": require or None,
+    }
     return {key: value for key, value in given.items() if value is not None}
 
 

@@ -78,6 +78,8 @@ def starts(text: str) -> Any:
 
 def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
     """From the spec's options and those of the environment. Without ``--safe``, they change the environment's own."""
+    if "require" in given:
+        return _requirements(given, setting)
     if {"safe", "horizon"} <= given.keys():
         return safegym.ReachAvoid(**given)
     if setting and setting["env"] is None and not given:
@@ -95,6 +97,36 @@ def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
     if "safe" in given:
         return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)
     return system.adapted_spec(**given)
+
+
+def _requirements(given: dict[str, Any], setting: dict[str, Any] | None) -> Any:
+    """The ``Spec`` of ``--require``. One of safegym's environments supplies the horizon."""
+    if others := given.keys() & {"safe", "target", "hitting"}:
+        raise ArgumentError(
+            f'--require does not go with --{min(others)}. Write a safe set as --require "safe: always(...)", and a '
+            'target as --require "goal: eventually(...)".'
+        )
+    horizon = given.get("horizon")
+    if horizon is None:
+        system = _system(setting) if setting and setting["env"] else None
+        if system is None:
+            raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
+        horizon = system.default_spec().horizon
+    return safegym.Spec(clauses(given["require"]), horizon, on_termination=given.get("on_termination"))
+
+
+def clauses(texts: list[str]) -> str | dict[str, str]:
+    """From texts of the form ``NAME: FORMULA``. A formula with no name is named by its text."""
+    found = {}
+    for text in texts:
+        named = re.fullmatch(r"""([^:\[\]"']+):(.*)""", text, re.DOTALL)  # a formula's own colons are in [] or quotes
+        if named is None and len(texts) == 1:
+            return text
+        name, formula = named.groups() if named else (text, text)
+        if name.strip() in found:
+            raise ArgumentError(f"--require names {name.strip()!r} twice. Give each clause a name of its own.")
+        found[name.strip()] = formula
+    return found
 
 
 def _system(setting: dict[str, Any]) -> Any:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,8 +26,8 @@ class Frame:
     terminated: np.ndarray | None = None
     truncated: np.ndarray | None = None
     info: Info | None = None
-    totals: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """The running sums that a spec asks for, by the text of their term."""
+    action: np.ndarray | None = None
+    """``(n, m)``: the actions that led to these states."""
     masks: np.ndarray | None = None
     """``(n, m)`` booleans: the actions that the env allows, for a policy that asks."""
 
@@ -54,7 +53,7 @@ class Frame:
             part(self.terminated),
             part(self.truncated),
             None if self.info is None else self.info.take(rows),
-            {term: total[rows] for term, total in self.totals.items()},
+            part(self.action),
             part(self.masks),
         )
 

@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from safegym.errors import EnvError
-from safegym.frames import Frame
 from safegym.policies import Policy
 from safegym.rollouts.checks.supervisor import Supervisor
+from safegym.rollouts.ending import EpisodeEnd
 from safegym.rollouts.exploration import Exploring
-from safegym.rollouts.loop import ENV_FAULTS, Judge, Moment, run_episodes
+from safegym.rollouts.loop import ENV_FAULTS, Moment, run_episodes
 from safegym.rollouts.recording import Failure, Recorder
 from safegym.rollouts.sameness import Sameness
 from safegym.rollouts.samples import Samples, sample
@@ -28,7 +28,7 @@ from safegym.rollouts.starts import Starts
 from safegym.rollouts.threads import one_thread
 from safegym.rollouts.timeouts import TimedOut, deadline
 from safegym.rollouts.views import View
-from safegym.specs import Monitor, Outcome, ReachAvoid
+from safegym.specs import Findings, Monitor, Outcome, Specification
 from safegym.transitions import Transitions
 
 T = TypeVar("T")
@@ -62,7 +62,10 @@ class Episodes:
     reason: np.ndarray
     """Why an episode did not succeed; empty text where it did."""
     starts: np.ndarray | None
-    totals: dict[str, np.ndarray]
+    findings: Findings
+    """Margins are found where the starts are kept."""
+    totals: dict[str, np.ndarray] = field(default_factory=dict)
+    """Each episode's last value of the spec's running sums, by the text of their term."""
     logs: list[Transitions] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     samples: list[Samples] = field(default_factory=list)
@@ -70,6 +73,16 @@ class Episodes:
     """Each episode's sum of rewards, where the starts are kept."""
     signature: str | None = None
     """A hash of the one episode that all of them were, or ``None`` if two differ."""
+
+    @classmethod
+    def blank(cls, count: int, spec: Specification | None) -> Episodes:
+        """Of episodes that have not been played."""
+        findings = Findings.blank(count, len(spec.clause_names), len(spec.triggers)) if spec else Findings.blank(count)
+        result = cls(np.zeros(count, np.int8), np.zeros(count, int), np.full(count, "", object), None, findings)
+        if spec is not None:
+            monitor = spec.monitor()
+            result.totals = {term: np.zeros(count) for term in monitor.totals(monitor.blank(0))}
+        return result
 
     def endings(self, count: int) -> Counter[tuple[int, int, str]]:
         """How many of the first ``count`` episodes ended with each outcome, step and reason."""
@@ -92,7 +105,7 @@ class Job:
 
     supervisor: Supervisor
     policy: Policy
-    spec: ReachAvoid | None
+    spec: Specification | None
     starts: Starts | None
     seed: int
     purpose: str
@@ -115,7 +128,7 @@ class Job:
         """Raise if the agent or the spec does not fit the environment's spaces."""
         self.policy.check(self.batch.layout, self.batch.action_layout)
         if self.spec is not None:
-            self.spec.check(self.batch.layout)
+            self.spec.check(self.batch.layout, action_layout=self.batch.action_layout)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """The result of the first attempt that no check discards. Each must start from nothing.
@@ -172,7 +185,8 @@ class Job:
                     with seeded_globals(for_constructors.spawn(1)[0]), ENV_FAULTS:
                         self.batch.renew(len(seeds[part]), for_constructors.spawn(1)[0])
                 chosen = None if starts is None else starts[part]
-                yield offset, run_episodes(supervisor.stepping(), policy, self.judge(), seeds[part], chosen, rng)
+                monitor = self.monitor(margins=block.keep_starts)
+                yield offset, run_episodes(supervisor.stepping(), policy, monitor, seeds[part], chosen, rng)
 
         with one_thread():
             if not self.schedule.new_instances:
@@ -188,14 +202,8 @@ class Job:
                 moments = list(islice(next(waves)[1], 12))
             return np.concatenate([np.append(moment.frame.states[:, :64], moment.outcome) for moment in moments])
 
-    def judge(self) -> Judge:
-        return self._ended if self.spec is None else Monitor(self.spec).judge
-
-    def _ended(self, frame: Frame, before: Frame | None) -> np.ndarray:
-        ended = ~np.isfinite(frame.states).all(axis=1) | (frame.step >= self.limit)
-        if frame.terminated is not None and frame.truncated is not None:
-            ended |= frame.terminated | frame.truncated
-        return ended
+    def monitor(self, *, margins: bool = False) -> Monitor:
+        return EpisodeEnd(self.limit) if self.spec is None else self.spec.monitor(margins=margins)
 
     def run(self, block: Block, watch: Callable[[int, Moment], None] | None = None) -> Episodes:
         """Play a block.
@@ -208,8 +216,7 @@ class Job:
             Restart: If the block may differ from the plain way.
         """
         size = block.size
-        totals = {term: np.zeros(size) for term in (self.spec.sums if self.spec else ())}
-        result = Episodes(np.zeros(size, np.int8), np.zeros(size, int), np.full(size, "", object), None, totals)
+        result = Episodes.blank(size, self.spec)
         result.returns = np.zeros(size) if block.keep_starts else None
         starts: list[np.ndarray] = []
         sameness = Sameness()
@@ -272,6 +279,8 @@ class Job:
         recorded = count if log_steps > 0 or failures else 0
         paths = None if spec is None or self.view else spec.info_paths
         recorder = Recorder(recorded, np.inf if spec is None else RECORD_BUDGET, paths)
+        monitor = self.monitor()
+        review = None if spec is None else spec.review(count)
         seen: Moment | None = None
         ends: dict[int, np.ndarray] = {}
         for moment in moments:
@@ -284,6 +293,8 @@ class Job:
             if watch:
                 watch(offset, moment)
             recorder.add(seen)
+            if review:
+                review.add(moment.rows, moment.reading)
             if result.returns is not None and frame.reward is not None:
                 result.returns[offset + moment.rows] += frame.reward
             if block.keep_samples and spec and (samples := sample(seen, block.first + offset, spec.horizon)):
@@ -293,18 +304,21 @@ class Job:
             done = np.flatnonzero(moment.outcome)
             rows = offset + moment.rows[done]
             result.outcome[rows], result.length[rows] = moment.outcome[done], frame.step
-            for term, values in frame.totals.items():
+            for term, values in monitor.totals(moment.reading.memory).items():
                 result.totals[term][rows] = values[done]
             bad = np.flatnonzero(moment.outcome > Outcome.SUCCESS)
-            if spec is not None and len(bad):
-                result.reason[offset + moment.rows[bad]] = spec.explain(frame.take(bad))
+            if review and len(bad):
+                result.reason[offset + moment.rows[bad]] = review.reasons(moment.reading, bad)
                 failed = np.flatnonzero(moment.outcome == Outcome.FAILURE)[:failures]
                 ends.update(zip(moment.rows[failed].tolist(), seen.frame.states[failed], strict=True))
         sameness.end_wave()
         first, lengths = block.first + offset, result.length[offset : offset + count]
+        if review:
+            result.findings.put(offset, review.findings(result.outcome[offset : offset + count]))
         for row in sorted(ends)[:failures]:
             story = int(lengths[row]), result.reason[offset + row], starts[row].copy(), ends[row].copy()
-            result.failures.append(Failure(first + row, *story, *recorder.trajectory(row, lengths[row])))
+            violation = review.violation(row) if review else None
+            result.failures.append(Failure(first + row, *story, *recorder.trajectory(row, lengths[row]), violation))
         if log_steps > 0:
             logged = int(np.cumsum(lengths).searchsorted(log_steps)) + 1
             log = recorder.log(logged, first, layout, self.batch.action_layout)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,9 +10,7 @@ import numpy as np
 from safegym.errors import EnvError, PolicyError, SafeGymError
 from safegym.frames import Frame, Layout
 from safegym.policies import Memory
-
-Judge = Callable[[Frame, Frame | None], np.ndarray]
-"""From a frame and the one before it to ``(n,)`` outcomes, where 0 lets an episode go on."""
+from safegym.specs import Monitor, Reading
 
 
 class Acting(Protocol):
@@ -42,13 +40,19 @@ class Moment(NamedTuple):
     before: Frame | None
     actions: np.ndarray | None
     frame: Frame
-    outcome: np.ndarray
+    reading: Reading
+    """The monitor's."""
+
+    @property
+    def outcome(self) -> np.ndarray:
+        """``(n,)`` values of ``Outcome``, where 0 lets an episode go on."""
+        return self.reading.outcome
 
 
 def run_episodes(
     batch: Stepping,
     policy: Acting,
-    judge: Judge,
+    monitor: Monitor,
     seeds: np.ndarray,
     starts: np.ndarray | None,
     rng: np.random.Generator,
@@ -58,20 +62,27 @@ def run_episodes(
     memory: Memory = {}
     with ENV_FAULTS:
         frame = batch.reset(seeds, starts)
+    reading = monitor.start(frame)
     while True:
-        outcome = judge(frame, before)
-        yield Moment(rows, before, actions, frame, outcome)
-        if outcome.any():
-            keep = np.flatnonzero(outcome == 0)
+        yield Moment(rows, before, actions, frame, reading)
+        spec_memory = reading.memory
+        if reading.outcome.any():
+            keep = np.flatnonzero(reading.outcome == 0)
             if not len(keep):
                 return
-            rows, frame, memory = rows[keep], frame.take(keep), {key: part[keep] for key, part in memory.items()}
+            rows = rows[keep]
+            frame = frame.take(keep)
+            memory = {key: part[keep] for key, part in memory.items()}
+            spec_memory = spec_memory.take(keep, axis=0)
         if policy.needs_masks:
             frame.masks = batch.masks(rows)
         with POLICY_FAULTS:
             actions = policy.actions(frame, batch.action_layout, rng, memory)
         with ENV_FAULTS:
             before, frame = frame, batch.step(rows, actions, frame.step + 1)
+        if frame.action is None:  # a log gives its own
+            frame.action = actions
+        reading = monitor.advance(spec_memory, frame)
 
 
 class _Blame:

@@ -10,6 +10,7 @@ import numpy as np
 
 from safegym.frames import Frame, Layout, state_text
 from safegym.rollouts.loop import Moment
+from safegym.specs import Violation
 from safegym.transitions import Transitions
 
 
@@ -25,10 +26,13 @@ class Failure:
     states: np.ndarray | None = None
     """``(step + 1, d)``, or ``None`` where the batch was too large to remember."""
     actions: np.ndarray | None = None
+    violation: Violation | None = None
+    """For a ``Spec``: the clause that it failed, the steps that triggered and violated it, and its signals."""
 
     def __repr__(self) -> str:
         start = f" from {state_text(self.start)}," if self.start.size else ""  # a file holds no large state
-        return f"episode {self.episode},{start} at step {self.step}: {self.reason}"
+        steps = "" if self.violation is None else f" ({self.violation})"
+        return f"episode {self.episode},{start} at step {self.step}: {self.reason}{steps}"
 
 
 class Recorder:

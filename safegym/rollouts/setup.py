@@ -25,7 +25,7 @@ from safegym.rollouts.sources.normalizers import observation_normalizers, set_le
 from safegym.rollouts.sources.opening import Source, open_env
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.starts import Starts
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Setup:
 def prepare(
     agent: Any,
     env: Any,
-    spec: ReachAvoid | None,
+    spec: Specification | None,
     *,
     seed: int | None,
     purpose: str,
@@ -103,6 +103,8 @@ def prepare(
     supervisor = Supervisor(source.batch, source.plain, schedule or Schedule(episode_timeout=episode_timeout))
     with ExitStack() as on_error:
         on_error.callback(supervisor.close)
+        if spec is not None and spec.env_attributes:
+            source.batch.read_attributes(spec.env_attributes)
         if agent is not None and policy is None:
             policy = as_policy(agent, venv=env, **agent_options)
         policy = _fit_normalizers(policy, source, supervisor)
@@ -133,8 +135,10 @@ def _check_arguments(
 ) -> None:
     if agent is None and not limit:
         raise ArgumentError("The agent is None. Give an SB3 model, the path of its zip, or a function.")
-    if spec is not None and not isinstance(spec, ReachAvoid):
-        raise ArgumentError(f"The spec is {spec!r:.80}. Give safegym.ReachAvoid(safe=..., horizon=...).")
+    if spec is not None and not isinstance(spec, Specification):
+        raise ArgumentError(
+            f"The spec is {spec!r:.80}. Give safegym.ReachAvoid(safe=..., horizon=...) or safegym.Spec(...)."
+        )
     if set_state is not None and starts is None:
         raise ArgumentError("set_state has no starts to set. Pass starts= too.")
     if timeout is not None and (not isinstance(timeout, Real) or not 0 < float(timeout) < math.inf):
@@ -156,7 +160,7 @@ def _open(
     env: Any,
     env_kwargs: Mapping[str, Any] | None,
     wrappers: list[Any],
-    spec: ReachAvoid | None,
+    spec: Specification | None,
     set_state: Setter | None,
     starts: Any,
 ) -> Source:
@@ -180,6 +184,7 @@ def _open(
             horizon=spec.horizon if spec else None,
             set_state=set_state,
             plain=starts is not None or (policy is not None and policy.needs_masks),
+            attributes=spec is not None and bool(spec.env_attributes),
         )
     except EnvError as error:
         if not named_by_folder:
@@ -208,7 +213,7 @@ def _fit_normalizers(policy: Policy | None, source: Source, supervisor: Supervis
     return policy.for_env(source.env, normalizes=any(has_statistics))
 
 
-def _own_spec(source: Source) -> ReachAvoid:
+def _own_spec(source: Source) -> Specification:
     if source.system is None:
         raise ArgumentError(
             f"{source.recipe['name']} has no spec of its own. Say what is safe and for how long: "

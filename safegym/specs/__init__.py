@@ -1,21 +1,32 @@
-"""The question: which states are safe, which are the target, and for how long."""
+"""The question: what counts as success, and the monitors that judge episodes by it."""
 
 from safegym.specs.conditions import Condition
-from safegym.specs.monitor import Monitor
-from safegym.specs.reach_avoid import MAX_HORIZON, Outcome, ReachAvoid
+from safegym.specs.monitor import Monitor, Outcome, Reading
+from safegym.specs.reach_avoid import ReachAvoid
+from safegym.specs.review import Findings, Review, Violation
 from safegym.specs.sets import Set, SetLike, Tube, as_set
 from safegym.specs.shapes import Box, Polytope
+from safegym.specs.specification import MAX_HORIZON, Specification
+from safegym.specs.stored import decode_spec
+from safegym.specs.temporal.spec import Spec
 
 __all__ = [
     "MAX_HORIZON",
     "Box",
     "Condition",
+    "Findings",
     "Monitor",
     "Outcome",
     "Polytope",
     "ReachAvoid",
+    "Reading",
+    "Review",
     "Set",
     "SetLike",
+    "Spec",
+    "Specification",
     "Tube",
+    "Violation",
     "as_set",
+    "decode_spec",
 ]

@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from safegym.errors import LimitError, SafeGymError, SpecError
+from safegym.errors import LimitError, SpecError
 from safegym.frames import Frame
+from safegym.specs.margins import compile_margin
 from safegym.specs.references import OnlyStepsHaveIt
 from safegym.specs.sets import Complement, Doubt, Intersection, Set, Union
-from safegym.specs.terms import Term, Terms
+from safegym.specs.terms import Term, Terms, evaluate, one_number
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 100
+_CONTEXT = 100
+"""The characters that are shown on each side of a syntax error."""
 
 
 class Condition(Set):
@@ -26,11 +29,17 @@ class Condition(Set):
     def __init__(self, text: str) -> None:
         self.text = " ".join(line.strip() for line in text.strip().splitlines())
         terms = Terms()
-        self._set = _logic(_parse(text), terms)
-        self.references, self.sums = terms.references, terms.sums
+        self.tree = parse_expression(text)
+        """The Python syntax tree of the text."""
+        self._set = _logic(self.tree, terms)
+        self.references = terms.references
+        self.sums = terms.sums
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         return self._set.holds(frame, doubt)
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return self._set.margin(frame, doubt)
 
     def children(self) -> Sequence[Set]:
         return (self._set,)
@@ -54,16 +63,33 @@ class _Test(Set):
 
     text: str
     term: Term
+    margin_term: Term
+    compares: bool
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         try:
-            values = one_number(self.term, frame, self.text)
+            values = one_number(evaluate(self.term, frame, self.text), len(frame), self.text)
         except OnlyStepsHaveIt as lack:
             held = np.full(len(frame), doubt.skipped)
-            if lack.present is not None and 0 < len(rows := np.flatnonzero(lack.present)) < len(frame):
+            if len(rows := lack.rows_left(len(frame))):
                 held[rows] = self.holds(frame.take(rows), doubt)
             return held
         return values != 0 if doubt.undefined else np.abs(values) > 0  # NaN passes the first test only
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        try:
+            values = one_number(evaluate(self.margin_term, frame, self.text), len(frame), self.text)
+        except OnlyStepsHaveIt as lack:
+            margin = np.full(len(frame), np.inf if doubt.skipped else -np.inf)
+            if len(rows := lack.rows_left(len(frame))):
+                margin[rows] = self.margin(frame.take(rows), doubt)
+            return margin
+        # Where one operand is NaN, these give the other.
+        return np.fmin(values, np.inf, dtype=float) if doubt.undefined else np.fmax(values, -np.inf, dtype=float)
+
+    @property
+    def has_distance(self) -> bool:
+        return self.compares
 
     def encode(self) -> dict[str, Any]:
         return {"text": self.text}
@@ -72,24 +98,8 @@ class _Test(Set):
         return self.text
 
 
-def one_number(term: Term, frame: Frame, text: str) -> np.ndarray:
-    """``(n,)`` values of a term that must give one number for each state."""
-    try:
-        with np.errstate(all="ignore"):
-            values = np.asarray(term(frame))
-    except SafeGymError:
-        raise
-    except ValueError as error:
-        raise SpecError(f"`{text}` combines vectors of unequal length: {error}. Check the slices.") from error
-    if values.ndim == 2 and values.shape[1] > 1:
-        raise SpecError(
-            f"`{text}` gives {values.shape[1]} values for each state. Pick one, as in x[0], "
-            "or join them with all(...), any(...) or sum(...)."
-        )
-    return values[:, 0] if values.shape == (len(frame), 1) else np.broadcast_to(values.ravel()[:1], len(frame))
-
-
-def _parse(text: str) -> ast.expr:
+def parse_expression(text: str) -> ast.expr:
+    """The syntax tree of a condition or a formula. An error marks the place at which it does not parse."""
     if len(text) > MAX_LENGTH:
         raise LimitError(f"The condition has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Use a function.")
     too_deep = LimitError(f"The condition nests deeper than {MAX_DEPTH} levels. Use sum(...) or a function.")
@@ -109,7 +119,7 @@ def _parse(text: str) -> ast.expr:
             raise too_deep from None
         raise SpecError(
             f"Cannot parse the condition `{line[:200]}`: {reason}. Write a Python expression with "
-            '==, <=, and, or, not, such as "not terminated and abs(x[0]) <= 1".'
+            f'==, <=, and, or, not, such as "not terminated and abs(x[0]) <= 1".{_marked(line, error)}'
         ) from None
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
@@ -117,6 +127,13 @@ def _parse(text: str) -> ast.expr:
     if level:
         raise too_deep
     return tree
+
+
+def _marked(line: str, error: Exception) -> str:
+    """The text around a syntax error, with a caret under it. Python gives no column for an early end."""
+    place = (getattr(error, "offset", None) or len(line) + 1) - 1
+    first = max(place - _CONTEXT, 0)
+    return f"\n  {line[first : place + _CONTEXT]}\n  {' ' * (place - first)}^"
 
 
 def _logic(node: ast.expr, terms: Terms) -> Set:
@@ -129,9 +146,24 @@ def _logic(node: ast.expr, terms: Terms) -> Set:
             return combination.of(_logic(node.left, terms), _logic(node.right, terms))
         case ast.UnaryOp(op=ast.Not() | ast.Invert()):
             return Complement(_logic(node.operand, terms))
+    return compile_test(node, terms, ast.unparse(node))
+
+
+def compile_test(node: ast.expr, terms: Terms, text: str) -> Set:
+    """The set in which one comparison or flag is true. Messages call it ``text``."""
     term = terms.compile(node)
-    arithmetic = isinstance(node, ast.BinOp | ast.UnaryOp)
-    numeric_call = isinstance(node, ast.Call) and getattr(node.func, "id", "all") not in ("all", "any")
-    if arithmetic or numeric_call:
-        raise SpecError(f"`{ast.unparse(node)}` is a number, not a test. Compare it, as in `{ast.unparse(node)} <= 1`.")
-    return _Test(ast.unparse(node), term)
+    if _is_number(node):
+        raise SpecError(f"`{text}` is a number, not a test. Compare it, as in `{text} <= 1`.")
+    compares = any(isinstance(part, ast.Compare) for part in ast.walk(node))
+    return _Test(text, term, compile_margin(node, terms), compares)
+
+
+def _is_number(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(func=ast.Name(id="prev"), args=[argument]):
+            return _is_number(argument)
+        case ast.Call(func=ast.Name(id=name)):
+            return name not in ("all", "any")
+        case ast.UnaryOp(op=op):
+            return not isinstance(op, ast.Not)
+    return isinstance(node, ast.BinOp)

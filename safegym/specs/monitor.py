@@ -1,24 +1,74 @@
-"""Follows a batch of episodes step by step, keeping the running sums that a spec asks for."""
+"""What every engine needs of a spec: a monitor that follows a batch of episodes one step at a time."""
 
 from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
 from safegym.frames import Frame
-from safegym.specs.conditions import one_number
-from safegym.specs.reach_avoid import ReachAvoid
 
 
-class Monitor:
-    def __init__(self, spec: ReachAvoid) -> None:
-        self.spec = spec
-        self._sums = spec.sums
+class Outcome(IntEnum):
+    OPEN = 0
+    """The episode must go on."""
+    SUCCESS = 1
+    FAILURE = 2
+    UNDECIDED = 3
+    """It ended early with the question open: a failure in a lower bound, a success in an upper bound."""
 
-    def judge(self, frame: Frame, previous: Frame | None) -> np.ndarray:
-        """Set ``frame.totals`` from those of the same rows one step before, and return the ``Outcome`` values."""
-        if previous is not None and self._sums:
-            totals: dict[str, np.ndarray] = {}
-            frame.totals = totals
-            for text, term in self._sums.items():
-                totals[text] = previous.totals.get(text, 0.0) + one_number(term, frame, text).astype(float)
-        return self.spec.judge(frame)
+
+@dataclass(slots=True)
+class Reading:
+    """What a monitor makes of one frame of n episodes.
+
+    Attributes:
+        outcome: ``(n,)`` ``Outcome`` values.
+        memory: ``(n, w)`` floats, to pass to ``advance`` with the next frame. Only open rows mean anything.
+        frame: The frame, with the values of ``total`` and ``prev`` that conditions read.
+    """
+
+    outcome: np.ndarray
+    memory: np.ndarray
+    frame: Frame
+
+    def take(self, rows: np.ndarray) -> Reading:
+        """The reading of the rows with these indices."""
+        return Reading(self.outcome[rows], self.memory[rows], self.frame.take(rows))
+
+
+class Monitor(ABC):
+    """Judges episodes as they run. It holds nothing of any episode: that is all in the memory that it returns.
+
+    A row of memory belongs to one episode, so an engine may take, repeat, reorder and compare rows. Two episodes with
+    equal rows at the same step get the same outcome from every continuation.
+
+    Attributes:
+        width: The number of columns of memory; 0 for a ``ReachAvoid`` with no ``total``. It grows when ``prev`` first
+            meets a value, whose size is not known before.
+    """
+
+    width: int = 0
+
+    def blank(self, count: int) -> np.ndarray:
+        """``(count, width)``: the memory before x_0."""
+        return np.zeros((count, self.width))
+
+    def start(self, frame: Frame) -> Reading:
+        """Begin an episode at each state of a frame of step 0."""
+        return self.advance(self.blank(len(frame)), frame)
+
+    @abstractmethod
+    def advance(self, memory: np.ndarray, frame: Frame) -> Reading:
+        """Take open episodes one step on. Neither argument is changed.
+
+        Args:
+            memory: ``(n, w)``, from the reading of the step before.
+            frame: Where the n episodes arrived, with the action that led there.
+        """
+
+    def totals(self, memory: np.ndarray) -> dict[str, np.ndarray]:
+        """``(n,)`` running sums by the text of their term. An inner sum comes before the one around it."""
+        return {}

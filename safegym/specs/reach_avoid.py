@@ -1,42 +1,34 @@
-"""The one definition of success, for episodes, embeddings and finite MDPs."""
+"""Success as a safe set and a target: the spec whose monitor needs no memory, unless it has a running sum."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 
-from safegym.errors import LimitError, SpecError
+from safegym.errors import SpecError
 from safegym.frames import Frame, Layout
 from safegym.specs.conditions import Condition
+from safegym.specs.monitor import Monitor, Outcome
+from safegym.specs.reach_avoid_monitor import ReachAvoidMonitor, ReachAvoidReview
 from safegym.specs.references import Reference
-from safegym.specs.sets import Complement, Doubt, Intersection, Set, SetLike, Tube, Union, as_set
+from safegym.specs.review import DIVERGED, Review
+from safegym.specs.sets import Complement, Doubt, Intersection, Predicate, Set, SetLike, Tube, Union, as_set
 from safegym.specs.shapes import Box, Polytope
+from safegym.specs.specification import Specification, checked_horizon, example_frame, made_finite
 from safegym.specs.terms import Term
 
-MAX_HORIZON = 1_000_000
 MISSED = ", missing "
 """Joins a reason to the part of the target that was missed."""
 EVERYWHERE = "True"
 """The safe set of a spec that only has a target."""
 
 
-class Outcome(IntEnum):
-    OPEN = 0
-    """The episode must go on."""
-    SUCCESS = 1
-    FAILURE = 2
-    UNDECIDED = 3
-    """It ended early with the question open: a failure in a lower bound, a success in an upper bound."""
-
-
 @dataclass(frozen=True, init=False, eq=False)
-class ReachAvoid:
+class ReachAvoid(Specification):
     """Stay in ``safe`` and reach ``target`` within ``horizon`` transitions, that is, over x_0 to x_N.
 
     With no safe set, every finite state is safe. With no target, success is that x_0..x_N are all safe.
@@ -62,20 +54,17 @@ class ReachAvoid:
         *,
         on_termination: str | None = None,
     ) -> None:
-        if not isinstance(horizon, Integral) or isinstance(horizon, bool) or horizon < 0:
-            raise SpecError(f"The horizon is {horizon!r}. Give the number of steps as a whole number, 0 or more.")
-        if horizon > MAX_HORIZON:
-            raise LimitError(f"The horizon is {horizon:,} steps; the limit is {MAX_HORIZON:,}. Shorten it.")
+        horizon = checked_horizon(horizon)
         if safe is None and target is None:
             raise SpecError('The spec has no set. Give safe=, as in "not terminated", or target=, or both.')
         if hitting not in ("first", "terminal"):
             raise SpecError(f'hitting is {hitting!r}. Use "first" or "terminal".')
         if on_termination not in (None, "success", "failure"):
-            raise SpecError(f'on_termination is {on_termination!r}. Use "success" or "failure".')
+            raise SpecError(f'on_termination is {on_termination!r}. Use "success" or "failure"; "end" goes with Spec.')
         vars(self).update(
             safe=as_set(EVERYWHERE if safe is None else safe),
             target=None if target is None else as_set(target),
-            horizon=int(horizon),
+            horizon=horizon,
             hitting=hitting,
             on_termination=on_termination,
         )
@@ -86,21 +75,36 @@ class ReachAvoid:
                     "one for each of x_0 to x_N."
                 )
 
+    def monitor(self, *, margins: bool = False) -> Monitor:
+        return ReachAvoidMonitor(self, margins=margins and self.has_distance)
+
+    def review(self, count: int) -> Review:
+        return ReachAvoidReview(self, count)
+
     def judge(self, frame: Frame) -> np.ndarray:
         """``(n,)`` ``Outcome`` values of episodes that were open until this frame."""
-        frame, finite = _finite(frame)
-        last = frame.step >= self.horizon
+        frame, finite = made_finite(frame)
+        target = self.target_at(frame.step)
+        reached = None if target is None else target.holds(frame, Doubt(skipped=False))
+        return self.outcome(frame, self.safe.holds(frame, Doubt(skipped=True)) & finite, reached)
+
+    def target_at(self, step: int) -> Set | None:
+        """The target, if being in it at this step counts."""
+        return self.target if self.hitting == "first" or step >= self.horizon else None
+
+    def outcome(self, frame: Frame, is_safe: np.ndarray, reached: np.ndarray | None) -> np.ndarray:
+        """As ``judge``, given ``(n,)`` booleans for the safe set and for ``target_at``."""
         outcome = np.zeros(len(frame), np.int8)
-        if last:
+        if frame.step >= self.horizon:
             outcome[:] = Outcome.SUCCESS if self.target is None else Outcome.FAILURE
         else:
             if frame.truncated is not None:
                 outcome[frame.truncated] = Outcome.UNDECIDED
             if frame.terminated is not None:
                 outcome[frame.terminated] = self.termination_outcome
-        if self.target is not None and (last or self.hitting == "first"):
-            outcome[self.target.holds(frame, Doubt(skipped=False))] = Outcome.SUCCESS
-        outcome[~(self.safe.holds(frame, Doubt(skipped=True)) & finite)] = Outcome.FAILURE
+        if reached is not None:
+            outcome[reached] = Outcome.SUCCESS
+        outcome[~is_safe] = Outcome.FAILURE
         return outcome
 
     @property
@@ -110,14 +114,9 @@ class ReachAvoid:
             return Outcome.FAILURE
         return Outcome.SUCCESS if self.on_termination == "success" else Outcome.UNDECIDED
 
-    def open_among(self, states: np.ndarray, layout: Layout) -> np.ndarray:
-        """The starts at which the question is open, or all if there is none."""
-        undone = self.judge(Frame(states, layout)) == Outcome.OPEN
-        return states[undone] if undone.any() else states
-
     def explain(self, frame: Frame) -> list[str]:
         """For each row of a frame that ``judge`` did not pass: why, naming the first clause that broke."""
-        frame, finite = _finite(frame)
+        frame, finite = made_finite(frame)
         if frame.step >= self.horizon:
             reasons = np.full(len(frame), "target not reached", object)
         else:
@@ -132,7 +131,7 @@ class ReachAvoid:
                 held = clause.holds(frame.take(rows), Doubt(skipped=True))
                 reasons[rows[~held]] = [f"broke: {text}" for text in clause.breaches(frame.take(rows[~held]))]
                 rows = rows[held]
-        reasons[~finite] = "diverged: the state is not finite"
+        reasons[~finite] = DIVERGED
         return list(reasons)
 
     def _name_missed_parts(self, frame: Frame, reasons: np.ndarray) -> None:
@@ -145,27 +144,31 @@ class ReachAvoid:
                     reasons[row] += f"{MISSED}{text}" * (text != str(self.target))
                 rows = rows[held]
 
-    def check(self, layout: Layout, states: np.ndarray | None = None) -> None:
-        """Raise now if a set does not fit the states. ``states`` are examples to try the user's functions on."""
-        example = np.zeros((1, layout.size), layout.dtype) if states is None else states
-        # On a square batch, a function written for one state would return the right number of values.
-        frame = _finite(Frame(example[np.arange(3 if layout.size == 2 else 2) % len(example)], layout))[0]
+    def check(self, layout: Layout, states: np.ndarray | None = None, action_layout: Layout | None = None) -> None:
+        frame = example_frame(layout, states)
         for part in self.walk():
             if not part.children():
                 part.holds(frame, Doubt(skipped=True))
-        for reference in self._references():
+        for reference in self.references():
             if reference.root not in ("info", "reward", "total"):
                 reference(frame)
 
-    @cached_property
-    def reads(self) -> frozenset[str]:
-        """Which of ``"reward"``, ``"terminated"``, ``"info"`` and ``"total"`` its conditions use."""
-        return frozenset(r.root for r in self._references()) & {"reward", "terminated", "info", "total"}
+    def optimistic(self) -> ReachAvoid:
+        target = None if self.target is None else _Optimistic(self.target)
+        return self.replace(safe=_Optimistic(self.safe), target=target)
 
     @property
-    def info_paths(self) -> list[tuple[str, ...]]:
-        """The nested keys of ``info`` that its conditions use."""
-        return list(dict.fromkeys(r.info_path for r in self._references() if r.root == "info"))
+    def has_memory(self) -> bool:
+        return bool(self.sums)
+
+    @property
+    def functions(self) -> list[Any]:
+        return [part.function for part in self.walk() if isinstance(part, Predicate)]
+
+    @cached_property
+    def has_distance(self) -> bool:
+        """Whether a margin can be finite."""
+        return self.safe.has_distance or (self.target is not None and self.target.has_distance)
 
     @property
     def sums(self) -> dict[str, Term]:
@@ -185,7 +188,7 @@ class ReachAvoid:
         if self.target is not None:
             yield from self.target.walk()
 
-    def _references(self) -> Iterator[Reference]:
+    def references(self) -> Iterator[Reference]:
         return (r for part in self.walk() if isinstance(part, Condition) for r in part.references)
 
     def encode(self) -> dict[str, Any]:
@@ -220,12 +223,23 @@ class ReachAvoid:
         return text + (f"; a termination is a {self.on_termination}" if self.on_termination else "")
 
 
-def _finite(frame: Frame) -> tuple[Frame, Any]:
-    """The frame with numbers that any set can test, and which of its rows were finite."""
-    if frame.states.dtype.kind != "f" or np.isfinite(frame.states).all():
-        return frame, np.True_
-    finite = np.isfinite(frame.states)
-    return replace(frame, states=np.where(finite, frame.states, 0)), finite.all(axis=1)
+@dataclass(frozen=True, repr=False)
+class _Optimistic(Set):
+    """A set in which every test on a NaN falls in favour of membership."""
+
+    inner: Set
+
+    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return self.inner.holds(frame, doubt._replace(undefined=True))
+
+    def children(self) -> Sequence[Set]:
+        return (self.inner,)
+
+    def encode(self) -> dict[str, Any]:
+        return self.inner.encode()
+
+    def __str__(self) -> str:
+        return str(self.inner)
 
 
 def _decode(data: Mapping[str, Any]) -> Set:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from safegym.errors import SpecError
 from safegym.frames import Frame, Layout
+from safegym.specs.scope import Scope
 from safegym.specs.sets import MissingValue
 from safegym.spelling import spelled
 
@@ -21,6 +23,11 @@ class OnlyStepsHaveIt(Exception):
     def __init__(self, present: np.ndarray | None = None) -> None:
         self.present = present
         """``(n,)`` booleans: the rows whose reset gave it all the same."""
+
+    def rows_left(self, count: int) -> np.ndarray:
+        """The indices of the rows, of ``count``, on which to try again."""
+        rows = np.flatnonzero([] if self.present is None else self.present)
+        return rows if len(rows) < count else rows[:0]
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,22 @@ class Reference:
         if node.id == "info" and not (keys and isinstance(keys[0], str)):
             raise SpecError(f'`{text}` needs a key in quotes, such as info["cost"].')
         return cls(node.id, tuple(keys), text, default)
+
+    @classmethod
+    def parse_attribute(cls, node: ast.expr) -> Reference:
+        """``env.a.b[0]``. The episode loop puts the attribute's value in ``info``, under the key ``"env.a.b"``."""
+        text = ast.unparse(node)
+        name, bracket, indices = text.partition("[")
+        if not re.fullmatch(r"env(\.(?!__)\w+)+", name) or "]." in text:
+            raise SpecError(
+                f"`{text}` is no attribute of the env. Write one such as env.vehicle.speed or env.state[0]."
+            )
+        indexed = cls.parse(ast.parse(f"info[{name!r}]{bracket}{indices}", mode="eval").body)
+        return cls("info", indexed.keys, text)
+
+    @property
+    def is_attribute(self) -> bool:
+        return self.root == "info" and self.text.startswith("env.")
 
     @property
     def info_path(self) -> tuple[str, ...]:
@@ -88,13 +111,13 @@ class Reference:
         layout, root = frame.layout, self.root
         if root == "info":
             return self._info(frame), self.keys[len(self.info_path) :]
-        if root == "total" and self.keys and self.keys[0] in frame.totals:
-            return frame.totals[self.keys[0]], ()
+        if self.text.startswith(("total(", "prev(")):
+            return self._recalled(frame), ()
         if root == "terminated":
             return np.zeros(len(frame)) if frame.terminated is None else frame.terminated, self.keys
         if root == "reward" and frame.reward is not None:
             return frame.reward, self.keys
-        if root == "reward" or self.text.startswith("total("):
+        if root == "reward":
             if frame.stepped:
                 raise SpecError(f"The condition reads `{self.text}`, which the log does not hold. Log it too.")
             raise OnlyStepsHaveIt
@@ -104,7 +127,18 @@ class Reference:
             structured = layout.nested or len(layout.fields[0].shape) > 1
             return layout.unflatten(frame.states) if structured else frame.states, self.keys
         names = ", ".join([*layout.names[:20], "x", "reward", "terminated", "info"])
-        raise SpecError(f"The condition uses the unknown name `{self.text}`. Use one of: {names}.")
+        hint = f" In a formula of safegym.Spec, `{root}` has a meaning." if root in ("step", "action") else ""
+        raise SpecError(f"The condition uses the unknown name `{self.text}`. Use one of: {names}.{hint}")
+
+    def _recalled(self, frame: Frame) -> np.ndarray:
+        recalled = frame.recalled.get(f"{self.root}({self.keys[0]})") if isinstance(frame, Scope) else None
+        if recalled is None:
+            if frame.stepped and not isinstance(frame, Scope):
+                raise SpecError(f"`{self.text}` depends on earlier steps, so it takes the spec's monitor to judge it.")
+            raise OnlyStepsHaveIt
+        if recalled.present is not None and not recalled.present.all():
+            raise OnlyStepsHaveIt(recalled.present)
+        return recalled.values
 
     def _state_name(self, layout: Layout) -> str | None:
         """In any spelling, except where that could hide the whole state or a key of it."""
@@ -128,6 +162,11 @@ class Reference:
                 raise OnlyStepsHaveIt(None if frame.info is None else frame.info.has(self.info_path)) from None
         except ValueError:
             raise SpecError(f"`{self.text}` is a list whose length varies. Put its length in info instead.") from None
+        if self.is_attribute:
+            raise MissingValue(
+                f"`{self.text}` is missing or None at step {frame.step}. An env must give it a value at every step, "
+                f"and a log must hold it in info, under the key {self.keys[0]!r}."
+            )
         known = ", ".join("/".join(path) for path in frame.info.paths()) if frame.info is not None else ""
         raise MissingValue(
             f"`{self.text}` is missing or None at step {frame.step}; info holds: {known or 'nothing'}. Check the key. "
@@ -150,6 +189,24 @@ class Reference:
         if isinstance(values, tuple):
             return np.column_stack(values[key]) if isinstance(key, slice) else values[key]
         return values[(slice(None),) * axis + (key,)]
+
+
+class ActionReference(Reference):
+    """``action`` or a part of it, as the action that led to the frame."""
+
+    def _root(self, frame: Frame) -> tuple[Any, tuple[Any, ...]]:
+        if frame.action is None and not frame.step:
+            raise OnlyStepsHaveIt
+        if frame.action is None or not frame.action.shape[1]:
+            raise SpecError(f"The formula reads `{self.text}`, and the log holds no actions. Log them too.")
+        return frame.action, self.keys
+
+
+def is_rooted_at(node: ast.expr, name: str) -> bool:
+    """Whether it is this name, or an index or attribute of it."""
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return isinstance(node, ast.Name) and node.id == name
 
 
 def _literal(node: ast.expr) -> Any:

@@ -12,6 +12,14 @@ import numpy as np
 from safegym.errors import SpecError
 from safegym.frames import Frame, Layout
 
+NEAREST_ZERO = float(np.finfo(float).tiny)
+"""The size of the margin of a test at its boundary. It is not 0, so that the sign of a margin is the test's truth."""
+
+
+def signed(held: Any, distance: Any) -> np.ndarray:
+    """Margins of the size of ``distance`` that are above 0 exactly where ``held``. A NaN stays one."""
+    return np.copysign(np.maximum(np.abs(distance), NEAREST_ZERO), held - 0.5)
+
 
 class MissingValue(SpecError):
     """Some row lacks a key of ``info``. That is no error if an ``and`` or an ``or`` has settled the row already."""
@@ -39,6 +47,15 @@ class Set(ABC):
     @abstractmethod
     def encode(self) -> dict[str, Any]:
         """The set as JSON data."""
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        """``(n,)`` robustness: above 0 exactly where it ``holds``. It is infinite for a set that has no distance."""
+        return np.where(self.holds(frame, doubt), np.inf, -np.inf)
+
+    @property
+    def has_distance(self) -> bool:
+        """Whether a margin can be finite."""
+        return any(child.has_distance for child in self.children())
 
     def contains(self, states: Any, step: int = 0) -> np.ndarray:
         """``(n,)`` booleans for states ``(n, d)``. A state that is not finite is in no set."""
@@ -160,8 +177,24 @@ class _Combination(Set):
                     held[rows] = part.holds(frame.take(rows), doubt)
         return held
 
+    def _joined_margin(self, settling: bool, frame: Frame, doubt: Doubt) -> np.ndarray:
+        """As ``_until``, for margins."""
+        margin = self.parts[0].margin(frame, doubt)
+        join = np.maximum if settling else np.minimum
+        for part in self.parts[1:]:
+            try:
+                margin = join(margin, part.margin(frame, doubt))
+            except MissingValue:
+                if len(rows := np.flatnonzero((margin > 0) != settling)):
+                    margin = margin.copy()
+                    margin[rows] = join(margin[rows], part.margin(frame.take(rows), doubt))
+        return margin
+
 
 class Intersection(_Combination):
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return self._joined_margin(False, frame, doubt)
+
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         return self._until(False, frame, doubt)
 
@@ -176,6 +209,9 @@ class Intersection(_Combination):
 
 
 class Union(_Combination):
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return self._joined_margin(True, frame, doubt)
+
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         return self._until(True, frame, doubt)
 
@@ -192,6 +228,9 @@ class Complement(Set):
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         return ~self.part.holds(frame, ~doubt)
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return -self.part.margin(frame, ~doubt)
 
     def children(self) -> Sequence[Set]:
         return (self.part,)
@@ -218,6 +257,9 @@ class Tube(Set):
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         return self.at(frame.step).holds(frame, doubt)
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return self.at(frame.step).margin(frame, doubt)
 
     def children(self) -> Sequence[Set]:
         return self.sets

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from safegym.errors import SpecError
 from safegym.frames import Frame
-from safegym.specs.sets import Doubt, Set
+from safegym.specs.sets import Doubt, Set, signed
 from safegym.storage.json_text import listed
 
 
@@ -33,8 +33,8 @@ class Box(Set):
             )
         return np.broadcast_to(self.low.ravel(), size), np.broadcast_to(self.high.ravel(), size)
 
-    def _sides(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-        """``(n, d)`` booleans: where the low bounds hold, and where the high ones do."""
+    def _comparable(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The low bounds, the ``(n, d)`` states and the high bounds, in the precision in which they are compared."""
         states, layout = frame.states, frame.layout
         low, high = self.bounds(states.shape[1])
         if states.dtype.kind == "f":  # float32(0.1) must lie in a box that ends at 0.1
@@ -42,7 +42,23 @@ class Box(Set):
                 low, high = low.astype(states.dtype), high.astype(states.dtype)
                 if layout.nested:  # each part has its own precision, as in a condition
                     low, high, states = (layout.rounded(part) for part in (low[None], high[None], states))
+        return low, states, high
+
+    def _sides(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+        """``(n, d)`` booleans: where the low bounds hold, and where the high ones do."""
+        low, states, high = self._comparable(frame)
         return low <= states, states <= high
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        """The least slack of any bound."""
+        low, states, high = self._comparable(frame)
+        columns = np.ascontiguousarray(states.T, float)  # NumPy is slow to reduce over a short last axis
+        slack = np.minimum(columns - low.reshape(-1, 1), high.reshape(-1, 1) - columns).min(axis=0)
+        return signed(slack >= 0, slack)
+
+    @property
+    def has_distance(self) -> bool:
+        return True
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         return np.logical_and.reduce(np.logical_and(*self._sides(frame)), axis=1)
@@ -73,13 +89,26 @@ class Polytope(Set):
         if not np.isfinite(self.A).all() or np.isnan(self.b).any():
             raise SpecError("The polytope holds a NaN, or A an infinite entry. Give finite numbers.")
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+    def _products(self, frame: Frame) -> np.ndarray:
+        """``(n, faces)``: A x."""
         if self.A.shape[1] != frame.states.shape[1]:
             raise SpecError(
                 f"The polytope has {self.A.shape[1]} dimensions and the state has {frame.states.shape[1]}. "
                 "Give A a column for each."
             )
-        return (frame.states @ self.A.T <= self.b).all(axis=1)
+        return frame.states @ self.A.T
+
+    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        return np.logical_and.reduce(self._products(frame) <= self.b, axis=1)
+
+    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+        """The least of ``b - A x``."""
+        slack = np.ascontiguousarray((self.b - self._products(frame)).T).min(axis=0, initial=np.inf)
+        return signed(slack >= 0, slack)
+
+    @property
+    def has_distance(self) -> bool:
+        return True
 
     def breaches(self, frame: Frame) -> list[str]:
         faces, names = (frame.states @ self.A.T <= self.b).argmin(axis=1).tolist(), frame.layout.column_names()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.errors import SpecError
+from safegym.errors import SafeGymError, SpecError
 from safegym.frames import Frame
 from safegym.specs.references import Reference
 
@@ -26,7 +26,7 @@ _ARITHMETIC = {
     ast.Mod: np.mod,
     ast.Pow: np.power,
 }
-_COMPARISONS = {
+COMPARISONS = {
     ast.Lt: np.less,
     ast.LtE: np.less_equal,
     ast.Gt: np.greater,
@@ -54,6 +54,9 @@ _CONSTANTS = {"pi": math.pi, "inf": math.inf}
 class Terms:
     """Compiles terms, and notes what they read."""
 
+    extra_functions: tuple[str, ...] = ()
+    """Those that a subclass adds."""
+
     def __init__(self) -> None:
         self.references: list[Reference] = []
         self.sums: dict[str, Term] = {}
@@ -80,15 +83,18 @@ class Terms:
                 return self._apply(_choose, [node.test, node.body, node.orelse])
             case ast.Compare():
                 return self._chain(node)
-            case ast.Call(func=ast.Name(id=name), keywords=[]):
+            case ast.Call(func=ast.Name(id=name)):
                 return self._call(name, node)
             case ast.BinOp(op=ast.BitXor()):
                 raise SpecError(f"`{ast.unparse(node)}` uses ^. Write a power as **.")
             case ast.BinOp(op=ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(op=ast.Invert()):
                 raise SpecError(f"`{ast.unparse(node)}` uses &, | or ~ on a number. Write `and`, `or` and `not`.")
-        reference = Reference.parse(node)
+        reference = self.parse_reference(node)
         self.references.append(reference)
         return reference
+
+    def parse_reference(self, node: ast.expr) -> Reference:
+        return Reference.parse(node)
 
     def _apply(self, function: Callable[..., Any], nodes: list[ast.expr]) -> Term:
         operands = [self.compile(node) for node in nodes]
@@ -106,18 +112,18 @@ class Terms:
             inside = isinstance(op, ast.In)
             tests = [self._comparison(left, ast.Eq() if inside else ast.NotEq(), item) for item in right.elts]
             return lambda frame: reduce(np.maximum if inside else np.minimum, (test(frame) for test in tests))
-        if type(op) not in _COMPARISONS:
+        if type(op) not in COMPARISONS:
             raise SpecError("A condition cannot use `is`. Write == or !=.")
-        compare = _COMPARISONS[type(op)]
+        compare = COMPARISONS[type(op)]
         for word, other in ((left, right), (right, left)):
             if isinstance(word, ast.Constant) and isinstance(word.value, str) and isinstance(op, ast.Eq | ast.NotEq):
-                reference, text = Reference.parse(other), word.value
+                reference, text = self.parse_reference(other), word.value
                 self.references.append(reference)
                 return lambda frame: compare(reference.text_values(frame), text).astype(float)
         return self._apply(lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b)), [left, right])
 
     def _call(self, name: str, node: ast.Call) -> Term:
-        count = len(node.args)
+        count = 0 if node.keywords else len(node.args)
         if name in _ELEMENTWISE and count == _ELEMENTWISE[name].nin:
             return self._apply(_ELEMENTWISE[name], node.args)
         if name in ("min", "max") and count > 1:
@@ -131,10 +137,32 @@ class Terms:
             self.sums[key] = term
             self.references.append(Reference("total", (key,), ast.unparse(node)))
             return self.references[-1]
-        known = [*_ELEMENTWISE, *_REDUCTIONS, "total"]
+        known = [*_ELEMENTWISE, *_REDUCTIONS, "total", *self.extra_functions]
         if name in known:
             raise SpecError(f"`{ast.unparse(node)}` has the wrong number of arguments for {name}.")
-        raise SpecError(f"A condition has no function {name}. It has: {', '.join(sorted(known))}.")
+        hint = "" if self.extra_functions else " For always, eventually, until, implies and prev, use safegym.Spec."
+        raise SpecError(f"A condition has no function {name}. It has: {', '.join(sorted(known))}.{hint}")
+
+
+def evaluate(term: Term, frame: Frame, text: str) -> np.ndarray:
+    """The values of a term, whose ``text`` an error names."""
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(term(frame))
+    except SafeGymError:
+        raise
+    except ValueError as error:
+        raise SpecError(f"`{text}` combines vectors of unequal length: {error}. Check the slices.") from error
+
+
+def one_number(values: np.ndarray, count: int, text: str) -> np.ndarray:
+    """``(count,)`` from the values of a term that must give one number for each state."""
+    if values.ndim == 2 and values.shape[1] > 1:
+        raise SpecError(
+            f"`{text}` gives {values.shape[1]} values for each state. Pick one, as in x[0], "
+            "or join them with all(...), any(...) or sum(...)."
+        )
+    return values[:, 0] if values.shape == (count, 1) else np.broadcast_to(values.ravel()[:1], count)
 
 
 def _choose(test: Any, if_true: Any, if_false: Any) -> Any:

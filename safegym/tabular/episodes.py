@@ -55,7 +55,12 @@ def exact_success(
     wrapper may change it, the policy's distribution is unknown, or the spec reads what the table does not hold.
     """
     switching = policy if isinstance(policy, Switching) else None
-    if spec.sums or policy.needs_masks or (policy.remembers and not switching) or not (table := _table(env, spec)):
+    if (
+        spec.has_memory
+        or policy.needs_masks
+        or (policy.remembers and not switching)
+        or not (table := _table(env, spec))
+    ):
         return None
     size, actions, steps = int(env.observation_space.n), int(env.action_space.n), min(spec.horizon, _limit(env))
     if table.initial is None or steps > MAX_STEPS or steps * len(table.row) > MAX_WORK:
@@ -97,8 +102,10 @@ def action_values(mdp: MDP, spec: ReachAvoid) -> np.ndarray:
     the environment that the model was read from; otherwise it is, like ``info``, that of ``safegym/MDP-v0``.
     """
     check_size(arguments.known(mdp, "action_values"), spec.horizon, MAX_SCHEDULE // 8)
-    if spec.sums:
-        raise SpecError("A running sum is no part of the state, so no table holds its values. Drop total(...).")
+    if spec.has_memory:
+        raise SpecError(
+            "A running sum or a formula needs memory, which no state holds. Give a ReachAvoid with no total(...)."
+        )
     table = mdp.source if mdp.source is not None and "reward" in spec.reads else FiniteSystem(mdp).outcomes
     values = np.zeros((spec.horizon, *mdp.cost.shape))
     judged = _Judged(table, Layout.of(gymnasium.spaces.Discrete(mdp.n_states), FiniteSystem.state_names), spec)

@@ -116,7 +116,9 @@ class Transitions:
                 columns[f"_{key}"] = ~np.isnan(values)
         reward = None if self.rewards is None else self.rewards[rows]
         ends = self.terminated[rows], self.truncated[rows]
-        return Frame(self.next_states[rows], self.layout, step, reward, *ends, InfoColumns(columns, rows, typed=True))
+        info = InfoColumns(columns, rows, typed=True)
+        action = None if self.actions is None else self.actions[rows]
+        return Frame(self.next_states[rows], self.layout, step, reward, *ends, info, action)
 
     def columns(self) -> dict[str, np.ndarray]:
         """The arrays that the log has, apart from ``info``, by the name of their argument."""

@@ -64,4 +64,4 @@ def test_a_checkpoint_goes_on(tmp_path):
     Format("safegym checkpoint", 1).save(path, header, arrays)
     resumed = sg.certify(subjects.brake, subjects.Drift, subjects.SPEC, checkpoint=path, **options)
     assert (resumed.digest, resumed.counterexamples[0].reason) == (whole.digest, "from the file")
-    assert read(path)[0]["version"] == 2
+    assert read(path)[0]["version"] == 3

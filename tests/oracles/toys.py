@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -117,3 +118,34 @@ class CountingHazard(Hazard):
     def step(self, action):
         self.steps += 1
         return super().step(action)
+
+
+def echo(states):
+    """Its action is the last column of the state."""
+    return states[:, -1:]
+
+
+class Scripted(gym.Env):
+    """Shows the given states in turn. ``ends`` names the flag that the last one raises, if any."""
+
+    action_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+    def __init__(self, rows, ends=None):
+        self.rows = np.array(rows, float).reshape(len(rows), -1)
+        self.ends = ends
+        self.observation_space = spaces.Box(-np.inf, np.inf, self.rows.shape[1:], np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.clock = SimpleNamespace(time=0)
+        return self._show(), {}
+
+    def step(self, action):
+        self.clock.time += 1
+        ending = self.ends if self.clock.time == len(self.rows) - 1 else None
+        return self._show(), 0.0, ending == "terminated", ending == "truncated", {}
+
+    def _show(self):
+        self.row = self.rows[self.clock.time]
+        self.mode = "high" if self.row[0] > 1 else "low"
+        return self.row.copy()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import safegym as sg
 from safegym.frames import Frame, InfoRows, Layout
-from safegym.specs import Monitor, Outcome
+from safegym.specs import Outcome
 
 numbers = st.recursive(
     st.sampled_from(["x[0]", "x[1]", "x[-1]", "0", "1", "2.5", "-1"]),
@@ -137,9 +137,12 @@ def test_a_missing_key_is_an_error_unless_it_has_a_default():
 
 
 def test_running_sums_survive_pickling():
-    monitor = Monitor(pickle.loads(pickle.dumps(sg.ReachAvoid('total(info["cost"]) <= 2.5', horizon=9))))
-    frames = [Frame(np.zeros((1, 1)), Layout.plain(1)), *(step(k, [{"cost": 1}]) for k in (1, 2, 3))]
-    outcomes = [monitor.judge(frame, before)[0] for frame, before in zip(frames, [None, *frames], strict=False)]
+    monitor = pickle.loads(pickle.dumps(sg.ReachAvoid('total(info["cost"]) <= 2.5', horizon=9))).monitor()
+    readings = [monitor.start(Frame(np.zeros((1, 1)), Layout.plain(1)))]
+    for k in (1, 2, 3):
+        readings.append(monitor.advance(readings[-1].memory, step(k, [{"cost": 1}])))
+    assert [reading.memory.tolist() for reading in readings] == [[[0]], [[1]], [[2]], [[3]]]
+    outcomes = [reading.outcome[0] for reading in readings]
     assert outcomes == [Outcome.OPEN] * 3 + [Outcome.FAILURE]
 
 

@@ -23,7 +23,7 @@ from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError, SpecError
 from safegym.frames import Frame, Layout, state_text
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.specs import Box, Outcome, ReachAvoid
+from safegym.specs import Box, Outcome, Specification, decode_spec
 
 if TYPE_CHECKING:
     from safegym.certification.certificate import Certificate
@@ -42,7 +42,7 @@ BOX_SHARE = 0.2
 class Region:
     """The starts whose estimate is at least ``cut``. With no ``safety``: all that have not failed, or none."""
 
-    spec: ReachAvoid
+    spec: Specification
     layout: Layout
     cut: float | None
     safety: EpisodeMap | None = None
@@ -67,7 +67,7 @@ class Region:
         from safegym.embedding.episodes import stored
 
         safety = None if data["safety"] is None else stored.decode(data["safety"])
-        return cls(ReachAvoid.decode(data["spec"]), Layout.decode(data["layout"]), data["cut"], safety)
+        return cls(decode_spec(data["spec"]), Layout.decode(data["layout"]), data["cut"], safety)
 
 
 @dataclass(frozen=True, repr=False)

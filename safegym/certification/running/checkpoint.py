@@ -14,19 +14,19 @@ import numpy as np
 from safegym.certification import version_1
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Plan, Stop
-from safegym.certification.running.tally import Details, Tally
+from safegym.certification.running.tally import ClauseCounts, Details, Tally
+from safegym.certification.violations import decode_violation, encode_violations
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Layout
 from safegym.policies.code import digest
 from safegym.rollouts import Failure, Job, Setup
 from safegym.rollouts.samples import Samples
 from safegym.rollouts.schedule import Schedule
-from safegym.specs.sets import Predicate
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import Transitions
 
-FORMAT = Format("safegym checkpoint", 2)
+FORMAT = Format("safegym checkpoint", 3)
 _SETTINGS = "setting of the env"
 _WRITING_SHARE = 1 / 20
 """Of a run's time, the most that is spent on writing between blocks."""
@@ -147,8 +147,7 @@ def _agree(key: str, stored: Any, now: Any) -> bool:
 def _functions(job: Job) -> list[Any]:
     """The user's functions of which a certificate records only the names."""
     assert job.spec is not None
-    sets = [part.function for part in job.spec.walk() if isinstance(part, Predicate)]
-    return [*sets, job.starts and job.starts.sampler, job.batch.setter, job.view and job.view.state]
+    return [*job.spec.functions, job.starts and job.starts.sampler, job.batch.setter, job.view and job.view.state]
 
 
 def read(path: PathLike) -> tuple[dict[str, Any], Tally]:
@@ -178,7 +177,7 @@ def _decode(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tally:
         header["blocks"],
         Counter({tuple(key): count for key, count in header["endings"]}),
         header["digest"],
-        tuple(Failure(**story, **under(f"failure{k}/")) for k, story in enumerate(header["failures"])),
+        tuple(_decode_failure(story, under(f"failure{k}/")) for k, story in enumerate(header["failures"])),
         tuple(under("starts/").values()),
         tuple(under("outcomes/").values()),
         tuple(logs),
@@ -186,11 +185,21 @@ def _decode(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tally:
         header.get("signature"),
         (Samples(**samples),) if (samples := under("samples/")) else (),
         (_decode_details(header["reasons"], details),) if (details := under("details/")) else (),
+        _decode_clauses(header.get("clauses", {"failed": [], "fired": [], "traced": 0})),
     )
 
 
 def _decode_details(reasons: list[str], arrays: dict[str, np.ndarray]) -> Details:
-    return Details(arrays["steps"], np.array(reasons, object)[arrays["reasons"]], arrays["returns"])
+    margins = arrays.get("margins", np.full(len(arrays["steps"]), np.nan))  # version 2 has none
+    return Details(arrays["steps"], np.array(reasons, object)[arrays["reasons"]], arrays["returns"], margins)
+
+
+def _decode_failure(story: dict[str, Any], arrays: dict[str, Any]) -> Failure:
+    return Failure(**{**story, **arrays, "violation": decode_violation(story.get("violation"))})
+
+
+def _decode_clauses(data: dict[str, Any]) -> ClauseCounts:
+    return ClauseCounts(Counter(dict(data["failed"])), Counter(dict(data["fired"])), data["traced"])
 
 
 def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -202,17 +211,26 @@ def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         arrays |= {f"samples/{name}": values for name, values in Samples.join(tally.samples)._asdict().items()}
     reasons: dict[str, int] = {}
     if tally.details:
-        steps, texts, returns = map(np.concatenate, zip(*tally.details, strict=True))
+        steps, texts, returns, margins = map(np.concatenate, zip(*tally.details, strict=True))
         codes = np.array([reasons.setdefault(text, len(reasons)) for text in texts])
-        arrays |= {"details/steps": steps, "details/reasons": codes, "details/returns": returns}
+        arrays |= {
+            "details/steps": steps,
+            "details/reasons": codes,
+            "details/returns": returns,
+            "details/margins": margins,
+        }
+    violations = encode_violations(tally.failures)
     for k, failure in enumerate(tally.failures):
         parts = {name: value for name, value in vars(failure).items() if isinstance(value, np.ndarray)}
         arrays |= {f"failure{k}/{name}": value for name, value in parts.items()}
-        stories.append({name: value for name, value in vars(failure).items() if name not in parts})
+        story = {name: value for name, value in vars(failure).items() if name not in parts}
+        stories.append({**story, "violation": violations[k]})
     if log is not None:
         arrays |= {f"log/{name}": values for name, values in log.columns().items()}
         arrays |= {f"info/{name}": values for name, values in log.info.items()}
     names = ("size", "logging", "episodes", "blocks", "digest", "counts", "signature")
     header = {name: getattr(tally, name) for name in names} | {"reasons": list(reasons)}
+    failed, fired, traced = tally.clauses
+    header["clauses"] = {"failed": list(failed.items()), "fired": list(fired.items()), "traced": traced}
     layouts = [] if log is None else [layout.encode() for layout in (log.layout, log.action_layout) if layout]
     return {**header, "endings": list(tally.endings.items()), "failures": stories, "layouts": layouts}, arrays

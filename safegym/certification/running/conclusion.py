@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.certificate import Certificate, Ending, Trigger
 from safegym.certification.record import Run
 from safegym.certification.running.plan import Plan, Stop
 from safegym.certification.running.tally import Tally
 from safegym.rollouts.job import TIMED_OUT
-from safegym.specs import Outcome
+from safegym.specs import Outcome, Specification
+
+KEPT_MARGINS = 1000
+"""The episodes whose margins a certificate holds, which is enough to show their distribution."""
 
 
-def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str]) -> Certificate:
+def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str], spec: Specification) -> Certificate:
     lower, upper = plan.bounds(tally.successes, tally.undecided, tally.episodes, stop)
     verdict, failures = plan.verdict(lower, upper), tally.counts[Outcome.FAILURE]
     if verdict == "certified" and plan.fixed and stop == "interrupted":
@@ -18,6 +21,8 @@ def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str]) -
     endings = [
         Ending(Outcome(kind).name.lower(), step, why, n) for (kind, step, why), n in sorted(tally.endings.items())
     ]
+    counts = tally.clauses
+    triggers = [Trigger(clause, text, counts.fired[k], counts.traced) for k, (clause, text) in enumerate(spec.triggers)]
     return Certificate(
         verdict,
         lower,
@@ -35,6 +40,9 @@ def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str]) -
         tally.failures,
         notes=(*notes, *_advice(plan, tally, run, endings, stop, verdict == "inconclusive")),
         identical=tally.identical,
+        failures_by_clause={name: counts.failed[k] for k, name in enumerate(spec.clause_names)},
+        triggers=tuple(triggers),
+        margins=tally.first_margins(KEPT_MARGINS),
     )
 
 
@@ -43,9 +51,12 @@ def _advice(plan: Plan, tally: Tally, run: Run, endings: list[Ending], stop: Sto
     undecided = [ending for ending in endings if ending.outcome == "undecided"]
     reasons = {ending.reason.split()[0] for ending in undecided}
     if "terminated" in reasons:
+        choices = (
+            '"success", "failure" or "end" in Spec' if "formula" in run.spec else '"success" or "failure" in ReachAvoid'
+        )
         notes.append(
             "Episodes that terminated safely before the horizon are undecided. Say what a termination means: "
-            'on_termination="success" or "failure" in ReachAvoid, or --on-termination.'
+            f"on_termination={choices}, or --on-termination."
         )
     if "truncated" in reasons:
         steps = {ending.step for ending in undecided if ending.reason.startswith("truncated")}

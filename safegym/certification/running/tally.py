@@ -12,7 +12,7 @@ import numpy as np
 from safegym.rollouts import Block, Episodes, Failure
 from safegym.rollouts.sameness import common_signature
 from safegym.rollouts.samples import Samples
-from safegym.specs import Outcome
+from safegym.specs import Findings, Outcome
 from safegym.transitions import Transitions
 
 KEPT_FAILURES = 20
@@ -24,11 +24,32 @@ KEPT_NUMBERS = 2**23
 
 
 class Details(NamedTuple):
-    """``(n,)`` each: the step at which an episode ended, why, and its sum of rewards."""
+    """``(n,)`` each: the step at which an episode ended, why, its sum of rewards, and its margin."""
 
     steps: np.ndarray
     reasons: np.ndarray
     returns: np.ndarray
+    margins: np.ndarray
+
+
+class ClauseCounts(NamedTuple):
+    """Numbers of episodes, by the index of a clause or of a trigger.
+
+    Attributes:
+        failed: Those that failed each clause.
+        fired: Those in which each trigger held at some step.
+        traced: Those in which the triggers were looked for.
+    """
+
+    failed: Counter[int]
+    fired: Counter[int]
+    traced: int
+
+    def plus(self, findings: Findings, count: int) -> ClauseCounts:
+        """With the first ``count`` episodes of the findings."""
+        failed = Counter(np.nonzero(findings.failed[:count])[1].tolist())
+        fired = Counter(np.nonzero(findings.fired[:count])[1].tolist())
+        return ClauseCounts(self.failed + failed, self.fired + fired, self.traced + int(findings.traced[:count].sum()))
 
 
 @dataclass(frozen=True)
@@ -56,6 +77,7 @@ class Tally:
     samples: tuple[Samples, ...] = ()
     details: tuple[Details, ...] = ()
     """Of the episodes whose starts are kept."""
+    clauses: ClauseCounts = field(default_factory=lambda: ClauseCounts(Counter(), Counter(), 0))
 
     @property
     def identical(self) -> bool:
@@ -69,6 +91,10 @@ class Tally:
     @property
     def undecided(self) -> int:
         return self.counts[Outcome.UNDECIDED]
+
+    def first_margins(self, most: int) -> np.ndarray:
+        """Those of the first episodes, up to ``most``."""
+        return np.concatenate([np.empty(0), *(part.margins for part in self.details)])[:most].copy()
 
     def log(self) -> Transitions | None:
         """The logged episodes, under their own numbers."""
@@ -110,7 +136,8 @@ class Tally:
         samples = [part.take(part.episodes < end) for part in result.samples if self._takes_samples(block)]
         details = []
         if result.returns is not None:
-            details.append(Details(result.length[:count], result.reason[:count], result.returns[:count]))
+            columns = result.length, result.reason, result.returns, result.findings.margin
+            details.append(Details(*(column[:count] for column in columns)))
         return Tally(
             self.size,
             self.logging,
@@ -126,4 +153,5 @@ class Tally:
             common_signature(self.signature, result.signature),
             (*self.samples, *samples),
             (*self.details, *details),
+            self.clauses.plus(result.findings, count),
         )

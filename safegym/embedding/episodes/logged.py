@@ -19,7 +19,7 @@ from safegym.rollouts.loop import run_episodes
 from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.sources.logged import Bystander, LoggedBatch
-from safegym.specs import Monitor, Outcome, ReachAvoid
+from safegym.specs import Outcome, ReachAvoid
 from safegym.transitions import Transitions
 
 Act = Callable[[Frame, np.random.Generator], np.ndarray]
@@ -71,7 +71,7 @@ def _own_episodes(
     strayed = np.zeros(len(episodes), bool)
     outcomes = np.zeros(len(episodes), np.int8)
     parts = []
-    for moment in run_episodes(batch, Bystander(), Monitor(spec).judge, np.zeros(len(episodes)), None, rng):
+    for moment in run_episodes(batch, Bystander(), spec.monitor(), np.zeros(len(episodes)), None, rng):
         if part := sample(moment, 0, spec.horizon):
             parts.append(part)
         outcomes[moment.rows] = moment.outcome

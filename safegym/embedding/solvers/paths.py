@@ -45,20 +45,24 @@ class Walker:
         rng = np.random.default_rng(sequence)
         with seeded_globals(sequence):
             past = self._past(frame)
+            memory = None
             while frame.step < until and len(paths):
                 uniforms = chance(frame.step, paths) if chance else rng.random((2, len(paths)))
                 actions = self.act(frame, rng)
-                frame, outcome, covered, past = self.process.advance(
-                    frame, actions, uniforms[:, :, None], members, past
+                reading, covered, past = self.process.advance(
+                    frame, actions, uniforms[:, :, None], members, past, memory
                 )
+                frame = reading.frame
+                outcome = reading.outcome
+                memory = reading.memory
                 yield paths, frame, outcome, covered
                 going = (outcome == Outcome.OPEN) & covered
                 if not going.all():
                     kept = np.flatnonzero(going)
                     paths, members = paths.take(kept), members.take(kept)
                     past = past.take(kept) if past else None
-                    totals = {key: values[kept] for key, values in frame.totals.items()}
-                    frame = Frame(frame.states.T.take(kept, axis=1).T, frame.layout, frame.step, totals=totals)
+                    memory = memory.take(kept, axis=0)
+                    frame = Frame(frame.states.T.take(kept, axis=1).T, frame.layout, frame.step)
 
     def _past(self, frame: Frame) -> Past | None:
         """For a model with memory: how the policy may have come to these states by this step."""
@@ -73,11 +77,11 @@ class Walker:
         for step in range(frame.step):
             before = Frame(states, frame.layout, step)
             uniforms = rng.random((2, len(states), 1))
-            after, outcome, covered, longer = process.advance(before, self.act(before, rng), uniforms, 0, past)
-            going = np.flatnonzero((outcome == Outcome.OPEN) & covered)
+            after, covered, longer = process.advance(before, self.act(before, rng), uniforms, 0, past)
+            going = np.flatnonzero((after.outcome == Outcome.OPEN) & covered)
             if longer is None or len(going) < NEIGHBOURS:
                 break
-            states = after.states[going]
+            states = after.frame.states[going]
             past = longer.take(going)
         if not past.age:
             return process.history.blank(len(frame))

@@ -14,7 +14,7 @@ from safegym.embedding.learning.history import History, Past
 from safegym.embedding.learning.obstacles import Block, Wall
 from safegym.frames import Frame
 from safegym.rollouts.seeds import stream
-from safegym.specs import Monitor, ReachAvoid
+from safegym.specs import ReachAvoid, Reading
 from safegym.transitions import Transitions
 
 SHORT = 24
@@ -41,15 +41,15 @@ class Process:
         self.seed = seed
         self.obstacles = obstacles
         self.history = history
-        self.monitor = Monitor(spec)
+        self.monitor = spec.monitor()
         # Whether the state and the step decide what follows, so that a recursion over states applies.
-        self.markov = history is None and "total" not in spec.reads
+        self.markov = history is None and not spec.has_memory
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
         # A user's function may index a table with the states, so whole numbers reach it as integers.
         self.shown = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
         self.reads_steps = bool(spec.reads - {"terminated"})
         if self.reads_steps and spec.horizon:  # fails now if the log lacks what the spec reads
-            self.monitor.judge(log.arrivals(np.arange(len(log))), Frame(log.states, log.layout))
+            self.monitor.advance(self.monitor.blank(len(log)), log.arrivals(np.arange(len(log))))
 
     def focused_on(self, actions: np.ndarray, rng: np.random.Generator) -> Process:
         """The process for a policy that takes the ``(m, p)`` actions: see ``LocalGain``."""
@@ -89,9 +89,10 @@ class Process:
             frame = replace(log.arrivals(np.arange(len(log))), truncated=None)
             for step in {1, spec.horizon}:
                 frame.step = step
-                outcome = self.monitor.judge(frame, Frame(log.states, log.layout))
+                reading = self.monitor.advance(self.monitor.blank(len(log)), frame)
+                outcome = reading.outcome
                 targets += [outcome == value for value in np.unique(outcome)[1:]]
-            for values in map(np.nan_to_num, frame.totals.values()):
+            for values in map(np.nan_to_num, self.monitor.totals(reading.memory).values()):
                 targets.append(values / (np.abs(values).max() or 1))
         return np.array(targets, np.float32)
 
@@ -111,12 +112,22 @@ class Process:
 
         ``uniforms`` is ``(2, n, S)``, or ``(2, 1, S)`` to give every row the same. Any hidden state is averaged over.
         """
-        return self.advance(before, actions, uniforms, members, None)[:3]
+        reading, covered, _ = self.advance(before, actions, uniforms, members, None)
+        return reading.frame, reading.outcome, covered
 
     def advance(
-        self, before: Frame, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int, past: Past | None
-    ) -> tuple[Frame, np.ndarray, np.ndarray, Past | None]:
-        """``step`` along paths that remember their ``past``, which it also returns. With a past, S is 1."""
+        self,
+        before: Frame,
+        actions: np.ndarray,
+        uniforms: np.ndarray,
+        members: np.ndarray | int,
+        past: Past | None,
+        memory: np.ndarray | None = None,
+    ) -> tuple[Reading, np.ndarray, Past | None]:
+        """``step`` along paths that remember their ``past``, which it also returns.
+
+        ``memory`` is the monitor's, ``(n, w)``; by default it is blank. With a past or a memory, S is 1.
+        """
         states = before.states.T.astype(self.dtype, order="C", copy=False)
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
         if self.history and past:
@@ -133,4 +144,5 @@ class Process:
                 frame = replace(self.log.arrivals(rows, frame.step), states=frame.states, truncated=None)
             frame.terminated = self.log.terminated.take(rows)
             after[:, self.log.diverged.take(rows)] = np.nan
-        return frame, self.monitor.judge(frame, before), covered, past
+        memory = self.monitor.blank(len(frame)) if memory is None else memory
+        return self.monitor.advance(memory, frame), covered, past

@@ -7,7 +7,16 @@ from functools import partial
 from pathlib import PurePath
 
 from safegym.certification.certificate import Certificate
-from safegym.certification.wording import at_least, at_most, counts_text, env_lines, headline, percent, starts_text
+from safegym.certification.wording import (
+    at_least,
+    at_most,
+    counts_text,
+    env_lines,
+    headline,
+    percent,
+    starts_text,
+    untested_lines,
+)
 from safegym.frames import state_text
 from safegym.report.pages import sections
 from safegym.report.pages.command import NoCommand, certify_command, file_holds
@@ -64,6 +73,7 @@ def _claim(cert: Certificate) -> list[tuple[str, str]]:
         ("Episodes", f"{counts}; {_STOPS[cert.stopped]}" if run.stream != "log" else counts),
         ("Bounds", bounds[0].upper() + bounds[1:]),
     ]
+    rows += [("Untested", line) for line in untested_lines(cert)]
     if cert.exact is not None:
         rows.append(("Exact", " to ".join(dict.fromkeys(f"{p:.8f}" for p in cert.exact)) + ", from the env's table"))
     return rows

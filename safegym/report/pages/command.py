@@ -87,6 +87,8 @@ def _env(cert: Certificate) -> list[str]:
 
 def _spec(cert: Certificate) -> list[str]:
     spec = cert.run.spec
+    if "formula" in spec:
+        return _requirements(spec)
     given = {key: spec[key] for key in ("horizon", "hitting", "on_termination") if spec[key] is not None}
     for key in ("target", "safe"):
         if "text" in (spec[key] or {}):
@@ -98,6 +100,19 @@ def _spec(cert: Certificate) -> list[str]:
     elif given["hitting"] == "first":
         del given["hitting"]
     return [word for key, value in given.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+
+
+def _requirements(spec: dict[str, Any]) -> list[str]:
+    formula = spec["formula"]
+    texts = [formula]
+    if isinstance(formula, dict):
+        if any(set(name) & set(":[]\"'") or name != name.strip() for name, text in formula.items() if name != text):
+            raise NoCommand("the name of a clause holds a colon, a bracket or a quote")
+        texts = [text if name == text else f"{name}: {text}" for name, text in formula.items()]
+    words = [word for text in texts for word in ("--require", text)]
+    return [*words, "--horizon", str(spec["horizon"])] + ["--on-termination", spec["on_termination"]] * bool(
+        spec["on_termination"]
+    )
 
 
 def _is_own_spec(cert: Certificate, changes: dict[str, Any]) -> bool:

@@ -91,11 +91,13 @@ def unanswered_note(unknown: np.ndarray, noun: str = "starts", *, ranked: bool =
 
 def horizon_section(scene: Scene) -> Section:
     lines = ["Each point is what the answer would be with that horizon, over the same starts. None is a bound."]
+    if "formula" in scene.question:
+        lines = ["Each point is the share of episodes that had not failed by that step. None is a bound."]
     if scene.endings:
         lines.append("The solid lines count episodes. An undecided one is no success.")
-    if scene.endings and scene.question["target"]:
+    if scene.endings and scene.question.get("target"):
         lines.append("An episode is “not yet unsafe” unless it has broken a condition, even if it has ended.")
-    if scene.endings and scene.question["target"] and scene.question["hitting"] == "terminal":
+    if scene.endings and scene.question.get("target") and scene.question["hitting"] == "terminal":
         lines.append("Episodes are checked against this target at the last step only, which gives one point.")
     plot = Plot("Safety against the horizon", partial(plot_horizon, scene))
     return Section(plot.title, [plot], [Text(line) for line in lines])

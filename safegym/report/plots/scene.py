@@ -178,7 +178,7 @@ def _of_certificate(cert: Certificate) -> Scene:
         evidence.outcomes[finite],
         True,
         evidence.starts[:0] if evidence.log is None else _visited(evidence.log),
-        evidence.spec,
+        evidence.spec if isinstance(evidence.spec, ReachAvoid) else None,  # a formula has no sets to draw
         cert.safety_map,
         cert.endings,
         failures if evidence.spec is live.spec else (),  # with state=, they hold observations and not states

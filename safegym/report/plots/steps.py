@@ -18,6 +18,8 @@ POINTS, BARS = 500, 40
 FEW = 30
 """Up to this horizon, each step has a marker."""
 _COLOURS = (RED, ORANGE, PURPLE, BLUE, GREY)
+_UNSAFE = ("broke", "violated", "diverged")
+"""How the reason of an episode that became unsafe begins."""
 
 
 class Cause(NamedTuple):
@@ -112,12 +114,12 @@ def _observed(scene: Scene) -> list[tuple[str, str, np.ndarray, np.ndarray]]:
         return np.cumsum(counts)[steps.searchsorted(grid, "right") - 1] / total
 
     lost = [e for e in scene.endings if e.outcome != "success"]
-    unsafe = [(e.step, e.count) for e in lost if e.reason.startswith(("broke", "diverged"))]
+    unsafe = [(e.step, e.count) for e in lost if e.reason.startswith(_UNSAFE)]
     won = by_step([(e.step, e.count) for e in scene.endings if e.outcome == "success"])
     safe = ("not yet unsafe", GREEN, grid, 1 - by_step(unsafe))
-    if question["target"] is None:
+    if question.get("target") is None:
         # An episode that ended safely at step k still meets a horizon of k.
-        early = [(e.step + 1, e.count) for e in lost if not e.reason.startswith(("broke", "diverged"))]
+        early = [(e.step + 1, e.count) for e in lost if not e.reason.startswith(_UNSAFE)]
         return [safe] * bool(early) + [("episodes that succeeded", BLUE, grid, 1 - by_step(unsafe + early))]
     shown = slice(None) if question["hitting"] == "first" else slice(-1, None)
     return [safe, ("episodes that succeeded", BLUE, grid[shown], won[shown])]

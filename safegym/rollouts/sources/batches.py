@@ -12,6 +12,7 @@ from safegym.envs.system import System
 from safegym.errors import EnvError
 from safegym.frames import Frame, InfoColumns, Layout
 from safegym.introspection.fingerprint import Fingerprint
+from safegym.rollouts.sources.attributes import unreadable
 from safegym.rollouts.sources.setters import Setter
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ class Batch(ABC):
     setter: Setter | None = None
     portable: bool = True
     """Whether another process can make the same batch."""
+    attributes: tuple[str, ...] = ()
+    """Those of the environment that each frame's ``info`` also holds, such as ``"env.vehicle.speed"``."""
 
     @property
     def rows(self) -> int:
@@ -38,6 +41,10 @@ class Batch(ABC):
         self.action_layout = Layout.of(actions)
         if len(names) == self.layout.size:
             self.layout = Layout.of(observations, names)
+
+    def read_attributes(self, names: tuple[str, ...]) -> None:
+        """From now on, put these attributes of each environment in ``info``. Raises ``SpecError`` if it cannot."""
+        raise unreadable(names, "has no env of its own for each episode")
 
     def reserve(self, count: int) -> None:  # noqa: B027
         """Make the environments for ``count`` rows. It precedes seeding, since a constructor may seed the globals."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import gymnasium
@@ -13,6 +13,7 @@ from safegym.errors import EnvError
 from safegym.frames import Frame, InfoRows
 from safegym.introspection.fingerprint import Fingerprint
 from safegym.introspection.generators import reseed
+from safegym.rollouts.sources.attributes import read_attributes
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.normalizers import set_learning
 from safegym.rollouts.sources.setters import Setter, reset_to
@@ -85,6 +86,9 @@ class CopiesBatch(Batch):
     def freeze_new_normalizers(self) -> None:
         self._freezes = True
 
+    def read_attributes(self, names: tuple[str, ...]) -> None:
+        self.attributes = names
+
     def reserve(self, count: int) -> None:
         while self.make is not None and len(self._envs) < count:
             self._envs.append(self._new_env())
@@ -117,16 +121,17 @@ class CopiesBatch(Batch):
         return True
 
     def singles(self) -> list[Batch]:
-        options: dict[str, Any] = {"owned": False, "names": self.layout.names, "setter": self.setter}
-        self._singles = {
-            id(env): self._singles.get(id(env)) or CopiesBatch([env], None, "given", **options) for env in self._envs
-        }
+        self._singles = {id(env): self._singles.get(id(env)) or self._single(env, owned=False) for env in self._envs}
         return [self._singles[id(env)] for env in self._envs]
 
     def new_single(self) -> Batch:
         """A batch of one new environment, which the caller closes."""
-        options: dict[str, Any] = {"owned": True, "names": self.layout.names, "setter": self.setter}
-        return CopiesBatch([self._new_env()], None, "given", **options)
+        return self._single(self._new_env(), owned=True)
+
+    def _single(self, env: Any, *, owned: bool) -> Batch:
+        single = CopiesBatch([env], None, "given", owned=owned, names=self.layout.names, setter=self.setter)
+        single.read_attributes(self.attributes)
+        return single
 
     def _new_env(self) -> Any:
         assert self.make is not None
@@ -160,7 +165,13 @@ class CopiesBatch(Batch):
             raise EnvError("reset must return (observation, info). Update the environment to the Gymnasium API.")
         self._follow_spaces(self._playing[0])
         observations, infos = zip(*results, strict=True)
-        return Frame(self.layout.stack(observations), self.layout, info=InfoRows(infos))
+        return Frame(self.layout.stack(observations), self.layout, info=self._info(infos, np.arange(len(infos))))
+
+    def _info(self, infos: Sequence[Any], rows: np.ndarray) -> InfoRows:
+        if not self.attributes:
+            return InfoRows(infos)
+        pairs = zip(infos, rows.tolist(), strict=True)
+        return InfoRows([{**info, **read_attributes(self.attributes, self._playing[row])} for info, row in pairs])
 
     def _follow_spaces(self, env: Any) -> None:
         """Some envs, such as those of highway-env, apply a new configuration to their spaces only when reset."""
@@ -186,7 +197,7 @@ class CopiesBatch(Batch):
             _column(rewards, float),
             _column(terminated, bool),
             _column(truncated, bool) | (step >= self._limits[rows]),
-            InfoRows(infos),
+            self._info(infos, rows),
         )
 
     def masks(self, rows: np.ndarray) -> np.ndarray:

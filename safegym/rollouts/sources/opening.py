@@ -79,6 +79,7 @@ def open_env(
     horizon: int | None = None,
     set_state: Setter | None = None,
     plain: bool = False,
+    attributes: bool = False,
 ) -> Source:
     """Open an environment, without resetting it.
 
@@ -89,10 +90,31 @@ def open_env(
         horizon: An id's time limit is lifted to this many steps.
         set_state: The user's function that puts the env in a start.
         plain: Rules out another party's native vector env.
+        attributes: Rules out every stand-in for the plain envs, since their attributes will be read.
 
     Raises:
         EnvError: If it cannot be made.
     """
+    source = _fastest(env, env_kwargs, wrappers, horizon, set_state, plain)
+    if attributes and source.env is not None:
+        if isinstance(source.plain, SystemBatch):
+            copier = _copier(source.env)
+            options: dict[str, Any] = {"owned": False, "names": state_names(source.env), "setter": None}
+            source.plain = CopiesBatch([source.env], copier, "copied" if copier else "given", **options)
+        elif source.batch is not source.plain:
+            source.batch.close()
+        source.batch = source.plain
+    return source
+
+
+def _fastest(
+    env: Any,
+    env_kwargs: Mapping[str, Any] | None,
+    wrappers: Sequence[Any],
+    horizon: int | None,
+    set_state: Setter | None,
+    plain: bool,
+) -> Source:
     if isinstance(env, str | EnvSpec):
         return _from_id(env, dict(env_kwargs or {}), wrappers, horizon, set_state, plain)
     if env_kwargs or wrappers:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
-from safegym.errors import EnvError
+from safegym.errors import EnvError, SpecError
 from safegym.frames.layers import layers
 from safegym.introspection.fingerprint import Fingerprint
 from safegym.introspection.generators import global_generators
@@ -34,6 +34,8 @@ def call_in_subprocesses(vector_env: Any, function: Callable[[Any], T]) -> list[
     call = vector_env.call if isinstance(vector_env, AsyncVectorEnv) else vector_env.env_method
     results = list(call(_ENTRY, function))
     for result in results:
+        if isinstance(result, SpecError):
+            raise result
         if isinstance(result, Exception):
             raise EnvError(f"A sub-env cannot be inspected: {result!r}. Give a function that makes one plain env.")
     return results
@@ -46,6 +48,8 @@ def _call_on_env(function: Callable[[Any], Any]) -> Any:
         for layer in layers(env):
             vars(layer).pop(_ENTRY, None)
         return function(env)
+    except SpecError as error:
+        return error
     except Exception as error:  # the subprocess would die of it
         return RuntimeError(repr(error))
 

@@ -18,6 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from safegym.errors import EnvError
 from safegym.frames import Frame, Info, InfoColumns, InfoRows
 from safegym.introspection.fingerprint import Fingerprint
+from safegym.rollouts.sources.attributes import read_attributes, unreadable
 from safegym.rollouts.sources.batches import Batch, T
 from safegym.rollouts.sources.setters import confirm
 from safegym.rollouts.sources.subprocesses import (
@@ -29,6 +30,7 @@ from safegym.rollouts.sources.subprocesses import (
 
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
 """Where an env that resets in the same step puts an episode's last observation; the second is the older name."""
+_RESETS_AT_ONCE = "resets a sub-env in the step that ends its episode, before the value can be read"
 
 
 class VectorBatch(Batch):
@@ -49,6 +51,21 @@ class VectorBatch(Batch):
     def _read_spaces(self, names: Any) -> None:
         self.describe_spaces(self.env.single_observation_space, self.env.single_action_space, names)
 
+    def read_attributes(self, names: tuple[str, ...]) -> None:
+        if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            super().read_attributes(names)
+        if _autoreset_mode(self.env) is AutoresetMode.SAME_STEP:
+            raise unreadable(names, _RESETS_AT_ONCE)
+        self.attributes = names
+
+    def _info(self, columns: dict[str, Any], sub_envs: np.ndarray) -> Info:
+        if not self.attributes:
+            return InfoColumns(columns, sub_envs)
+        base = self.env.unwrapped
+        read = partial(read_attributes, self.attributes)
+        found = call_in_subprocesses(base, read) if has_subprocesses(base) else list(map(read, base.envs))
+        return InfoRows([{**_row(columns, index), **found[index]} for index in sub_envs])
+
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         env = self.env
         self._assign(seeds)
@@ -64,7 +81,7 @@ class VectorBatch(Batch):
         states = self.layout.flatten(observations)[self._sub_envs]
         if starts is not None:
             confirm(states, starts)
-        return Frame(states, self.layout, info=InfoColumns(info, self._sub_envs))
+        return Frame(states, self.layout, info=self._info(info, self._sub_envs))
 
     def _assign(self, seeds: np.ndarray) -> None:
         """Choose the sub-env of each row."""
@@ -98,7 +115,7 @@ class VectorBatch(Batch):
             info = _as_columns(env, info)
         self._ended = has_ended = np.logical_or(terminated, truncated)
         states = self.layout.flatten(observations)
-        infos: Info = InfoColumns(info, sub_envs)
+        infos = self._info(info, sub_envs)
         final_key = next((key for key in _FINAL_OBSERVATION if key in info), None)
         if (final_key or self._mode is AutoresetMode.SAME_STEP) and has_ended[sub_envs].any():
             if final_key is None:
@@ -186,6 +203,9 @@ class VecEnvBatch(VectorBatch):
 
     def _read_spaces(self, names: Any) -> None:
         self.describe_spaces(self.env.observation_space, self.env.action_space, names)
+
+    def read_attributes(self, names: tuple[str, ...]) -> None:
+        raise unreadable(names, _RESETS_AT_ONCE)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         self._assign(seeds)

@@ -1,0 +1,96 @@
+"""The part of a monitor's memory that holds numbers: the sums of ``total`` and the values of ``prev``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from safegym.errors import SpecError
+from safegym.frames import Frame
+from safegym.specs.references import OnlyStepsHaveIt
+from safegym.specs.scope import Recalled, Scope
+from safegym.specs.terms import Term, evaluate, one_number
+
+
+class _Place(NamedTuple):
+    """Where a ``prev`` is kept: a column that says whether the row has a value, and then the value's own."""
+
+    flag: int
+    columns: slice
+    dtype: np.dtype
+
+
+class Registers:
+    """One column for each sum, and then those of each ``prev``.
+
+    Args:
+        sums: The term inside each ``total(...)``, by its text; inner ones first.
+        lagged: The same for ``prev(...)``.
+    """
+
+    def __init__(self, sums: Mapping[str, Term], lagged: Mapping[str, Term]) -> None:
+        self.width = len(sums)
+        self._sums = sums
+        self._lagged = lagged
+        self._places: dict[str, _Place] = {}
+
+    def advance(self, memory: np.ndarray, frame: Frame) -> tuple[Frame, np.ndarray]:
+        """The frame with what its conditions recall, and the ``(n, width)`` memory for the next step."""
+        if not self._sums and not self._lagged:
+            return frame, memory
+        recalled: dict[str, Recalled] = {}
+        scope = Scope.of(frame, recalled)
+        for text, place in self._places.items():
+            if place.flag < memory.shape[1]:
+                held = memory[:, place.columns].astype(place.dtype)
+                recalled[f"prev({text})"] = Recalled(held, memory[:, place.flag] > 0)
+        sums = memory[:, : len(self._sums)].copy()
+        for column, (text, term) in enumerate(self._sums.items() if frame.step else ()):
+            rows, values = _where_present(term, scope, text)
+            if values is not None:
+                sums[rows, column] += one_number(values, len(sums[rows]), text)
+            recalled[f"total({text})"] = Recalled(sums[:, column : column + 1])
+        return scope, self._with_lagged(sums, scope) if self._lagged else sums
+
+    def totals(self, memory: np.ndarray) -> dict[str, np.ndarray]:
+        return {text: memory[:, column] for column, text in enumerate(self._sums)}
+
+    def _with_lagged(self, sums: np.ndarray, scope: Scope) -> np.ndarray:
+        found = []
+        for text, term in self._lagged.items():
+            rows, values = _where_present(term, scope, text)
+            if values is not None:
+                values = np.atleast_2d(values)
+                found.append((self._place(text, values), rows, values))
+        memory = np.zeros((len(scope), self.width))
+        memory[:, : sums.shape[1]] = sums
+        for place, rows, values in found:
+            memory[rows, place.flag] = 1
+            memory[rows, place.columns] = values
+        return memory
+
+    def _place(self, text: str, values: np.ndarray) -> _Place:
+        """A value keeps its precision, so that ``prev(x) <= 0.1`` says what ``x <= 0.1`` said a step before."""
+        size = values.shape[1]
+        if text not in self._places:
+            self._places[text] = _Place(self.width, slice(self.width + 1, self.width + 1 + size), values.dtype)
+            self.width += 1 + size
+        place = self._places[text]
+        if place.columns.stop - place.columns.start != size:
+            raise SpecError(f"`{text}` changes its length from step to step, so prev cannot hold it. Pick one entry.")
+        self._places[text] = place._replace(dtype=np.promote_types(place.dtype, values.dtype))
+        return place
+
+
+def _where_present(term: Term, frame: Frame, text: str) -> tuple[np.ndarray | slice, np.ndarray | None]:
+    """The rows at which a term has a value, and those values; ``None`` if it has none."""
+    try:
+        return slice(None), evaluate(term, frame, text)
+    except OnlyStepsHaveIt as lack:
+        rows = lack.rows_left(len(frame))
+        if not len(rows):
+            return rows, None
+        inner, values = _where_present(term, frame.take(rows), text)
+        return rows[inner], values

@@ -1,0 +1,97 @@
+"""What is said of episodes beyond their outcomes: why they failed, and by what margin."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from safegym.specs.monitor import Outcome, Reading
+from safegym.specs.sets import NEAREST_ZERO
+
+DIVERGED = "diverged: the state is not finite"
+
+
+@dataclass(frozen=True, eq=False)
+class Violation:
+    """How an episode violated a clause of a ``Spec``.
+
+    Attributes:
+        clause: Its name.
+        triggered: The step at which the unmet obligation arose; ``None`` if the episode's trace was not kept.
+        violated: The step whose state or action settled the failure.
+        signals: For each condition in the clause, by its text, the ``(steps + 1,)`` margins along the episode.
+    """
+
+    clause: str
+    triggered: int | None
+    violated: int
+    signals: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        triggered = "" if self.triggered is None else f"triggered at step {self.triggered}, "
+        return f"{triggered}violated at step {self.violated}"
+
+
+@dataclass
+class Findings:
+    """Of n episodes.
+
+    Attributes:
+        margin: ``(n,)`` robustness: at least 0 for a success, at most 0 for a failure, NaN if undecided or unknown.
+        failed: ``(n, clauses)`` booleans: the named clauses that each failed.
+        fired: ``(n, triggers)`` booleans: the conditions of ``implies`` that held at some step.
+        traced: ``(n,)`` booleans: the episodes for which ``fired`` is known.
+    """
+
+    margin: np.ndarray
+    failed: np.ndarray
+    fired: np.ndarray
+    traced: np.ndarray
+
+    @classmethod
+    def blank(cls, count: int, clauses: int = 0, triggers: int = 0) -> Findings:
+        """Of episodes of which nothing is known."""
+        failed = np.zeros((count, clauses), bool)
+        fired = np.zeros((count, triggers), bool)
+        return cls(np.full(count, np.nan), failed, fired, np.zeros(count, bool))
+
+    def put(self, first: int, part: Findings) -> None:
+        """Overwrite the episodes from ``first`` on."""
+        for name, values in vars(part).items():
+            getattr(self, name)[first : first + len(values)] = values
+
+
+class Review(ABC):
+    """Sees every reading of a batch of episodes that began together."""
+
+    @abstractmethod
+    def add(self, rows: np.ndarray, reading: Reading) -> None:
+        """Note the next step. ``rows`` are the ``(n,)`` increasing numbers of the episodes that took it."""
+
+    @abstractmethod
+    def reasons(self, reading: Reading, places: np.ndarray) -> list[str]:
+        """Why the episodes at these indices of a reading failed, or are undecided."""
+
+    @abstractmethod
+    def findings(self, outcome: np.ndarray) -> Findings:
+        """Of all the episodes, once they have ended with these ``Outcome`` values."""
+
+    def violation(self, row: int) -> Violation | None:
+        """The first named clause that an episode failed, if there is one."""
+        return None
+
+
+def signed_by_outcome(margin: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    """``(n,)`` margins that agree with the outcomes.
+
+    Where a termination or a divergence overruled the conditions, no change in their numbers would alter the verdict,
+    so the margin is infinite.
+    """
+    sign = np.where(outcome == Outcome.SUCCESS, 1.0, -1.0)
+    margin = np.where(margin * sign < 0, sign * np.inf, margin)
+    margin[np.abs(margin) <= NEAREST_ZERO] = 0.0
+    margin[outcome == Outcome.UNDECIDED] = np.nan
+    return margin

@@ -1,0 +1,15 @@
+"""A spec of either kind from its JSON data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from safegym.specs.reach_avoid import ReachAvoid
+from safegym.specs.specification import Specification
+from safegym.specs.temporal.spec import Spec
+
+
+def decode_spec(data: Mapping[str, Any]) -> Specification:
+    """The inverse of ``Specification.encode``."""
+    return Spec.decode(data) if "formula" in data else ReachAvoid.decode(data)

@@ -1,0 +1,1 @@
+"""``Spec``: requirements in bounded temporal logic, from their text to their monitor."""

@@ -1,0 +1,56 @@
+"""Chooses, for each part of a formula, the tracker with the least memory."""
+
+from __future__ import annotations
+
+from safegym.specs.temporal.core import All, Delay, Node, Not, Until, is_immediate, lookahead, negation
+from safegym.specs.temporal.obligations import Awaiting, Delayed, Each, Guarded, Immediate, Keeping, Refuting, Tracker
+from safegym.specs.temporal.overlapping import History, Pool
+
+_MAX_ENTRY = 8
+"""The most numbers for one obligation in a pool. Pools of pools would grow with the square of the window."""
+_MAX_POOL = 4096
+"""The most numbers in a pool. A history of the same steps takes a bit where a pool takes a float."""
+
+
+def build(node: Node, horizon: int, *, once: bool) -> Tracker:
+    """The tracker of a formula.
+
+    Args:
+        node: The formula.
+        horizon: The last step of any trace.
+        once: Whether it must hold at one step of an episode at most.
+    """
+    if (tracker := _conjunctive(node, horizon, once)) is not None:
+        return tracker
+    lifetime = max(int(min(lookahead(node), horizon)), 1)
+    if (opposite := _conjunctive(negation(node), horizon, once=True)) is not None:
+        single = Refuting(opposite)
+        if once:
+            return single
+        capacity = int(min(lifetime, single.memories))
+        if single.width <= _MAX_ENTRY and capacity * single.width <= _MAX_POOL:
+            return Pool(single, capacity)
+    return History(node, lifetime)
+
+
+def _conjunctive(node: Node, horizon: int, once: bool) -> Tracker | None:
+    """A tracker if the formula leaves no choice between futures, so that its obligations merge."""
+    if is_immediate(node):
+        return Immediate(node)
+    match node:
+        case All(parts):
+            return Each([build(part, horizon, once=once) for part in parts])
+        case Not(All(parts)) if len(temporal := [part for part in parts if not is_immediate(part)]) == 1:
+            conditions = tuple(filter(is_immediate, parts))
+            condition = conditions[0] if len(conditions) == 1 else All(conditions)
+            return Guarded(condition, build(negation(temporal[0]), horizon, once=once))
+        case Delay(part, steps, strong):
+            return Delayed(build(part, horizon, once=once), steps, strong=strong, once=once)
+        case Not(Delay(part, steps, strong)):
+            return Delayed(build(negation(part), horizon, once=once), steps, strong=not strong, once=once)
+        case Until(hold, goal, within) if is_immediate(goal):
+            return Awaiting(None if hold is None else build(hold, horizon, once=False), goal, within)
+        case Not(Until(hold, goal, within)) if hold is None or is_immediate(hold):
+            releases = None if hold is None else negation(hold)
+            return Keeping(build(negation(goal), horizon, once=False), within, releases)
+    return None

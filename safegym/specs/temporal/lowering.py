@@ -1,0 +1,148 @@
+"""From the user's formulas to core operators over signals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from safegym.specs.conditions import compile_test
+from safegym.specs.sets import Complement, Doubt, Intersection, Set, Union
+from safegym.specs.temporal.core import All, Delay, Leaf, Node, Until, negation
+from safegym.specs.temporal.formula import Formula
+from safegym.specs.temporal.timing import FormulaTerms, is_late, retimed
+
+
+class Signal(NamedTuple):
+    """A condition with no temporal operator. If it is ``late``, its value at a frame is that of the step before."""
+
+    text: str
+    condition: Set
+    doubt: Doubt
+    late: bool
+
+
+class Trigger(NamedTuple):
+    """The condition of an ``implies``, which matters from step ``first`` to step ``last``."""
+
+    clause: str
+    text: str
+    node: Node
+    first: int
+    last: float
+
+
+class _Context(NamedTuple):
+    """Where a subformula stands: in which clause, what its undecidable tests give, and at which steps it is judged."""
+
+    clause: str
+    doubt: Doubt
+    first: int = 0
+    last: float = 0
+
+    def negated(self) -> _Context:
+        return self._replace(doubt=~self.doubt)
+
+    def shifted(self, after: int, within: int | None) -> _Context:
+        return self._replace(first=self.first + after, last=self.last + (math.inf if within is None else within))
+
+    def skipping_as(self, value: bool) -> _Context:
+        return self._replace(doubt=self.doubt._replace(skipped=value))
+
+
+class Program:
+    """The clauses of a spec, ready to be monitored.
+
+    Args:
+        clauses: The formulas by name.
+        undefined: Whether a test on a NaN counts in favour of success.
+
+    Attributes:
+        roots: The core operator of each clause.
+        signals: What the leaves stand for.
+        triggers: One for each ``implies``.
+        terms: What the signals read and recall.
+    """
+
+    def __init__(self, clauses: Mapping[str, Formula], *, undefined: bool = False) -> None:
+        self.terms = FormulaTerms()
+        self.signals: list[Signal] = []
+        self.triggers: list[Trigger] = []
+        self._indices: dict[tuple[str, Doubt], int] = {}
+        doubt = Doubt(skipped=False, undefined=undefined)  # a test that is skipped proves nothing
+        self.roots = {name: self._lower(formula, _Context(name, doubt)) for name, formula in clauses.items()}
+
+    def _lower(self, formula: Formula, context: _Context) -> Node:
+        if _is_condition(formula):
+            self._note_triggers(formula, context)
+            return self._leaf(formula, context.doubt)
+        operands = formula.operands
+        match formula.operator:
+            case "test":  # it is late, and so skipped at the last step
+                return Delay(self._leaf(formula, context.doubt), 1, strong=not context.doubt.skipped)
+            case "not":
+                return negation(self._lower(operands[0], context.negated()))
+            case "and":
+                return All(tuple(self._lower(operand, context) for operand in operands))
+            case "or":
+                return negation(All(tuple(negation(self._lower(operand, context)) for operand in operands)))
+            case "implies":
+                condition = self._trigger(operands[0], context)
+                return negation(All((condition, negation(self._lower(operands[1], context)))))
+            case "next":
+                return Delay(self._lower(operands[0], context.shifted(1, 1)), 1, strong=True)
+            case "until":
+                inside = context.shifted(0, formula.within)
+                hold = self._lower(operands[0], inside.skipping_as(True))
+                return Until(hold, self._lower(operands[1], inside.skipping_as(False)), formula.within)
+        return self._window(formula, context)
+
+    def _window(self, formula: Formula, context: _Context) -> Node:
+        """always(p) is not eventually(not p), and a window that begins later is a delayed one that begins now."""
+        is_always = formula.operator == "always"
+        inside = context.shifted(formula.after, formula.within).skipping_as(is_always)
+        part = self._lower(formula.operands[0], inside)
+        length = None if formula.within is None else formula.within - formula.after
+        node = negation(Until(None, negation(part), length)) if is_always else Until(None, part, length)
+        return Delay(node, formula.after, strong=not is_always) if formula.after else node
+
+    def _trigger(self, condition: Formula, context: _Context) -> Node:
+        node = self._lower(condition, context.negated())
+        self.triggers.append(Trigger(context.clause, str(condition), node, context.first, context.last))
+        return node
+
+    def _note_triggers(self, formula: Formula, context: _Context) -> None:
+        """Of a condition, which is evaluated as a whole so that ``and`` and ``or`` guard missing keys."""
+        operands = formula.operands
+        if formula.operator == "implies":
+            self._trigger(operands[0], context)
+            operands = operands[1:]
+        for operand in operands:
+            self._note_triggers(operand, context.negated() if formula.operator == "not" else context)
+
+    def _leaf(self, formula: Formula, doubt: Doubt) -> Leaf:
+        key = (str(formula), doubt)
+        if key not in self._indices:
+            self._indices[key] = len(self.signals)
+            self.signals.append(Signal(str(formula), self._set(formula), doubt, late=not _is_condition(formula)))
+        return Leaf(self._indices[key])
+
+    def _set(self, formula: Formula) -> Set:
+        parts = [self._set(operand) for operand in formula.operands]
+        match formula.operator:
+            case "not":
+                return Complement(parts[0])
+            case "and":
+                return Intersection.of(*parts)
+            case "or":
+                return Union.of(*parts)
+            case "implies":
+                return Union.of(Complement(parts[0]), parts[1])
+        return compile_test(retimed(formula.expression), self.terms, str(formula))
+
+
+def _is_condition(formula: Formula) -> bool:
+    """Whether the frame of its own step decides it."""
+    if formula.operator == "test":
+        return not is_late(formula.expression)
+    return formula.operator in ("not", "and", "or", "implies") and all(map(_is_condition, formula.operands))

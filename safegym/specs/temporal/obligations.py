@@ -1,0 +1,222 @@
+"""Trackers of obligations, the parts of which a monitor is built.
+
+A tracker is told at which steps its formula must hold, and reports a violation as soon as the steps so far prove one.
+It keeps what is still owed in a few numbers for each episode, all 0 exactly when nothing is. Of two obligations of
+which one implies the other it keeps only the stronger, so that few memories can be reached. This is the progression of
+Bacchus and Kabanza (1998), done for a whole batch at once.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from safegym.specs.temporal.core import All, Leaf, Node, Not
+
+WORD = 32
+"""The bits that one float of memory holds."""
+
+
+class Step(NamedTuple):
+    """``truth`` is ``(signals, n)`` booleans. ``remaining`` counts the steps that can follow."""
+
+    truth: np.ndarray
+    remaining: int
+
+    def holds(self, node: Node) -> np.ndarray:
+        """``(n,)`` booleans for a formula with no temporal operator."""
+        if isinstance(node, Leaf):
+            return self.truth[node.index]
+        if isinstance(node, Not):
+            return ~self.holds(node.part)
+        assert isinstance(node, All)
+        return np.logical_and.reduce([self.holds(part) for part in node.parts])
+
+    def take(self, rows: np.ndarray) -> Step:
+        return Step(self.truth.take(rows, axis=1), self.remaining)
+
+
+class Tracker(ABC):
+    """The obligations to meet one formula.
+
+    Attributes:
+        order: For each number of its memory: 1 if more is harder to meet, -1 if it is easier, and 0 if neither.
+        memories: A bound on the number of distinct memories.
+    """
+
+    order: tuple[int, ...] = ()
+    memories: float = 1
+
+    @property
+    def width(self) -> int:
+        return len(self.order)
+
+    @abstractmethod
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        """Take one step.
+
+        Args:
+            memory: ``(width, n)``, changed in place. It means nothing after a violation.
+            begins: ``(n,)`` booleans: where the formula must hold at this step.
+            step: What is true at this step.
+
+        Returns:
+            ``(n,)`` booleans: where an obligation is violated.
+        """
+
+
+class Immediate(Tracker):
+    """A formula with no temporal operator."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        return begins & ~step.holds(self.node)
+
+
+class Each(Tracker):
+    """A conjunction."""
+
+    def __init__(self, parts: Sequence[Tracker]) -> None:
+        self.parts = parts
+        self.order = tuple(sign for part in parts for sign in part.order)
+        self.memories = math.prod(float(part.memories) for part in parts)
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        violated = np.zeros(len(begins), bool)
+        first = 0
+        for part in self.parts:
+            violated |= part.advance(memory[first : first + part.width], begins, step)
+            first += part.width
+        return violated
+
+
+class Guarded(Tracker):
+    """An implication whose condition has no temporal operator."""
+
+    def __init__(self, condition: Node, part: Tracker) -> None:
+        self.condition = condition
+        self.part = part
+        self.order = part.order
+        self.memories = part.memories
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        return self.part.advance(memory, begins & step.holds(self.condition), step)
+
+
+class Delayed(Tracker):
+    """A ``Delay``. It keeps a bit for each of the steps ahead, or a countdown if it begins only ``once``."""
+
+    def __init__(self, part: Tracker, steps: int, *, strong: bool, once: bool) -> None:
+        self.part = part
+        self.steps = steps
+        self.strong = strong
+        self.once = once or steps == 1
+        self.words = 1 if self.once else -(-steps // WORD)
+        self.order = (0,) * self.words + part.order
+        self.memories = (steps + 1 if self.once else 2.0**steps if steps <= WORD else math.inf) * part.memories
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        queue = memory[: self.words]
+        due = self._count_down(queue) if self.once else self._shift(queue)
+        violated = self.part.advance(memory[self.words :], due, step)
+        if self.steps <= step.remaining:
+            queue[-1] += begins * float(self.steps if self.once else 2 ** ((self.steps - 1) % WORD))
+        elif self.strong:
+            violated = violated | begins
+        if not step.remaining:
+            violated = violated | (self.strong & queue.any(axis=0))
+            queue[:] = 0
+        return violated
+
+    @staticmethod
+    def _count_down(queue: np.ndarray) -> np.ndarray:
+        due = queue[0] == 1
+        queue -= queue > 0
+        return due
+
+    @staticmethod
+    def _shift(queue: np.ndarray) -> np.ndarray:
+        words = queue.astype(np.uint32)
+        lowest = words & 1
+        words >>= 1
+        words[:-1] |= lowest[1:] << (WORD - 1)
+        queue[:] = words
+        return lowest[0] > 0
+
+
+class Keeping(Tracker):
+    """``always``, or a negated ``until``: ``part`` must hold through a window, or up to a step that ``releases`` it.
+
+    The window that ends last covers the others, so it keeps the number of steps left of that one.
+    """
+
+    def __init__(self, part: Tracker, within: int | None, releases: Node | None) -> None:
+        self.part = part
+        self.within = within
+        self.releases = releases
+        self.order = (1, *part.order)
+        self.memories = (2 if within is None else within + 1) * part.memories
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        left = memory[0]
+        left[begins] = 1 if self.within is None else self.within + 1
+        active = left > 0
+        violated = self.part.advance(memory[1:], active, step)
+        if self.within is not None:
+            left -= active
+        if self.releases is not None:
+            left[step.holds(self.releases)] = 0
+        if not step.remaining:
+            left[:] = 0
+        return violated
+
+
+class Awaiting(Tracker):
+    """``eventually`` or ``until``, where the goal has no temporal operator.
+
+    One goal meets all open obligations, and the oldest expires first, so it keeps the age of that one.
+    """
+
+    def __init__(self, hold: Tracker | None, goal: Node, within: int | None) -> None:
+        self.hold = hold
+        self.goal = goal
+        self.within = within
+        self.order = (1, *(hold.order if hold else ()))
+        self.memories = (2 if within is None else within + 1) * (hold.memories if hold else 1)
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        age = memory[0]
+        waiting = (begins | (age > 0)) & ~step.holds(self.goal)
+        if not step.remaining:
+            age[:] = 0
+            violated = waiting
+        elif self.within is None:
+            age[:] = waiting
+            violated = np.zeros_like(waiting)
+        else:
+            age += 1
+            age *= waiting
+            violated = age > self.within
+        return violated if self.hold is None else violated | self.hold.advance(memory[1:], waiting, step)
+
+
+class Refuting(Tracker):
+    """A formula that begins only once, and is met when its negation, which ``opposite`` tracks, is violated."""
+
+    def __init__(self, opposite: Tracker) -> None:
+        self.opposite = opposite
+        self.order = (1, *(-sign for sign in opposite.order))
+        self.memories = opposite.memories
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        unmet = (begins | (memory[0] > 0)) & ~self.opposite.advance(memory[1:], begins, step)
+        pending = unmet & memory[1:].any(axis=0)
+        memory[0] = pending
+        memory[1:] *= pending
+        return unmet & ~pending
