@@ -1,7 +1,4 @@
-"""How far a test is from changing its truth: the robustness of an atom in signal temporal logic.
-
-See Donzé and Maler (2010), "Robust satisfaction of temporal logic over real-valued signals".
-"""
+"""How far a test is from changing its truth: its robustness in signal temporal logic (Donzé and Maler, 2010)."""
 
 from __future__ import annotations
 

@@ -2,8 +2,8 @@
 
 A tracker is told at which steps its formula must hold, and reports a violation as soon as the steps so far prove one.
 It keeps what is still owed in a few numbers for each episode, all 0 exactly when nothing is. Of two obligations of
-which one implies the other it keeps only the stronger, so that few memories can be reached. This is the progression of
-Bacchus and Kabanza (1998), done for a whole batch at once.
+which one implies the other it keeps only the stronger, so that few memories can be reached. This is formula
+progression, done for a whole batch at once.
 """
 
 from __future__ import annotations

@@ -127,7 +127,7 @@ class FormulaReview(Review):
 
 
 def _diverged(reading: Reading, places: np.ndarray) -> np.ndarray:
-    return np.logical_or.reduce(~np.isfinite(reading.frame.states[places]), axis=1)
+    return np.asarray(~np.isfinite(reading.frame.states[places]).all(axis=1))
 
 
 def _blamed(reading: FormulaReading, places: np.ndarray) -> np.ndarray:
