@@ -95,7 +95,7 @@ def test_the_table_has_a_row_for_each_episode(tmp_path):
     first, resumed = (sg.certify(idle, Hazard(risk=0.1), spec, **options) for _ in range(2))
     table = first.table()
     failed = table.filter(table["outcome"] == "failure")
-    assert table.columns == ["episode", "outcome", "step", "reason", "return", "x[0]", "x[1]"]
+    assert table.columns == ["episode", "outcome", "step", "reason", "return", "margin", "x[0]", "x[1]"]
     assert table["episode"].to_list() == list(range(300)) and (table["return"] == table["step"]).all()
     assert failed["episode"][:20].to_list() == [failure.episode for failure in first.counterexamples]
     assert (len(failed), set(failed["reason"])) == (first.failures, {"broke: not terminated"})

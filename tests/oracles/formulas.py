@@ -51,20 +51,26 @@ class Trace:
         return Trace(self.a[: step + 1], self.b[: step + 1], self.actions[:step], self.rewards[:step])
 
 
-def formulas(horizon, depth):
-    tests = st.sampled_from([*TESTS, *list(TESTS)[:2] * 3]).map(lambda text: ("test", text))
-    if not depth:
-        return tests
+_OPERATORS = ["always", "eventually"] * 2 + ["and", "or", "implies", "until", "not", "next", "test"]
+_LIKELIER_PLAIN = [*TESTS, *list(TESTS)[:2] * 3]
+
+
+@st.composite
+def formulas(draw, horizon, depth):
+    operator = draw(st.sampled_from(_OPERATORS)) if depth else "test"
+    if operator == "test":
+        return operator, draw(st.sampled_from(_LIKELIER_PLAIN))
     part = formulas(horizon, depth - 1)
     steps = st.integers(0, min(horizon, 4))
-    windows = st.tuples(st.just(0) | steps, st.none() | steps).map(lambda w: w if w[1] is None else tuple(sorted(w)))
-    return st.one_of(
-        st.tuples(st.sampled_from(["always", "eventually"]), part, windows),
-        st.tuples(st.sampled_from(["and", "or", "implies"]), part, part),
-        st.tuples(st.just("until"), part, part, st.none() | steps),
-        st.tuples(st.sampled_from(["not", "next"]), part),
-        tests,
-    )
+    if operator in ("not", "next"):
+        return operator, draw(part)
+    if operator in ("and", "or", "implies"):
+        return operator, draw(part), draw(part)
+    within = draw(st.none() | steps)
+    if operator == "until":
+        return operator, draw(part), draw(part), within
+    after = draw(st.just(0) | steps)
+    return operator, draw(part), (after, None if within is None else after + within)
 
 
 def text(formula):

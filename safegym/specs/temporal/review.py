@@ -127,7 +127,7 @@ class FormulaReview(Review):
 
 
 def _diverged(reading: Reading, places: np.ndarray) -> np.ndarray:
-    return np.asarray(~np.isfinite(reading.frame.states[places]).all(axis=1))
+    return ~np.isfinite(reading.frame.states[places]).all(axis=1)
 
 
 def _blamed(reading: FormulaReading, places: np.ndarray) -> np.ndarray:
@@ -143,7 +143,7 @@ def _fired(trigger: Trigger, traces: Traces) -> np.ndarray:
     held = values(trigger.node, traces, count) > 0
     if traces.absent is not None:
         held &= ~traces.absent[:count]
-    return held[trigger.first :].any(axis=0)
+    return np.logical_or.reduce(held[trigger.first :], axis=0)
 
 
 def _origin(node: Node, traces: Traces, step: int) -> int:
