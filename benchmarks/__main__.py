@@ -8,6 +8,7 @@ NAMES = (
     "schedules",
     "tails",
     "features",
+    "formulas",
     "logs",
     "embedding",
     "embedding_agents",
