@@ -15,12 +15,22 @@ from benchmarks.embedding import scores, starts_and_truth
 from benchmarks.embedding_systems import SYSTEMS, table
 
 SIZE = 2000
+
+
+def plain_ridge(gram, cross, linear, ridge, noise):
+    """``_sparse_solve`` with no shrinkage of the linear terms."""
+    ridges = np.where(np.arange(len(gram)) < linear, 1e-10 * gram[0, 0] + noise, ridge)
+    inverse = np.linalg.inv(gram + np.diag(ridges))
+    return inverse @ cross, np.trace(inverse @ gram), ridges[:linear]
+
+
 WITHOUT = {
     "modes": ("learning.motion._modes_win", lambda *_: False),
-    "bandwidth-per-input": ("learning.selection._relevance", lambda evidence, *_: evidence.basis.stretch),
     "neighbourhoods": ("learning.trees._split", lambda *_: None),
-    "recentring": ("learning.motion._recentre", lambda *_: None),
-    "weights": ("learning.motion._precisions", lambda motion: np.ones(len(motion.modes))),
+    "bandwidth-per-input": ("learning.selection._relevance", lambda fit, *_: fit.basis.stretch),
+    "shrinkage": ("learning.mean._sparse_solve", plain_ridge),
+    "member-trees": ("learning.motion._member_pools", lambda *_: []),
+    "probes": ("solvers.fitted.FittedSafety._error", lambda *_: 0.0),
 }
 """For each heuristic, a name in ``safegym.embedding`` and what stands in for it."""
 

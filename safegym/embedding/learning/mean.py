@@ -51,13 +51,13 @@ class Mean:
         return means
 
 
-class Evidence:
+class NormalEquations:
     """The normal equations of one basis, and the ridge that each output's evidence prefers.
 
-    Inputs ``(D, n)`` and targets ``(d, n)`` have unit scale. The ``(n,)`` weights are inverse variances of mean 1.
+    Inputs ``(D, n)`` and targets ``(d, n)`` have unit scale.
     """
 
-    def __init__(self, basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(self, basis: Basis, inputs: np.ndarray, targets: np.ndarray) -> None:
         self.basis, self.count, self.linear = basis, inputs.shape[1], 1 + len(inputs)
         self.whitener = basis.whitener()
         size = self.linear + self.whitener.shape[1]
@@ -66,7 +66,6 @@ class Evidence:
             part = slice(start, start + BLOCK)
             block = inputs[:, part]
             rows = np.vstack([np.ones(block.shape[1]), block, self.whitener.T @ basis(block), targets[:, part]])
-            rows *= np.sqrt(weights[part])
             sums += rows @ rows.T
         self.gram, self.cross, self.squares = sums[:size, :size], sums[:size, size:], sums[size:, size:]
         self._choose_ridges()

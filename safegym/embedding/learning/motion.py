@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from safegym.embedding.learning.kernels import Basis, Kernel
-from safegym.embedding.learning.mean import Evidence, Mean
+from safegym.embedding.learning.mean import Mean, NormalEquations
 from safegym.embedding.learning.members import among
 from safegym.embedding.learning.modes import find_modes, separator
 from safegym.embedding.learning.selection import choose_basis, held_out
@@ -104,10 +104,7 @@ def fit_motion(
         for labels in options
     ]
     winner = int(len(options) > 1 and _modes_win(inputs, changes, copied, held, options, bases, rng))
-    first = _fit(inputs, changes, copied, options[winner], bases[winner], np.ones(len(modes)), rng)
-    if not first.pools[0].tree.depth:
-        return first
-    return _fit(inputs, changes, copied, options[winner], bases[winner], _precisions(first), rng, final=True)
+    return _fit(inputs, changes, copied, options[winner], bases[winner], rng, with_members=True)
 
 
 def _modes_win(
@@ -127,7 +124,7 @@ def _modes_win(
     uniforms = (rng.random((len(test), 1)) + rng.permutation(16)) / 16
     scores = []
     for labels, basis in zip(options, bases, strict=True):
-        motion = _fit(inputs[:, train], changes[:, train], copied, labels[train], basis, np.ones(len(train)), rng)
+        motion = _fit(inputs[:, train], changes[:, train], copied, labels[train], basis, rng)
         scores.append(energy_scores(motion(inputs[:, test], uniforms)[0], changes[:, test], POWER))
     # Jumps that come by chance, wherever the state is, are better left among the residuals of one mean.
     drawn, true = motion.modes[motion.donors(inputs[:, test], uniforms, 0)], options[1][test, None]
@@ -152,16 +149,13 @@ def _fit(
     copied: np.ndarray,
     modes: np.ndarray,
     bases: Sequence[Basis],
-    weights: np.ndarray,
     rng: np.random.Generator,
-    final: bool = False,
+    with_members: bool = False,
 ) -> Motion:
     means, residuals, marks = [], np.empty_like(changes), np.empty_like(changes)
     for mode, basis in enumerate(bases):
         rows = modes == mode
-        means.append(
-            Evidence(basis, inputs[:, rows], changes[:, rows], weights[rows] / weights[rows].mean()).solve(rng)
-        )
+        means.append(NormalEquations(basis, inputs[:, rows], changes[:, rows]).solve(rng))
         means[-1].weights[:, copied] = 0
         errors = changes[:, rows] - means[-1](inputs[:, rows])
         # A fit follows its own noise a little, so its residuals are too small by this factor.
@@ -173,45 +167,24 @@ def _fit(
     features, sample = np.vstack([inputs, gates @ inputs]), rng.permutation(len(modes))[:TREE_ROWS]
     targets = np.vstack([location_and_size(marks[:, sample]), 4.0 * (modes[sample] == labels[:, None])])
     tree = grow(features[:, sample], targets, SMALLEST_LEAF, rng, trial=True)
-    leaves = tree(features)
-    _recentre(residuals, leaves * len(bases) + modes)
     residuals[copied] = changes[copied]
-    key = (modes << 32) + _z_order(marks)
+    # A leaf is sorted by mode, and then along the residuals' main axis, so that evenly spaced rows are typical.
+    along = np.linalg.eigh(marks @ marks.T)[1][:, -1] @ marks
+    key = modes + along / (2 * np.abs(along).max() + 1.0)
     supports = tuple(Support.around(inputs[:, modes == mode]) for mode in labels[1:])
-    pools = [Pool.of(tree, leaves, key, rng)]
-    for half in (slice(0, TREE_ROWS // 4, 2), slice(1, TREE_ROWS // 4, 2)) if final else ():
-        tree = grow(features[:, sample[half]], targets[:, half], SMALLEST_LEAF, rng, trial=True)
-        pools.append(Pool.of(tree, tree(features), key, rng))
+    pools = [Pool.of(tree, tree(features), key, rng)]
+    if with_members and tree.depth:
+        pools += _member_pools(features, targets, sample, key, rng)
     return Motion(tuple(means), supports, gates, tuple(pools), modes.astype(np.int8), residuals)
 
 
-def _z_order(marks: np.ndarray) -> np.ndarray:
-    """``(n,)`` places along a curve that fills the main axes of the marks, so that evenly spaced rows are typical."""
-    variances, axes = np.linalg.eigh(marks @ marks.T)
-    main = axes[:, variances >= variances[-1] / 20][:, -3:].T @ marks
-    edges = np.quantile(main[:, :: 1 + main.shape[1] // 4096], np.linspace(0, 1, 257)[1:-1], axis=1).T
-    spaced = sum(((np.arange(256) >> bit) & 1) << (len(main) * bit) for bit in range(8))
-    return np.sum([np.take(spaced, edges[i].searchsorted(main[i])) << i for i in range(len(main))], axis=0)
-
-
-def _recentre(residuals: np.ndarray, cells: np.ndarray) -> None:
-    """Remove each cell's mean unless it is significant: chance alone would otherwise act as a steady drift."""
-    counts = np.maximum(np.bincount(cells), 1)
-    for row in residuals:
-        mean = np.bincount(cells, row) / counts
-        variance = np.maximum(np.bincount(cells, row * row) / counts - mean**2, 1e-30)
-        row -= (mean / (1 + (counts * mean**2 / variance / 9) ** 2))[cells]
-
-
-def _precisions(motion: Motion) -> np.ndarray:
-    """``(n,)`` inverse variances of the rows' leaves, within a factor of 10 of each mode's typical one."""
-    sizes, precisions = np.diff(motion.pools[0].starts), np.empty(len(motion.modes))
-    leaves = np.empty(len(motion.modes), np.intp)
-    leaves[motion.pools[0].rows] = np.repeat(np.arange(len(sizes)), sizes)
-    for mode in range(len(motion.means)):
-        rows = motion.modes == mode
-        squares = motion.residuals[:, rows].astype(float) ** 2
-        squares = (squares / (squares.mean(axis=1, keepdims=True) + 1e-10)).mean(axis=0)
-        variances = ((np.bincount(leaves[rows], squares) + 1) / (np.bincount(leaves[rows]) + 1))[leaves[rows]]
-        precisions[rows] = 1 / np.clip(variances / np.median(variances), 0.1, 10)
-    return precisions
+def _member_pools(
+    features: np.ndarray, targets: np.ndarray, sample: np.ndarray, key: np.ndarray, rng: np.random.Generator
+) -> list[Pool]:
+    """Two pools whose trees saw different rows of the ``sample``, and so put the edges elsewhere."""
+    pools = []
+    for first in range(2):
+        half = slice(first, TREE_ROWS // 4, 2)
+        tree = grow(features[:, sample[half]], targets[:, half], SMALLEST_LEAF, rng, trial=True)
+        pools.append(Pool.of(tree, tree(features), key, rng))
+    return pools

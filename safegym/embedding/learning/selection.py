@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from safegym.embedding.learning.kernels import Basis, Kernel, spread_out
-from safegym.embedding.learning.mean import FINEST, Evidence
+from safegym.embedding.learning.mean import FINEST, NormalEquations
 
 SEARCH_ROWS = 4000
 SIZES = (48, 128, 320)
@@ -36,8 +36,8 @@ def choose_basis(
     if kernel == "linear" or not len(inputs) or len(rows) < 2 * len(inputs) + 8 or len(tests) < 4:
         return Basis("gaussian", inputs[:, :0], unit)
 
-    def best_of(*bases: Basis) -> tuple[float, Evidence]:
-        fits = (Evidence(basis, *training, np.ones(len(rows))) for basis in bases)
+    def best_of(*bases: Basis) -> tuple[float, NormalEquations]:
+        fits = (NormalEquations(basis, *training) for basis in bases)
         return min(((fit.error(*trial), fit) for fit in fits), key=lambda pair: pair[0])
 
     def scaled(kind: Kernel, stretch: np.ndarray, count: int, *factors: float) -> list[Basis]:
@@ -81,10 +81,10 @@ def _screened(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
     return stretch / np.linalg.norm(stretch) if bends.any() else None
 
 
-def _relevance(evidence: Evidence, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _relevance(fit: NormalEquations, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """``(D,)``: how much the fitted slope along each input varies, against the noise. Straight inputs score low."""
-    mean = evidence.solve(rng)
+    mean = fit.solve(rng)
     steps = 0.2 * np.eye(len(inputs), dtype=np.float32)[:, :, None]
     slopes = np.array([mean(inputs + step) - mean(inputs - step) for step in steps])
-    bends = (slopes.var(axis=2) / (evidence.noise + FINEST)).sum(axis=1) ** 0.25
+    bends = (slopes.var(axis=2) / (fit.noise + FINEST)).sum(axis=1) ** 0.25
     return np.maximum(bends / (bends.max() + 1e-30), 0.05)

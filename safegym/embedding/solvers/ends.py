@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from safegym.embedding.learning.wide import Wide
 from safegym.embedding.safety import SUCCESS
 from safegym.embedding.solvers.process import Process
 
 SPREADS = 2.0
+EDGE = 0.01
+"""Probabilities are kept this far from 0 and 1, where the probit is infinite."""
 
 
 def ends(shares: np.ndarray, process: Process, step: int, slack: np.ndarray | float) -> np.ndarray:
@@ -19,8 +22,12 @@ def ends(shares: np.ndarray, process: Process, step: int, slack: np.ndarray | fl
     """
     if isinstance(process.dynamics, Wide) and process.dynamics.misfit:  # every member has the same wrong form
         return np.outer([0.0, 1.0], np.ones(shares.shape[2]))
-    values = np.array([shares[:, SUCCESS], shares.sum(axis=1)])
+    values = np.array([shares[:, SUCCESS], shares.sum(axis=1)], float)
     centres = values[:, 0]
-    variances = ((values[:, 1:] - centres[:, None]) ** 2).mean(axis=1)
+    signs = np.array([[-1], [1]])
+    # Members crowd together near 0 and 1. On the probit scale, their spread depends little on the estimate.
+    probits = ndtri(EDGE + (1 - 2 * EDGE) * values.clip(0, 1))
+    deviations = np.sqrt(((probits[:, 1:] - probits[:, :1]) ** 2).mean(axis=1))
+    reached = (ndtr(probits[:, 0] + signs * SPREADS * deviations) - EDGE) / (1 - 2 * EDGE)
     unseen = np.array([centres[0], 1 - centres[1]]) * (1 - (1 - 1 / len(process.log)) ** (process.spec.horizon - step))
-    return centres + [[-1], [1]] * np.sqrt(SPREADS**2 * variances + slack**2 + unseen**2)
+    return centres + signs * np.sqrt((reached - centres) ** 2 + slack**2 + unseen**2)
