@@ -27,7 +27,6 @@ def plain_ridge(gram, cross, linear, ridge, noise):
 WITHOUT = {
     "modes": ("learning.motion._modes_win", lambda *_: False),
     "neighbourhoods": ("learning.trees._split", lambda *_: None),
-    "bandwidth-per-input": ("learning.selection._relevance", lambda fit, *_: fit.basis.stretch),
     "shrinkage": ("learning.mean._sparse_solve", plain_ridge),
     "member-trees": ("learning.motion._member_pools", lambda *_: []),
     "probes": ("solvers.fitted.FittedSafety._error", lambda *_: 0.0),

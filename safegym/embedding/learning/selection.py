@@ -53,17 +53,13 @@ def choose_basis(
     if len(inputs) > FEW_INPUTS and (stretch := _screened(*training)) is not None:
         focused = best_of(*scaled(kernel or "gaussian", stretch, SIZES[0], 0.7, 1.5))
         error, best = min((error, best), focused, key=lambda pair: pair[0])
-    for count in SIZES if best.curved else ():
-        kind, stretch = best.basis.kernel, best.basis.stretch
-        if count > SIZES[0]:
-            lower, larger = best_of(*scaled(kind, stretch, count, *([1, 1.6] if count < SIZES[-1] else [1.2])))
-            if lower > error - WORTHWHILE:
-                break
-            error, best, stretch = lower, larger, larger.basis.stretch
-        if count < SIZES[-1]:
-            relevance = _relevance(best, training[0][:, :256], rng)
-            stretch = relevance * np.sqrt((stretch @ stretch) / (relevance @ relevance))
-            error, best = min((error, best), best_of(*scaled(kind, stretch, count, 1, 0.5)), key=lambda pair: pair[0])
+    for count in SIZES[1:] if best.curved else ():
+        factors = [0.5, 1, 1.6] if count < SIZES[-1] else [1.2]
+        lower, larger = best_of(*scaled(best.basis.kernel, best.basis.stretch, count, *factors))
+        if lower > error - WORTHWHILE:
+            break
+        error = lower
+        best = larger
     return best.basis
 
 
@@ -79,12 +75,3 @@ def _screened(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
         bends[i] = max(squares.max() - 25, 0) ** 0.25  # chi-squared with 6 degrees of freedom seldom passes 25
     stretch = np.maximum(bends, 0.03 * bends.max())
     return stretch / np.linalg.norm(stretch) if bends.any() else None
-
-
-def _relevance(fit: NormalEquations, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """``(D,)``: how much the fitted slope along each input varies, against the noise. Straight inputs score low."""
-    mean = fit.solve(rng)
-    steps = 0.2 * np.eye(len(inputs), dtype=np.float32)[:, :, None]
-    slopes = np.array([mean(inputs + step) - mean(inputs - step) for step in steps])
-    bends = (slopes.var(axis=2) / (fit.noise + FINEST)).sum(axis=1) ** 0.25
-    return np.maximum(bends / (bends.max() + 1e-30), 0.05)
