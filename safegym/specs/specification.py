@@ -52,6 +52,10 @@ class Specification(ABC):
         """The spec in which every test on a NaN counts in favour of success."""
 
     @abstractmethod
+    def replace(self, **changes: Any) -> Specification:
+        """A spec with some of its arguments replaced."""
+
+    @abstractmethod
     def encode(self) -> dict[str, Any]:
         """The spec as JSON data, which ``decode_spec`` reads."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
@@ -16,7 +16,7 @@ from safegym.errors import ArgumentError
 from safegym.frames import Frame, Layout, thinned
 from safegym.mdp import MDP
 from safegym.rollouts.threads import one_thread
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import Monitor, Outcome, ReachAvoid, Specification
 from safegym.storage.closures import HoldsClosures
 from safegym.transitions.episodes import first_rows
 
@@ -41,7 +41,9 @@ class Risks(HoldsClosures):
     """r_k(x, a) = 1 - Q*_k(x, a). It holds nothing of any episode, so all copies of a shield share one."""
 
     model: Any
-    spec: ReachAvoid
+    spec: Specification
+    monitor: Monitor
+    """The spec's, whose memory ``values`` take."""
     layout: Layout
     """In which the spec reads a state."""
     candidates: np.ndarray
@@ -52,9 +54,21 @@ class Risks(HoldsClosures):
     """``None`` for exact values, which leave no doubt."""
     best_start: BestStart | None = None
     """``None`` for exact values too."""
+    attributes: tuple[str, ...] = field(init=False)
+    """The attributes of the env that the spec reads."""
 
-    def __call__(self, state: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
-        """``(k,)`` risks of ``(k, m)`` actions at one state ``(1, d)`` where the question is open."""
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attributes", self.spec.env_attributes)
+
+    def __call__(self, state: np.ndarray, memory: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        """``(k,)`` risks of actions in one episode whose verdict is open.
+
+        Args:
+            state: ``(1, d)``.
+            memory: ``(1, w)``: the monitor's, after it has read that state.
+            step: The number of steps taken.
+            actions: ``(k, m)``.
+        """
         if isinstance(self.values, Maximal):
             return 1 - self.values.action_values(state, step, actions)[0]
         return 1 - self.values[step, int(state[0, 0]), actions[:, 0].astype(np.intp)]
@@ -67,7 +81,7 @@ _solved: weakref.WeakValueDictionary[tuple[Any, ...], Risks] = weakref.WeakValue
 """Those that some shield still holds. A function that makes a shielded env is called once for each copy."""
 
 
-def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, actions: Layout) -> Risks:
+def solve(model: Any, spec: Specification, candidates: np.ndarray, states: Layout, actions: Layout) -> Risks:
     """The risks for an env with these layouts. It takes seconds, unless a live shield has asked the same."""
     _check_fit(model, states, actions)
     try:
@@ -82,16 +96,19 @@ def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, 
             from safegym.tabular import action_values
 
             layout = replace(states, names=FiniteSystem.state_names)
-            risks = Risks(model, spec, layout, candidates, action_values(model, spec))
+            risks = Risks(model, spec, spec.monitor(), layout, candidates, action_values(model, spec))
         _solved[key] = risks
     return risks
 
 
 @one_thread()
-def _estimate(model: Model, spec: ReachAvoid, candidates: np.ndarray) -> Risks:
+def _estimate(model: Model, spec: Specification, candidates: np.ndarray) -> Risks:
+    if not isinstance(spec, ReachAvoid):
+        raise ArgumentError("A shield from an embedding takes a ReachAvoid. For a Spec, give a tabular.MDP.")
     maximal = model.maximize(spec, actions=candidates)
     evidence = evidence_of(maximal)
-    return Risks(model, spec, model.log.layout, candidates, maximal, evidence, _best_start(model, maximal, evidence))
+    best_start = _best_start(model, maximal, evidence)
+    return Risks(model, spec, spec.monitor(), model.log.layout, candidates, maximal, evidence, best_start)
 
 
 def _best_start(model: Model, maximal: Maximal, evidence: Evidence) -> BestStart:

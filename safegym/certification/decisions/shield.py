@@ -1,5 +1,6 @@
 """A wrapper that spends one budget of risk over the whole episode.
 
+Here x is the state together with the memory of the spec's monitor, which reads the actions that are applied.
 Let r(x, a) be the risk of taking a and then following the maximal policy, and R(x) the least of these. With a
 budget b >= R(x), an action fits if r(x, a) <= b, and the next budget is b' = R(x') + (b - r(x, a)). Its mean is b, and
 at the end of an episode R is 1 for a failure and 0 for a success. So the probability of failure is at most the first b.
@@ -28,7 +29,8 @@ from safegym.frames import Frame, InfoRows
 from safegym.frames.ranges import Range
 from safegym.mdp import MDP
 from safegym.rollouts import open_env
-from safegym.specs import Outcome, ReachAvoid
+from safegym.rollouts.sources.attributes import read_attributes
+from safegym.specs import Outcome, ReachAvoid, Specification
 
 ROUNDING = 1e-12
 RESOLUTION = 0.005
@@ -53,7 +55,7 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     Args:
         env: A plain Gymnasium environment, whose observation is the state.
         model: A fitted embedding, or a ``tabular.MDP``.
-        spec: What success means. A safegym environment supplies its own.
+        spec: What success means: a ``ReachAvoid`` or a ``Spec``. A safegym environment supplies its own.
         min_safety: The least probability of success.
         actions: ``(k, m)`` candidates; by default every discrete action, or a grid over bounded continuous ones.
 
@@ -65,7 +67,7 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         self,
         env: gymnasium.Env[Any, Any],
         model: Any,
-        spec: ReachAvoid | None = None,
+        spec: Specification | None = None,
         min_safety: float = 0.95,
         *,
         actions: Any = None,
@@ -78,7 +80,7 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         self._states, self._actions = source.batch.layout, source.batch.action_layout
         if spec is None and source.system is not None:
             spec = source.system.default_spec()
-        if isinstance(model, MDP) and isinstance(spec, ReachAvoid) and not isinstance(source.system, FiniteSystem):
+        if isinstance(model, MDP) and isinstance(spec, Specification) and not isinstance(source.system, FiniteSystem):
             _require_known(model, spec)
         self._range = Range.of(self._actions)
         self.risks = model if isinstance(model, Risks) else self._solve(model, spec, actions)
@@ -89,14 +91,16 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         self._units = np.where(spread > 0, spread, 1)
         self._state: np.ndarray | None = None
         """``(1, d)``, or ``None`` while there is nothing to protect."""
+        self._memory = self.risks.monitor.blank(1)
+        """``(1, w)``: the monitor's, after it has read ``_state``."""
         self._step = self._interventions = 0
         self._slack = 0.0
         self._in_control = False
         """Whether the model has shown an action of this episode to be too risky."""
 
-    def _solve(self, model: Any, spec: ReachAvoid | None, actions: Any) -> Risks:
-        if not isinstance(spec, ReachAvoid):
-            raise ArgumentError(f"The spec is {spec!r:.80}. Give safegym.ReachAvoid(safe=..., horizon=...).")
+    def _solve(self, model: Any, spec: Specification | None, actions: Any) -> Risks:
+        if not isinstance(spec, Specification):
+            raise ArgumentError(f"The spec is {spec!r:.80}. Give a safegym.ReachAvoid or a safegym.Spec.")
         given = (
             candidate_grid(self._range) if actions is None else self._actions.from_user(actions, "candidate actions")
         )
@@ -109,32 +113,49 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         observation, info = self.env.reset(seed=seed, options=options)
         self._interventions = 0
         self._in_control = False
-        return observation, {**info, "best_safety": self._begin(self._states.stack([observation]))}
+        best = self._begin(self._states.stack([observation]), self._info(info))
+        return observation, {**info, "best_safety": best}
 
-    def _begin(self, state: np.ndarray) -> float:
+    def _begin(self, state: np.ndarray, info: InfoRows | None) -> float:
         """Ask the question from this state, and return the most safety that it allows."""
-        outcome = self.risks.spec.judge(Frame(state, self.risks.layout))[0]
-        self._state, self._step = state if outcome == Outcome.OPEN else None, 0
+        self._step = 0
+        self._memory = self.risks.monitor.blank(1)
+        outcome = self._read(Frame(state, self.risks.layout, info=info))
         if self._state is None:
             return float(outcome == Outcome.SUCCESS)
-        best = float(1 - self.risks(state, 0, self.risks.candidates).min())
+        best = float(1 - self.risks(state, self._memory, 0, self.risks.candidates).min())
         self._slack = max(best - self.min_safety, 0.0)
         return best
 
+    def _read(self, frame: Frame) -> Outcome:
+        """Advance the monitor to a frame of one row."""
+        reading = self.risks.monitor.advance(self._memory, frame)
+        outcome = Outcome(reading.outcome[0])
+        self._memory = reading.memory
+        self._state = frame.states if outcome == Outcome.OPEN else None
+        return outcome
+
+    def _info(self, info: dict[str, Any]) -> InfoRows:
+        """The env's info, with the attributes that the spec reads."""
+        return InfoRows([{**info, **read_attributes(self.risks.attributes, self.env)}])
+
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        intervened, budget = False, 1.0
+        intervened = False
+        budget = 1.0
+        applied = None
         if self._state is not None:
             action, intervened, budget = self._choose(self._state, action)
+            applied = self._actions.stack([action])
         observation, reward, terminated, truncated, info = self.env.step(action)
-        state, spec = self._states.stack([observation]), self.risks.spec
+        state = self._states.stack([observation])
         self._interventions += intervened
         if self._state is not None:
             self._step += 1
-            results = np.array([reward], float).reshape(1), np.array([terminated], bool), None, InfoRows([info])
-            outcome = spec.judge(Frame(state, self.risks.layout, self._step, *results))[0]
-            self._state = state if outcome == Outcome.OPEN else None
-        if self._state is None and spec.target is None and not (terminated or truncated or spec.time_varying):
-            self._begin(state)  # staying safe still matters past the horizon, or after a failure
+            rewards = np.array([reward], float).reshape(1)
+            ended = np.array([terminated], bool)
+            self._read(Frame(state, self.risks.layout, self._step, rewards, ended, None, self._info(info), applied))
+        if self._state is None and not (terminated or truncated) and _starts_again(self.risks.spec):
+            self._begin(state, None)
         report = {"intervened": intervened, "interventions": self._interventions, "risk_budget": budget}
         return observation, reward, terminated, truncated, {**info, **report, "applied_action": action}
 
@@ -144,7 +165,7 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         # A continuous action is clipped to its bounds, so that what is valued is what is applied.
         wanted = given.clip(self._range.low, self._range.high)
         options = np.vstack([self.risks.candidates, np.nan_to_num(wanted)])
-        risks = self.risks(state, self._step, options)
+        risks = self.risks(state, self._memory, self._step, options)
         budget = float(risks[:-1].min() + self._slack)
         if not np.isnan(wanted).any():
             risks[-1] = self._charged_risk(state, wanted, risks, budget)
@@ -225,7 +246,12 @@ def _require_a_start(best: BestStart, min_safety: float) -> None:
     )
 
 
-def _require_known(mdp: MDP, spec: ReachAvoid) -> None:
+def _starts_again(spec: Specification) -> bool:
+    """Whether the spec only asks to stay safe, which still matters past the horizon, or after a failure."""
+    return isinstance(spec, ReachAvoid) and spec.target is None and not spec.time_varying
+
+
+def _require_known(mdp: MDP, spec: Specification) -> None:
     """A table holds no info of another environment, and its rewards only if it was read from one."""
     if unknown := spec.reads & ({"info", "reward"} if mdp.source is None else {"info"}):
         raise ArgumentError(
