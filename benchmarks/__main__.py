@@ -20,6 +20,7 @@ NAMES = (
     "thesis",
     "decisions",
     "tabular",
+    "products",
 )
 
 failed = []

@@ -172,8 +172,7 @@ def _exact(setup: Setup) -> tuple[float, float] | None:
     finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
     if env is None or not finite or job.schedule.new_instances or job.schedule.agent_calls == "episode":
         return None
-    if not isinstance(job.spec, ReachAvoid):
-        return None
     from safegym.tabular import exact_success
 
+    assert job.spec is not None
     return exact_success(env, setup.policy, job.spec, starts=starts.states if starts else None)

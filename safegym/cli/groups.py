@@ -23,9 +23,7 @@ def _spec(
     hitting: Annotated[
         o.Text, Option(metavar="first|terminal", help="Reach the target at any step, or at the last.")
     ] = None,
-    on_termination: Annotated[
-        o.Text, Option(metavar="success|failure|end", help="What a safe, early termination means.")
-    ] = None,
+    on_termination: o.OnTermination = None,
 ) -> Keywords:
     given = {
         "safe": safe,

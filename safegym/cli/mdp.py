@@ -9,7 +9,7 @@ from typer import Option
 
 from safegym.arguments import probability
 from safegym.cli import mdp_sources as sources
-from safegym.cli import options
+from safegym.cli import options, parsing
 from safegym.cli.options import Text
 from safegym.cli.output import emit, working
 from safegym.cli.spreading import spread
@@ -27,23 +27,44 @@ MinGoal = Annotated[float | None, Option(metavar="P", help="The least probabilit
 UnsafeCost = Annotated[float, Option(metavar="C", help="Paid once, at the first unsafe event.")]
 
 
+def _spec(require: options.Texts, horizon: int | None, on_termination: Text) -> Any:
+    """The ``Spec`` of ``--require``, if it is given."""
+    if not require:
+        if on_termination is not None:
+            raise ArgumentError("--on-termination decides the formulas of --require. Give one, or leave it out.")
+        return None
+    if horizon is None:
+        raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
+    return parsing.spec({"require": require, "horizon": horizon, "on_termination": on_termination})
+
+
 @app.command()
 @spread
 def safety(
     model: Source,
     policy: Policy = None,
     horizon: options.Horizon = None,
+    require: options.Require = None,
+    on_termination: options.OnTermination = None,
     trust: options.Trust = False,
     json: options.Json = None,
     report: options.Report = None,
 ) -> None:
-    """The probabilities of goal, unsafe and never ending under a policy, by default the uniform one."""
+    """The probabilities of goal, unsafe and never ending under a policy, by default the uniform one.
+
+    With --require, those of success, failure and undecided.
+    """
     from safegym import tabular
 
+    spec = _spec(require, horizon, on_termination)
+    result: Any
     with working(json, report, reads=[model.text, policy]):
-        mdp = model.read()
+        mdp = model.read(needs_labels=spec is None)
         agent = sources.read_policy(policy, mdp, trust)
-        result = tabular.evaluate(mdp, agent) if horizon is None else tabular.reach_avoid(mdp, agent, horizon)
+        if spec is not None or horizon is None:
+            result = tabular.evaluate(mdp, agent, spec)
+        else:
+            result = tabular.reach_avoid(mdp, agent, horizon)
     emit(result, json, report)
 
 
@@ -52,18 +73,26 @@ def safety(
 def safest(
     model: Source,
     reach: Annotated[bool, Option("--reach", help="Find the likeliest way to a goal instead.")] = False,
-    horizon: Annotated[int | None, Option(metavar="N", help="With --reach: within this many steps.")] = None,
+    horizon: Annotated[int | None, Option(metavar="N", help="With --reach or --require: the steps.")] = None,
+    require: options.Require = None,
+    on_termination: options.OnTermination = None,
     json: options.Json = None,
     report: options.Report = None,
 ) -> None:
-    """The policy with the least risk, and among those the likeliest to reach a goal."""
+    """The policy with the least risk, and among those the likeliest to reach a goal.
+
+    With --require, the policy likeliest to meet the formulas.
+    """
     from safegym import tabular
 
-    if horizon is not None and not reach:
-        raise ArgumentError("--horizon bounds the steps to a goal. Give --reach with it.")
+    spec = _spec(require, horizon, on_termination)
+    if spec is not None and reach:
+        raise ArgumentError('--require does not go with --reach. Write the goal as --require "goal: eventually(...)".')
+    if horizon is not None and not reach and spec is None:
+        raise ArgumentError("--horizon bounds the steps to a goal. Give --reach with it, or --require.")
     with working(json, report, reads=[model.text]):
-        mdp = model.read()
-        result = tabular.reach_avoid(mdp, horizon=horizon) if reach else tabular.safest_policy(mdp)
+        mdp = model.read(needs_labels=spec is None)
+        result = tabular.reach_avoid(mdp, horizon=horizon) if reach else tabular.safest_policy(mdp, spec)
     emit(result, json, report)
 
 

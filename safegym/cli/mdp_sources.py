@@ -46,7 +46,7 @@ class Source:
     slip: float | None
     env_kwargs: dict[str, Any]
 
-    def read(self, rewards: bool = False) -> MDP:
+    def read(self, rewards: bool = False, *, needs_labels: bool = True) -> MDP:
         from safegym.mdp import MDP
         from safegym.mdp.grid import is_map
 
@@ -63,7 +63,7 @@ class Source:
                 raise ArgumentError(f"{option} goes with {fits}, and {text} is {kind}. Leave it out.")
         if kind == "a table":
             mdp = MDP.from_csv(text, **given)
-            if not mdp.unsafe.any():
+            if needs_labels and not mdp.unsafe.any():
                 names = mdp.states.listing(range(mdp.n_states))
                 raise ArgumentError(f"Nothing in {text} is unsafe. Give --unsafe and --goal, from the states {names}.")
             return mdp
@@ -86,13 +86,13 @@ class Source:
 
 
 def read_policy(text: str | None, mdp: MDP, trust: bool) -> Any:
-    from safegym.mdp.policy_file import read_policy_file
     from safegym.policies import as_policy
+    from safegym.tabular import load_policy
 
     if text is None or text == "uniform":
         return "uniform"
     if text.lower().endswith((".csv", ".tsv", ".txt", ".json", ".gz", ".parquet", ".xlsx")):
-        return read_policy_file(text, mdp)
+        return load_policy(text, mdp)
     return as_policy(parsing.agent(text), trust=trust)
 
 

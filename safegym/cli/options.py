@@ -14,6 +14,8 @@ Texts = list[str] | None
 EnvKwargs = Annotated[Texts, Option("--env-kwargs", metavar="JSON|KEY=VALUE", help="Arguments of the environment.")]
 SetState = Annotated[Text, Option(metavar="MODULE:FUNCTION", help="Puts your environment into a start.")]
 Horizon = Annotated[int | None, Option(metavar="N", help="The number of steps.")]
+Require = Annotated[Texts, Option(metavar='"NAME: FORMULA"', help="A formula that must hold; repeat it.")]
+OnTermination = Annotated[Text, Option(metavar="success|failure|end", help="What a safe, early termination means.")]
 Threshold = Annotated[float | None, Option(metavar="P", help="The probability of success to certify or refute.")]
 Confidence = Annotated[float, Option(metavar="C", help="The probability that a bound holds.")]
 Seed = Annotated[int, Option(metavar="S", help="It alone fixes the result.")]

@@ -63,6 +63,11 @@ def _from_json(path: PathLike, mdp: MDP) -> np.ndarray:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(f"Cannot read a policy from {path}: {error!r}. Give the --json of an mdp command.") from None
+    require_names(path, names, mdp)
+    return policy
+
+
+def require_names(path: PathLike, names: tuple[list[str], list[str]], mdp: MDP) -> None:
+    """Raise ``DataError`` unless the ``names`` of the states and actions in the file at ``path`` are the model's."""
     if names != (list(map(mdp.states.name, range(mdp.n_states))), list(mdp.action_names)):
         raise DataError(f"The policy in {path} is for other states or actions. Give one for this model.")
-    return policy

@@ -13,10 +13,10 @@ from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError
 from safegym.report.pages.certificates import certificate_page
 from safegym.report.pages.estimates import safety_page, survey_page
-from safegym.report.pages.finite import frontier_page, result_page
+from safegym.report.pages.finite import frontier_page, result_page, satisfaction_page
 from safegym.report.pages.means import mean_page
 from safegym.storage.files import PathLike, writable, write_text
-from safegym.tabular import Frontier, Result
+from safegym.tabular import Frontier, Result, Satisfaction
 
 
 def write_report(
@@ -54,6 +54,8 @@ def write_report(
         page = safety_page(result, states, command, policy_name, log_name)
     elif isinstance(result, Result):
         page = result_page(result, command)
+    elif isinstance(result, Satisfaction):
+        page = satisfaction_page(result, command)
     elif isinstance(result, Frontier):
         page = frontier_page(result, command)
     else:

@@ -15,11 +15,15 @@ from safegym.tabular.learning.model import LearnedMDP
 from safegym.tabular.learning.proxy import ProxyCheck, ProxySet, repelling_policy, verify_proxy
 from safegym.tabular.learning.returns import SafetyBounds
 from safegym.tabular.learning.td import td0_bounds
+from safegym.tabular.loading import load_policy
+from safegym.tabular.product.optimal import ActionValues
+from safegym.tabular.product.result import Satisfaction
 from safegym.tabular.results import Constrained, Evaluation, Frontier, Reach, Result, Safest
 from safegym.tabular.safety import PSafety, evaluate, expected_cost, p_safety, safety_bounds, safety_function
 
 __all__ = [
     "MDP",
+    "ActionValues",
     "Barrier",
     "Constrained",
     "Evaluation",
@@ -34,6 +38,7 @@ __all__ = [
     "Result",
     "Safest",
     "SafetyBounds",
+    "Satisfaction",
     "UnboundedError",
     "action_values",
     "best_barrier",
@@ -45,6 +50,7 @@ __all__ = [
     "green_kernel",
     "iterate_safety",
     "learn",
+    "load_policy",
     "one_step_risk",
     "p_safety",
     "reach_avoid",

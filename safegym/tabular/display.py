@@ -22,8 +22,8 @@ def claim(mdp: Model, error: float) -> str:
     return f"Bounds that hold together with confidence {mdp.confidence:g}; what is unknown counts against safety."
 
 
-def from_start(mdp: Model, initial: np.ndarray, means: Sequence[float]) -> str:
-    parts = (f"{name} {mean:.8g}" for name, mean in zip(_headings(mdp), means, strict=True))
+def from_start(mdp: Model, initial: np.ndarray, means: Sequence[float], headings: Sequence[str] = ()) -> str:
+    parts = (f"{name} {mean:.8g}" for name, mean in zip(headings or _headings(mdp), means, strict=True))
     starts = np.flatnonzero(initial)
     where = f"state {mdp.states.name(starts[0])}" if len(starts) == 1 else f"{len(starts):,} states"
     return f"From the start ({where}): {', '.join(parts)}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +43,7 @@ def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
     elif agent.remembers or agent.needs_masks or (agent.time_varying and step is None):
         raise PolicyError(
             "The policy depends on the step, on the past or on action masks, so no table describes it. Give a "
-            "horizon if it varies in time; otherwise use safegym.certify."
+            "horizon if it varies in time, or a spec if it was found for one; otherwise use safegym.certify."
         )
     else:
         table = _tabulate(agent, Frame(np.arange(mdp.n_states)[:, None], states, step or 0), actions)
@@ -102,10 +104,53 @@ class Scheduled(Policy):
         return describe_tables("table for each step", self, self.tables)
 
 
-class Switching(Policy):
-    """Follows ``policy`` until the first unsafe event of ``mdp``, and ``recovery`` from then on."""
+class Controller(Policy):
+    """A policy whose memory follows from the transitions so far, so that a product can evaluate it exactly.
+
+    Attributes:
+        width: The number of columns of its memory, which is all 0 before x_0.
+    """
 
     remembers = True
+    width: int
+
+    @abstractmethod
+    def update(self, memory: np.ndarray, frame: Frame) -> np.ndarray:
+        """The ``(n, width)`` memory after a frame, from that before it."""
+
+    @abstractmethod
+    def choose(self, states: np.ndarray, memory: np.ndarray, step: int) -> np.ndarray:
+        """``(n, A)`` probabilities of the actions.
+
+        Args:
+            states: ``(n,)`` indices.
+            memory: ``(n, width)``, after the arrival in those states.
+            step: The number of steps taken.
+        """
+
+    def update_varies_before(self, step: int) -> bool:
+        """Whether ``update`` depends on the number of a step after the first and before this one."""
+        return False
+
+    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
+        if "controller" not in memory:
+            memory["controller"] = np.zeros((len(frame), self.width))
+            frame = Frame(frame.states, frame.layout, info=frame.info)
+        elif frame.action is None:
+            frame = replace(frame, action=memory["action"])
+        memory["controller"] = self.update(memory["controller"], frame)
+        actions = draw(self.choose(frame.states[:, 0].astype(np.intp), memory["controller"], frame.step), rng)
+        memory["action"] = actions[:, None]
+        return actions
+
+
+class Switching(Controller):
+    """Follows ``policy`` until the first unsafe event of ``mdp``, and ``recovery`` from then on.
+
+    Its memory is whether that event has come, and the last state.
+    """
+
+    width = 2
 
     def __init__(self, mdp: MDP, policy: np.ndarray, recovery: np.ndarray) -> None:
         self.tables = np.stack([policy, recovery])
@@ -124,12 +169,15 @@ class Switching(Policy):
             fell &= ~walked | self._signal(frame)
         return self.unsafe[states] | fell
 
-    def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        states = frame.states[:, 0].astype(np.intp)
-        memory["recovering"] = self.triggers(memory.get("row"), frame) | memory.get("recovering", False)
-        actions = draw(self.tables[memory["recovering"].astype(np.intp), states], rng)
-        memory["row"] = states * self.tables.shape[2] + actions
-        return actions
+    def update(self, memory: np.ndarray, frame: Frame) -> np.ndarray:
+        rows = None
+        if frame.action is not None:
+            rows = (memory[:, 1] * self.tables.shape[2] + frame.action[:, 0]).astype(np.intp)
+        recovering = self.triggers(rows, frame) | (memory[:, 0] > 0)
+        return np.column_stack([recovering, frame.states[:, 0]]).astype(float)
+
+    def choose(self, states: np.ndarray, memory: np.ndarray, step: int) -> np.ndarray:
+        return self.tables[memory[:, 0].astype(np.intp), states]
 
     def check(self, states: Layout, actions: Layout | None) -> None:
         TablePolicy(self.tables[0]).check(states, actions)

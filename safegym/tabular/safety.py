@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from safegym.arguments import probability
 from safegym.mdp import MDP
+from safegym.specs import Specification
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
 from safegym.tabular.learning.robust import Event, worst_case
 from safegym.tabular.policies import Switching, as_agent, as_table
+from safegym.tabular.product import solving
+from safegym.tabular.product.result import Satisfaction
 from safegym.tabular.results import Evaluation
 from safegym.tabular.solvers import chains
 from safegym.tabular.solvers.phases import Phases
@@ -42,8 +45,23 @@ def safety_bounds(mdp: Model, policy: Any = None) -> tuple[np.ndarray, np.ndarra
     return 1 - worst_case(mdp, table, Event.NOT_UNSAFE), worst_case(mdp, table, Event.UNSAFE)
 
 
-def evaluate(mdp: Model, policy: Any = None, *, initial: Any = None) -> Evaluation:
-    """All three probabilities of a policy, from every state."""
+@overload
+def evaluate(mdp: Model, policy: Any = None, spec: None = None, *, initial: Any = None) -> Evaluation: ...
+@overload
+def evaluate(mdp: Model, policy: Any = None, spec: Specification = ..., *, initial: Any = None) -> Satisfaction: ...
+def evaluate(
+    mdp: Model, policy: Any = None, spec: Specification | None = None, *, initial: Any = None
+) -> Evaluation | Satisfaction:
+    """All three probabilities of a policy, from every state: goal, unsafe and never ending.
+
+    Args:
+        mdp: The model.
+        policy: A table, ``"uniform"``, a result or an agent. A Markov chain needs none.
+        spec: With it, the three are success, failure and undecided.
+        initial: The start, in place of the model's.
+    """
+    if spec is not None:
+        return solving.evaluate(mdp, policy, spec, initial)
     table = as_table(arguments.model(mdp), policy)
     return Evaluation(mdp, table, mdp.initial if initial is None else mdp.start(initial))
 

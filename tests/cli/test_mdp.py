@@ -79,3 +79,14 @@ def test_learn_from_a_table_a_map_and_a_log():
 def test_errors_name_their_cause(arguments, cause):
     with pytest.raises(sg.SafeGymError, match=cause):
         text(*arguments)
+
+
+def test_formulas_are_solved_saved_and_judged_again():
+    """Walking is barred, and each of two drives gets to work with probability 1/3 or stays home with 1/3."""
+    require = "--require", "arrive: eventually(info['is_success'])", "--require", "always(action == 0)"
+    spec = *require, "--horizon", "2", "--on-termination", "end"
+    assert "success 0.44444444" in text("safest", "model.csv", *LABELS, *spec, "--json", "best.json")
+    again = data("safety", "model.csv", *LABELS, *spec, "--policy", "best.json")
+    assert again["start"] == pytest.approx({"success": 4 / 9, "failure": 5 / 9, "undecided": 0})
+    with pytest.raises(sg.SafeGymError, match="Give --horizon"):
+        text("safest", "model.csv", *LABELS, *require)

@@ -34,7 +34,7 @@ def test_where_it_does_not_apply():
     lake, table = gym.make("FrozenLake-v1"), as_policy(np.zeros(16, int))
     assert tabular.exact_success(gym.wrappers.TransformAction(lake, lambda a: 3 - a, None), table, LAKE) is None
     assert tabular.exact_success(lake, as_policy(lambda states: states[:, 0] % 4), LAKE) is None
-    assert tabular.exact_success(lake, table, sg.ReachAvoid("total(reward) < 1", horizon=5)) is None
+    assert tabular.exact_success(lake, table, sg.Spec("always(env.s < 9)", horizon=5)) is None
 
 
 @needs_fickle_taxi

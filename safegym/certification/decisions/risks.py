@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
@@ -19,6 +19,9 @@ from safegym.rollouts.threads import one_thread
 from safegym.specs import Monitor, Outcome, ReachAvoid, Specification
 from safegym.storage.closures import HoldsClosures
 from safegym.transitions.episodes import first_rows
+
+if TYPE_CHECKING:
+    from safegym.tabular import ActionValues
 
 FEWEST_STARTS = 20
 """A log with fewer starts says little about where episodes may begin, so all its states stand for them."""
@@ -48,8 +51,8 @@ class Risks(HoldsClosures):
     """In which the spec reads a state."""
     candidates: np.ndarray
     """``(k, m)``."""
-    values: Maximal | np.ndarray
-    """An embedding's, or the ``(N, S, A)`` exact ones of a finite MDP."""
+    values: Maximal | ActionValues
+    """An embedding's, or the exact ones of a finite MDP."""
     evidence: Evidence | None = None
     """``None`` for exact values, which leave no doubt."""
     best_start: BestStart | None = None
@@ -71,7 +74,7 @@ class Risks(HoldsClosures):
         """
         if isinstance(self.values, Maximal):
             return 1 - self.values.action_values(state, step, actions)[0]
-        return 1 - self.values[step, int(state[0, 0]), actions[:, 0].astype(np.intp)]
+        return 1 - self.values(state, memory, step)[0, actions[:, 0].astype(np.intp)]
 
     def __deepcopy__(self, memo: Any) -> Risks:
         return self
@@ -93,12 +96,20 @@ def solve(model: Any, spec: Specification, candidates: np.ndarray, states: Layou
         if isinstance(model, Model):
             risks = _estimate(model, spec, candidates)
         else:
-            from safegym.tabular import action_values
-
-            layout = replace(states, names=FiniteSystem.state_names)
-            risks = Risks(model, spec, spec.monitor(), layout, candidates, action_values(model, spec))
+            risks = _exact(model, spec, candidates, states)
         _solved[key] = risks
     return risks
+
+
+def _exact(mdp: MDP, spec: Specification, candidates: np.ndarray, states: Layout) -> Risks:
+    from safegym.tabular.product.joint import product_for
+    from safegym.tabular.product.optimal import ActionValues
+    from safegym.tabular.product.solving import dynamics_for
+
+    dynamics = dynamics_for(mdp, spec)
+    is_candidate = np.isin(np.arange(mdp.n_actions), candidates)
+    values = ActionValues.of(product_for(dynamics, spec), is_candidate)
+    return Risks(mdp, spec, values.monitor, replace(states, names=FiniteSystem.state_names), candidates, values)
 
 
 @one_thread()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from safegym.certification.record import versions
 from safegym.certification.wording import at_least, at_most, percent
@@ -14,9 +15,11 @@ from safegym.mdp import MDP
 from safegym.report.pages.page import Block, Page, Plot, Section, Table, Text
 from safegym.report.pages.sections import MOST_ROWS, command_blocks
 from safegym.report.plots import states
-from safegym.tabular import Constrained, Frontier, Result, display
+from safegym.report.plots.style import BLUE, GREY, RED, legend, whole_ticks
+from safegym.tabular import Constrained, Frontier, Result, Satisfaction, display
 
 MOST_STATES = 200
+_VERDICTS = {"Success": BLUE, "Failure": RED, "Undecided": GREY}
 
 
 def result_page(result: Result, command: Sequence[str] | None) -> Page:
@@ -125,6 +128,55 @@ def _recovery(result: Result) -> list[Block]:
         len(changed) > len(rows)
     )
     return [Table(["State", "Action from then on"], rows, caption)]
+
+
+def satisfaction_page(result: Satisfaction, command: Sequence[str] | None) -> Page:
+    """The page of a policy's exact probability of meeting a spec."""
+    mdp = result.mdp
+    by_start = result.by_start
+    ranked = np.lexsort([result.probability, mdp.ends])
+    if result.initial is None:
+        numbers = _numbers(by_start[ranked[0]].tolist(), exact=True)
+        origin = f"its worst state, {mdp.states.name(ranked[0])}"
+        starts = "none was given"
+    else:
+        numbers = _numbers(result.from_start or (), exact=True)
+        origin = "the start"
+        starts = f"state {mdp.states.listing(np.flatnonzero(result.initial))}"
+    sentence = f"From {origin}, the policy meets the spec with probability {numbers[0]}."
+    claim = [
+        ("Policy", result.title),
+        ("Spec", str(result.spec)),
+        ("Model", repr(mdp).partition("(")[2][:-1]),
+        ("Start", starts),
+        ("Product", f"{result.nodes:,} pairs of a state and a memory"),
+        ("Accuracy", display.claim(mdp, result.error)),
+    ]
+    rows = [
+        [mdp.states.name(s), display.choice_text(mdp, result.first_table[s]), *_numbers(by_start[s], exact=True)]
+        for s in ranked[~mdp.ends[ranked]][:MOST_STATES].tolist()
+    ]
+    caption = "Least likely to succeed first" + f"; the first {MOST_STATES}" * (len(rows) == MOST_STATES)
+    table = Table(["Start", "First action", *(f"Probability: {name.lower()}" for name in _VERDICTS)], rows, caption)
+    plots = [] if result.course is None else [Plot("Verdicts by step", partial(_plot_verdicts, result.course))]
+    parts = [
+        Section("When episodes are decided", plots),
+        Section("From each start", [table]),
+        Section("Repeat this run", command_blocks(command)),
+    ]
+    figures = list(zip(_VERDICTS, numbers, strict=True))
+    notes = [Text(note, "warning") for note in result.notes]
+    return Page("exact", result.title, sentence, figures, claim, notes, parts, versions())
+
+
+def _plot_verdicts(course: np.ndarray, ax: Axes) -> None:
+    """``course`` is ``(steps, 3)``: the probability of each verdict at each step."""
+    points = thinned(np.column_stack([np.arange(len(course)), course.cumsum(axis=0)]), states.MOST_STEPS)
+    for reached, (name, colour) in zip(points.T[1:], _VERDICTS.items(), strict=True):
+        ax.plot(points[:, 0], reached, color=colour, marker="." if len(points) <= 30 else "", label=name.lower())
+    ax.set(xlabel="step", ylabel="probability by this step", ylim=(-0.04, 1.04))
+    whole_ticks(ax.xaxis)
+    legend(ax)
 
 
 def frontier_page(frontier: Frontier, command: Sequence[str] | None) -> Page:

@@ -1,0 +1,56 @@
+"""The policy in a file that an ``mdp`` command or a result wrote."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from safegym.errors import DataError
+from safegym.mdp import MDP
+from safegym.mdp.policy_file import read_policy_file, require_names
+from safegym.policies import Policy
+from safegym.specs import decode_spec
+from safegym.storage.files import PathLike, read_bytes
+from safegym.tabular import arguments
+from safegym.tabular.product.dynamics import Dynamics
+from safegym.tabular.product.joint import product_for
+from safegym.tabular.product.optimal import best_actions, policy_of
+from safegym.tabular.product.result import SPEC_RESULT
+
+
+def load_policy(path: PathLike, mdp: MDP) -> Policy | np.ndarray:
+    """The policy in a result's JSON, or in a CSV file with the columns state, action and, optionally, probability.
+
+    The best policy for a spec is solved again from the spec and the transitions in the file. So it does not depend on
+    the probabilities of ``mdp``, which gives only the names of the states and actions.
+    """
+    arguments.model(mdp)
+    data = _spec_result(path)
+    if data is None:
+        return read_policy_file(path, mdp)
+    SPEC_RESULT.check(data, path)
+    if data.get("model") is None:
+        raise DataError(f"{path} holds the probabilities of a given policy, and no policy. Give that policy's file.")
+    try:
+        names = data["states"], data["actions"]
+        spec = decode_spec(data["spec"])
+        dynamics = Dynamics.decode(data["model"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"Cannot read a policy from {path}: {error!r}. Check that the file is whole.") from None
+    require_names(path, names, mdp)
+    product = product_for(dynamics, spec)
+    return policy_of(product, spec, best_actions(product))
+
+
+def _spec_result(path: PathLike) -> dict[str, Any] | None:
+    """The file's data if it is the result for a spec. ``read_policy_file`` says what is wrong with any other."""
+    if not str(path).lower().endswith(".json"):
+        return None
+    text = read_bytes(path, "policy")
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return data if isinstance(data, dict) and data.get("format") == SPEC_RESULT.name else None
