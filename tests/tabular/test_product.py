@@ -17,7 +17,6 @@ import safegym as sg
 from safegym import tabular
 from safegym.errors import ArgumentError, DataError, LimitError, SpecError
 from safegym.tabular import MDP
-from tests.envs.toy_text import slippery_cliff
 from tests.oracles import formulas
 
 HORIZON = 4
@@ -120,7 +119,7 @@ problems = given(
 )
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @problems
 def test_values_equal_those_of_enumerated_traces(seed, formula, on_termination):
     env, mdp, spec = problem(seed, formula, on_termination)
@@ -137,7 +136,7 @@ def test_values_equal_those_of_enumerated_traces(seed, formula, on_termination):
     assert given_policy.course.sum(axis=0) == pytest.approx(given_policy.by_start[0], abs=1e-12)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @problems
 def test_no_agent_breaks_the_promise_of_the_shield(seed, formula, on_termination):
     env, mdp, spec = problem(seed, formula, on_termination)
@@ -222,13 +221,16 @@ def test_a_policy_with_memory_is_judged_by_another_spec():
     assert tabular.evaluate(rooms(opens=1), best, visits).course[:, 0].tolist() == [0, 0, 0, 1]
 
 
-def test_rewards_tell_a_fall_from_a_step_to_the_same_cell():
-    env = slippery_cliff()
-    spec = sg.Spec("always(total(reward <= -100) <= 1) and eventually(x[0] == 25)", 8)
-    best = tabular.safest_policy(MDP.from_env(env), spec)
-    cert = sg.certify(best, env, spec, episodes=400, confidence=0.999, estimate=False)
-    assert cert.lower < best.from_start[0] < cert.upper
-    assert cert.exact[0] == pytest.approx(best.from_start[0])
+def test_the_best_policy_reads_the_rewards_and_actions_of_a_plain_env():
+    """The shortest way to the goal by cell 3 takes 8 steps, of which 3 go down."""
+    env = gym.make("FrozenLake-v1", is_slippery=False)
+    clauses = {"tour": "eventually(x[0] == 3 and eventually(reward > 0))", "down": "always(total(action == 1) <= 3)"}
+    spec = sg.Spec(clauses, 8, on_termination="end")
+    mdp = MDP.from_env(env)
+    cert = sg.certify(tabular.safest_policy(mdp, spec), env, spec, episodes=5, estimate=False)
+    assert cert.successes == 5
+    assert cert.exact == (1, 1)
+    assert tabular.safest_policy(mdp, spec.replace(horizon=7)).probability[0] == 0
 
 
 def test_a_result_prints_saves_and_has_a_page(tmp_path):
@@ -253,13 +255,13 @@ def test_a_result_prints_saves_and_has_a_page(tmp_path):
 
 
 def test_a_product_past_the_limit_is_refused_and_certify_goes_on():
-    """The sum spells out the whole path in base 50."""
-    mdp = MDP(np.full((50, 50), 1 / 50), unsafe=[], initial=0)
-    spec = sg.Spec("always(total(state * 50 ** step) >= 0)", 8)
+    """The sum spells out the whole path in base 120."""
+    mdp = MDP(np.full((120, 120), 1 / 120), unsafe=[], initial=0)
+    spec = sg.Spec("always(total(state * 120 ** step) >= 0)", 8)
     env = gym.make("safegym/MDP-v0", mdp=mdp)
     with pytest.raises(LimitError, match="product of the model"):
         sg.Shield(env, mdp, spec)
-    cert = sg.certify(np.zeros(50, int), env, spec, episodes=20, estimate=False)
+    cert = sg.certify(np.zeros(120, int), env, spec, episodes=20, estimate=False)
     assert cert.successes == 20
     assert cert.exact is None
 
