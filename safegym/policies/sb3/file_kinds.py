@@ -50,6 +50,10 @@ _REMEDIES = {
         "To evaluate its policy exactly, give it as --policy to `safegym mdp safety`. To certify it, give the result "
         'itself as the agent in Python, or the table under "policy" in this file.'
     ),
+    "a safegym tabular spec result": (
+        "To evaluate its policy exactly, give it as --policy to `safegym mdp safety --require`. To certify it, give "
+        "safegym.tabular.load_policy(path, mdp) as the agent in Python."
+    ),
 }
 
 

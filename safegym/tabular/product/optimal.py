@@ -91,7 +91,10 @@ class ActionValues(HoldsClosures):
         """
         if not 0 <= step < len(self._layers):
             raise ArgumentError(f"step is {step}. Give one from 0 to below the horizon, {len(self._layers)}.")
-        places = locate(self._nodes, self._layers[step], np.ravel(states).astype(np.int64), memory)
+        states = np.ravel(states).astype(np.int64)
+        if not self.monitor.width and len(self._layers[step]):  # with no memory, the nodes are the states
+            return self._values[step][states]
+        places = locate(self._nodes, self._layers[step], states, memory)
         values = np.zeros((len(places), self.first.shape[1]))
         values[places >= 0] = self._values[step][places[places >= 0]]
         return values
