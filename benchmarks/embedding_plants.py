@@ -91,6 +91,7 @@ PLANTS = {
     "hidden-gain": Plant(0.18, gain=0.5),
     "hidden-noise-level": Plant(0.16, noise_level=0.5),
     "quantised": Plant(0.135, sensor=lambda x: np.round(x / 0.025) * 0.025),
+    "coarsely-quantised": Plant(0.135, sensor=lambda x: np.round(x / 0.05) * 0.05),
     "dead-band": Plant(0.7, policy=lambda x: damp(x).clip(-0.1, 0.1), explore=1.0, dead_band=0.1),
     "no-dead-band": Plant(0.25, policy=lambda x: damp(x).clip(-0.1, 0.1), explore=1.0),
 }

@@ -20,7 +20,9 @@ def answer(name, size=12_000):
     return model, plant.truth(5000), *plant.estimate(model, quick=True)
 
 
-@pytest.mark.parametrize("name", ["sensor-noise", "delay", "load", "coloured-noise", "quantised"])
+@pytest.mark.parametrize(
+    "name", ["sensor-noise", "delay", "load", "coloured-noise", "hidden-noise-level", "quantised", "coarsely-quantised"]
+)
 def test_memory_repairs_hidden_state(name):
     model, truth, value, low, high = answer(name)
     assert "memory" in repr(model)
@@ -28,7 +30,7 @@ def test_memory_repairs_hidden_state(name):
     assert low <= truth <= high < low + 0.35
 
 
-@pytest.mark.parametrize("name", ["hidden-gain", "hidden-noise-level", "dead-band"])
+@pytest.mark.parametrize("name", ["hidden-gain", "dead-band"])
 def test_what_the_model_cannot_pin_down_widens_the_interval(name):
     _, truth, _, low, high = answer(name)
     assert low <= truth <= high

@@ -88,6 +88,11 @@ class Columns:
         cosines = sum(angle.turns for angle in self.angles.values())
         return len(self.numeric) + cosines + sum(len(levels) - 1 for levels in self.levels)
 
+    @property
+    def quanta(self) -> np.ndarray:
+        """``(d,)`` steps of the quantised columns, and 0 for the others."""
+        return np.array([self.grids[column].step if column in self.grids else 0.0 for column in range(len(self.low))])
+
     def encode(self, values: np.ndarray) -> np.ndarray:
         """``(d, n)`` values to ``(width, n)`` inputs in single precision."""
         inputs = np.empty((self.width, values.shape[1]), np.float32)

@@ -111,13 +111,14 @@ class Smooth:
         """The model of the logged changes less ``explained``, which is ``(d, n)`` or 0."""
         states = self.states
         copied = states.categories[[len(levels) <= FEW_LEVELS for levels in states.levels]]
-        quanta = np.array([states.grids[i].step if i in states.grids else 0 for i in range(len(self.changes))])
         unexplained = self.changes - explained
         motions = []
         for rows, scale in zip(self.rows, np.where(self.scales > 0, self.scales, 1), strict=True):
             changes = (unexplained.take(rows, axis=1) / scale[:, None]).astype(np.float32)
             inputs = self.inputs.take(rows, axis=1)
-            motions.append(fit_motion(inputs, changes, self.groups[rows], copied, quanta / scale, self.kernel, rng))
+            motions.append(
+                fit_motion(inputs, changes, self.groups[rows], copied, states.quanta / scale, self.kernel, rng)
+            )
         return replace(self, motions=tuple(motions))
 
     def with_network(self, rng: np.random.Generator) -> Smooth | None:

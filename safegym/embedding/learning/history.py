@@ -42,12 +42,12 @@ class Past:
 
     filtered: np.ndarray
     """``(H, n)`` states of the filters."""
-    rounding: np.ndarray
-    """``(d, n)`` what rounding took from quantised columns. The logged residuals already hold that noise once."""
+    levels: np.ndarray
+    """``(n,)`` noise levels, which each episode draws at its first step."""
     age: int
 
     def take(self, paths: np.ndarray) -> Past:
-        return Past(self.filtered.take(paths, axis=1), self.rounding.take(paths, axis=1), self.age)
+        return Past(self.filtered.take(paths, axis=1), self.levels.take(paths), self.age)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,39 +59,37 @@ class History:
     weights: np.ndarray
     """``(MEMBERS, ages, k, F)``."""
     spreads: np.ndarray
-    """``(MEMBERS, ages, k, 1)`` standard deviations of the innovations."""
+    """``(MEMBERS, ages, k, k)`` factors of the innovations, before any sensor rounds them."""
     innovations: np.ndarray
-    """``(k, rows)``, each divided by its spread."""
+    """``(k, rows)``, each divided by its spread and by the noise level of its run."""
+    levels: np.ndarray
+    """``(rows,)`` noise levels of the logged runs. Each run has the same share of them, however long it was."""
 
     def blank(self, count: int) -> Past:
         """The past of ``count`` episodes at their first step."""
-        rounding = np.zeros((len(self.filters.loadings), count), np.float32)
-        return Past(np.zeros((self.filters.size, count), np.float32), rounding, 0)
+        return Past(np.zeros((self.filters.size, count), np.float32), np.ones(count, np.float32), 0)
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int, past: Past
     ) -> tuple[np.ndarray, np.ndarray, Past]:
         """``Dynamics.step`` for one successor of each row, and the past that includes this step."""
         dynamics = self.dynamics
-        draw = dynamics.draw(states + past.rounding, actions, uniforms, members)
+        draw = dynamics.draw(states, actions, uniforms, members)
         donors = draw.donors[:, 0]
         features = self.filters.features(past.filtered, draw.inputs)
         stage = _stages(past.age)
-        residuals = self.innovations.take(donors, axis=1)
+        levels = past.levels if past.age else self.levels.take(donors)
+        residuals = self.innovations.take(donors, axis=1) * levels
         for member, part in runs(members):
-            residuals[:, part] *= self.spreads[member, stage]
+            residuals[:, part] = self.spreads[member, stage] @ residuals[:, part]
             residuals[:, part] += self.weights[member, stage] @ features[:, part]
         exact = draw.after[:, :, 0]
         exact += self.filters.loadings @ (residuals - self.filters.components(dynamics.residuals.take(donors, axis=1)))
         after = dynamics.observe(exact.copy())
-        rounding = past.rounding
-        if dynamics.states.grids:
-            rounding = np.zeros_like(rounding)
-            errors = dynamics.states.changes(after, exact)
-            for column, grid in dynamics.states.grids.items():
-                rounding[column] = errors[column].clip(-grid.step / 2, grid.step / 2)
+        if dynamics.states.grids:  # the filters see what the sensor reads, as they did in the log
+            residuals += self.filters.components(dynamics.states.changes(exact, after))
         filtered = self.filters.update(past.filtered, residuals, draw.inputs, past.age)
-        return after, draw.covered, Past(filtered, rounding, past.age + 1)
+        return after, draw.covered, Past(filtered, levels, past.age + 1)
 
 
 def history_gain(dynamics: Smooth, chains: np.ndarray, rng: np.random.Generator) -> float:
@@ -175,12 +173,43 @@ def fit_history(markov: Smooth, chains: np.ndarray, rng: np.random.Generator) ->
     spreads = np.sqrt((squares + pooled) / (np.bincount(stages, minlength=len(AGES))[:, None] + 1))
     innovations = np.empty_like(errors)
     innovations[:, rows] = errors / spreads[stages].T
-    # What persists in the innovations is hidden state that the filters miss. Members get that much more or less noise.
-    redrawn = innovations[:, dynamics.redraw(rows, 1, rng)[:, 0]]
-    leftover = np.hypot(*_persistence(innovations[:, rows], redrawn, ages))
+    donors = dynamics.redraw(rows, 1, rng)[:, 0]
+    levels = np.ones(chains.max() + 1, np.float32)
+    if _persistence(innovations[:, rows], innovations[:, donors], ages)[1].max() >= VOLATILE:
+        levels = _noise_levels(innovations, chains)
+    innovations /= levels[chains]
+    # What still persists is hidden state that the model misses. Members get that much more or less noise.
+    leftover = np.hypot(*_persistence(innovations[:, rows], innovations[:, donors], ages))
     signs = np.append(0, np.resize([1, -1], MEMBERS - 1))
-    spreads = spreads * (1 + leftover / 2) ** signs[:, None, None]
-    return History(dynamics, filters, weights, spreads[..., None].astype(np.float32), innovations)
+    factors = _before_rounding(spreads, innovations, filters.projection * markov.states.quanta)
+    factors = factors * (1 + leftover / 2) ** signs[:, None, None, None]
+    shuffled = rng.permutation(np.resize(levels[np.unique(chains)], len(chains)))
+    return History(dynamics, filters, weights, factors.astype(np.float32), innovations, shuffled)
+
+
+def _noise_levels(innovations: np.ndarray, chains: np.ndarray) -> np.ndarray:
+    """The root mean square of each run's ``(k, n)`` innovations. A short run's is shrunk toward 1."""
+    squares = np.bincount(chains, (innovations**2).mean(axis=0))
+    return np.sqrt((squares + 1) / (np.bincount(chains) + 1)).astype(np.float32)
+
+
+def _before_rounding(spreads: np.ndarray, innovations: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+    """``(ages, k, k)`` maps from standardised innovations to those of the readings before they were rounded.
+
+    A logged innovation holds a rounding error, and a simulated reading is rounded again. So the variance q² / 12 of
+    each quantised column is taken out (Sheppard's correction).
+
+    Args:
+        spreads: ``(ages, k)`` standard deviations of the logged innovations.
+        innovations: ``(k, n)``, divided by those.
+        ticks: ``(k, d)`` one step of each column's sensor, in components; 0 where there is no rounding.
+    """
+    correlation = innovations @ innovations.T / innovations.shape[1] + 1e-6 * np.eye(len(innovations))
+    roots = spreads[:, :, None] * np.linalg.cholesky(correlation)
+    white_ticks = np.linalg.solve(roots, ticks[None])
+    shares, axes = np.linalg.eigh(white_ticks @ white_ticks.swapaxes(1, 2) / 12)
+    shrink = (axes * np.sqrt(np.maximum(1 - shares, 0))[:, None]) @ axes.swapaxes(1, 2)
+    return roots @ shrink @ np.linalg.inv(np.linalg.cholesky(correlation))
 
 
 def _stages(ages: np.ndarray | int) -> np.ndarray:
