@@ -29,7 +29,7 @@ WITHOUT = {
     "neighbourhoods": ("learning.trees._split", lambda *_: None),
     "shrinkage": ("learning.mean._sparse_solve", plain_ridge),
     "member-trees": ("learning.motion._member_pools", lambda *_: []),
-    "probes": ("solvers.fitted.FittedSafety._error", lambda *_: 0.0),
+    "outlier-weights": ("learning.motion._outlier_weights", lambda residuals: None),
 }
 """For each heuristic, a name in ``safegym.embedding`` and what stands in for it."""
 

@@ -54,10 +54,12 @@ class Mean:
 class NormalEquations:
     """The normal equations of one basis, and the ridge that each output's evidence prefers.
 
-    Inputs ``(D, n)`` and targets ``(d, n)`` have unit scale.
+    Inputs ``(D, n)`` and targets ``(d, n)`` have unit scale. Any ``(n,)`` weights are inverse variances of mean 1.
     """
 
-    def __init__(self, basis: Basis, inputs: np.ndarray, targets: np.ndarray) -> None:
+    def __init__(
+        self, basis: Basis, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
+    ) -> None:
         self.basis, self.count, self.linear = basis, inputs.shape[1], 1 + len(inputs)
         self.whitener = basis.whitener()
         size = self.linear + self.whitener.shape[1]
@@ -66,6 +68,8 @@ class NormalEquations:
             part = slice(start, start + BLOCK)
             block = inputs[:, part]
             rows = np.vstack([np.ones(block.shape[1]), block, self.whitener.T @ basis(block), targets[:, part]])
+            if weights is not None:
+                rows *= np.sqrt(weights[part])
             sums += rows @ rows.T
         self.gram, self.cross, self.squares = sums[:size, :size], sums[:size, size:], sums[size:, size:]
         self._choose_ridges()

@@ -13,11 +13,13 @@ import numpy as np
 from safegym.embedding.learning.kernels import Basis, Kernel
 from safegym.embedding.learning.mean import Mean, NormalEquations
 from safegym.embedding.learning.members import among
-from safegym.embedding.learning.modes import find_modes, separator
+from safegym.embedding.learning.modes import NARROWEST, find_modes, separator
 from safegym.embedding.learning.selection import choose_basis, held_out
 from safegym.embedding.learning.support import Support
 from safegym.embedding.learning.trees import Pool, draw_rows, grow, location_and_size
 
+OUTLYING = 3.0
+"""In robust standard deviations."""
 SMALLEST_LEAF = 20
 TREE_ROWS = 50_000
 CONTEST_ROWS = 8000
@@ -104,7 +106,7 @@ def fit_motion(
         for labels in options
     ]
     winner = int(len(options) > 1 and _modes_win(inputs, changes, copied, held, options, bases, rng))
-    return _fit(inputs, changes, copied, options[winner], bases[winner], rng, with_members=True)
+    return _fit(inputs, changes, copied, options[winner], bases[winner], rng, final=True)
 
 
 def _modes_win(
@@ -150,12 +152,16 @@ def _fit(
     modes: np.ndarray,
     bases: Sequence[Basis],
     rng: np.random.Generator,
-    with_members: bool = False,
+    final: bool = False,
 ) -> Motion:
+    """The motion with the given ``(n,)`` modes. Only a ``final`` one resists outliers and has pools for members."""
     means, residuals, marks = [], np.empty_like(changes), np.empty_like(changes)
     for mode, basis in enumerate(bases):
         rows = modes == mode
         means.append(NormalEquations(basis, inputs[:, rows], changes[:, rows]).solve(rng))
+        if final:
+            weights = _outlier_weights(changes[:, rows] - means[-1](inputs[:, rows]))
+            means[-1] = NormalEquations(basis, inputs[:, rows], changes[:, rows], weights).solve(rng)
         means[-1].weights[:, copied] = 0
         errors = changes[:, rows] - means[-1](inputs[:, rows])
         # A fit follows its own noise a little, so its residuals are too small by this factor.
@@ -173,9 +179,17 @@ def _fit(
     key = modes + along / (2 * np.abs(along).max() + 1.0)
     supports = tuple(Support.around(inputs[:, modes == mode]) for mode in labels[1:])
     pools = [Pool.of(tree, tree(features), key, rng)]
-    if with_members and tree.depth:
+    if final and tree.depth:
         pools += _member_pools(features, targets, sample, key, rng)
     return Motion(tuple(means), supports, gates, tuple(pools), modes.astype(np.int8), residuals)
+
+
+def _outlier_weights(residuals: np.ndarray) -> np.ndarray:
+    """``(n,)`` weights of mean 1. A row with an outlying residual counts as having that much more variance."""
+    sizes = np.abs(residuals)
+    standardised = (sizes / (1.48 * np.median(sizes, axis=1, keepdims=True) + NARROWEST)).max(axis=0)
+    weights = np.maximum(standardised / OUTLYING, 1) ** -2
+    return weights / weights.mean()
 
 
 def _member_pools(
