@@ -1,3 +1,4 @@
+from . import recipes as recipes
 from . import report as report
 from . import tabular as tabular
 from .certification.budgets import certify_mean as certify_mean

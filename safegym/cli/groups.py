@@ -19,6 +19,9 @@ def _spec(
     require: Annotated[
         o.Texts, Option(metavar='"NAME: FORMULA"', help="A formula that must hold, in place of --safe; repeat it.")
     ] = None,
+    recipe: Annotated[
+        o.Text, Option(metavar="NAME[ KEY=VALUE]", help="A ready-made spec, such as lunar_lander or hopper.")
+    ] = None,
     horizon: o.Horizon = None,
     hitting: Annotated[
         o.Text, Option(metavar="first|terminal", help="Reach the target at any step, or at the last.")
@@ -34,6 +37,7 @@ def _spec(
         "hitting": hitting,
         "on_termination": on_termination,
         "require": require or None,
+        "recipe": recipe,
     }
     return {key: value for key, value in given.items() if value is not None}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import json
 import os
 import pkgutil
@@ -13,6 +14,7 @@ from typing import Any
 
 import safegym
 from safegym.errors import ArgumentError
+from safegym.spelling import spelled
 
 
 def agent(text: str | None) -> Any:
@@ -78,6 +80,13 @@ def starts(text: str) -> Any:
 
 def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
     """From the spec's options and those of the environment. Without ``--safe``, they change the environment's own."""
+    if (formulas := given.keys() & {"recipe", "require"}) and (sets := given.keys() & {"safe", "target", "hitting"}):
+        raise ArgumentError(
+            f'--{min(formulas)} does not go with --{min(sets)}. Write a safe set as --require "safe: always(...)", '
+            'and a target as --require "goal: eventually(...)".'
+        )
+    if "recipe" in given:
+        return _recipe(given)
     if "require" in given:
         return _requirements(given, setting)
     if {"safe", "horizon"} <= given.keys():
@@ -101,11 +110,6 @@ def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
 
 def _requirements(given: dict[str, Any], setting: dict[str, Any] | None) -> Any:
     """The ``Spec`` of ``--require``. One of safegym's environments supplies the horizon."""
-    if others := given.keys() & {"safe", "target", "hitting"}:
-        raise ArgumentError(
-            f'--require does not go with --{min(others)}. Write a safe set as --require "safe: always(...)", and a '
-            'target as --require "goal: eventually(...)".'
-        )
     horizon = given.get("horizon")
     if horizon is None:
         system = _system(setting) if setting and setting["env"] else None
@@ -113,6 +117,25 @@ def _requirements(given: dict[str, Any], setting: dict[str, Any] | None) -> Any:
             raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
         horizon = system.default_spec().horizon
     return safegym.Spec(clauses(given["require"]), horizon, on_termination=given.get("on_termination"))
+
+
+def _recipe(given: dict[str, Any]) -> Any:
+    """The ``Spec`` of ``--recipe``, with the clauses of ``--require`` after its own."""
+    from safegym.recipes import RECIPES
+
+    word, _, rest = given["recipe"].strip().partition(" ")
+    name = spelled(word, RECIPES)
+    if name is None:
+        raise ArgumentError(f"There is no recipe {word!r}. Use one of: {', '.join(RECIPES)}.")
+    options = keywords([rest])
+    known = inspect.signature(RECIPES[name]).parameters
+    if unknown := options.keys() - known.keys():
+        raise ArgumentError(f"The recipe {name} has no option {min(unknown)}. Use one of: {', '.join(known)}.")
+    if "horizon" in given:
+        options["horizon"] = given["horizon"]
+    recipe = RECIPES[name](**options)
+    added = clauses(given.get("require", []))
+    return recipe.with_clauses(added).replace(on_termination=given.get("on_termination", recipe.on_termination))
 
 
 def clauses(texts: list[str]) -> str | dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from safegym.specs.references import is_text
 from safegym.specs.sets import signed
 from safegym.specs.terms import COMPARISONS, Term, Terms
 
@@ -68,7 +69,3 @@ def _lists_numbers(node: ast.expr) -> bool:
 
 def _compares_numbers(node: ast.Compare) -> bool:
     return all(type(op) in COMPARISONS for op in node.ops) and not any(map(is_text, [node.left, *node.comparators]))
-
-
-def is_text(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -63,13 +65,15 @@ class Reference:
     @classmethod
     def parse_attribute(cls, node: ast.expr) -> Reference:
         """``env.a.b[0]``. The episode loop puts the attribute's value in ``info``, under the key ``"env.a.b"``."""
+        attribute = node
+        while isinstance(attribute, ast.Subscript) and not is_text(attribute.slice):
+            attribute = attribute.value
+        name = ast.unparse(attribute)
         text = ast.unparse(node)
-        name, bracket, indices = text.partition("[")
-        if not re.fullmatch(r"env(\.(?!__)\w+)+", name) or "]." in text:
-            raise SpecError(
-                f"`{text}` is no attribute of the env. Write one such as env.vehicle.speed or env.state[0]."
-            )
-        indexed = cls.parse(ast.parse(f"info[{name!r}]{bracket}{indices}", mode="eval").body)
+        if not name.startswith("env."):
+            raise _no_attribute(text)
+        attribute_path(name)
+        indexed = cls.parse(ast.parse(f"info[{name!r}]{text.removeprefix(name)}", mode="eval").body)
         return cls("info", indexed.keys, text)
 
     @property
@@ -200,6 +204,30 @@ class ActionReference(Reference):
         if frame.action is None or not frame.action.shape[1]:
             raise SpecError(f"The formula reads `{self.text}`, and the log holds no actions. Log them too.")
         return frame.action, self.keys
+
+
+@lru_cache(maxsize=256)
+def attribute_path(name: str) -> tuple[Callable[[Any], Any], ...]:
+    """The look-ups that lead from an env to a value such as ``env.vehicles[0].speed`` or ``env.config['lanes']``."""
+    path: list[Callable[[Any], Any]] = []
+    node = ast.parse(name, mode="eval").body
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node, ast.Subscript):
+            path.append(itemgetter(_literal(node.slice)))
+        elif node.attr.startswith("__"):
+            raise _no_attribute(name)
+        else:
+            path.append(attrgetter(node.attr))
+        node = node.value
+    return tuple(reversed(path))
+
+
+def _no_attribute(text: str) -> SpecError:
+    return SpecError(f"`{text}` is no attribute of the env. Write one such as env.vehicle.speed or env.state[0].")
+
+
+def is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 def is_rooted_at(node: ast.expr, name: str) -> bool:

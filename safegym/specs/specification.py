@@ -76,6 +76,11 @@ class Specification(ABC):
         return ()
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of its certificate could otherwise misread."""
+        return ()
+
+    @property
     def functions(self) -> list[Any]:
         """The user's Python functions in it."""
         return []

@@ -144,3 +144,26 @@ def test_memory_grows_at_most_linearly_with_the_window(formula):
 def test_a_reach_avoid_spec_has_no_memory():
     reading = sg.ReachAvoid("x[0] < 1", "x[1] > 0", 5).monitor().start(Frame(np.zeros((3, 2)), Layout.plain(2)))
     assert reading.memory.shape == (3, 0)
+
+
+@pytest.mark.parametrize("stay", [0, 1, 3])
+@pytest.mark.parametrize("within", [0, 2, 6, None])
+def test_a_response_that_must_stay(stay, within):
+    response = ("implies", A, ("eventually", ("always", ("not", B), (0, stay)), (0, within)))
+    for seed, on_termination in enumerate([None, "end"]):
+        check_against_recursion(("always", response, UNBOUNDED), 16, seed, on_termination)
+        check_against_recursion(("eventually", ("always", response, (0, 4)), (0, 6)), 16, seed, on_termination)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "eventually(always(x[0] > 0))",
+        "always(eventually(x[0] > 0))",
+        "always(implies(x[1] > 0, eventually(always(x[0] > 0))))",
+        "until(x[1] > 0, always(x[0] > 0))",
+        "eventually(x[0] > 0 and eventually(x[1] > 0)) and always(x[0] < 9)",
+    ],
+)
+def test_common_formulas_without_windows_keep_no_history(formula):
+    assert sg.Spec(formula, horizon=100_000).monitor().width == sg.Spec(formula, horizon=100).monitor().width

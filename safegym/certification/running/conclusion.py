@@ -38,7 +38,7 @@ def conclude(plan: Plan, tally: Tally, stop: Stop, run: Run, notes: list[str], s
         tally.digest,
         tuple(endings),
         tally.failures,
-        notes=(*notes, *_advice(plan, tally, run, endings, stop, verdict == "inconclusive")),
+        notes=(*spec.notes, *notes, *_advice(plan, tally, run, endings, stop, verdict == "inconclusive")),
         identical=tally.identical,
         failures_by_clause={name: counts.failed[k] for k, name in enumerate(spec.clause_names)},
         triggers=tuple(triggers),

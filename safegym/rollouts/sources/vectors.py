@@ -18,7 +18,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from safegym.errors import EnvError
 from safegym.frames import Frame, Info, InfoColumns, InfoRows
 from safegym.introspection.fingerprint import Fingerprint
-from safegym.rollouts.sources.attributes import read_attributes, unreadable
+from safegym.introspection.object_graph import is_instance_of
+from safegym.rollouts.sources.attributes import read_attributes, read_watched, stop_watching, watch_reset
 from safegym.rollouts.sources.batches import Batch, T
 from safegym.rollouts.sources.setters import confirm
 from safegym.rollouts.sources.subprocesses import (
@@ -30,7 +31,8 @@ from safegym.rollouts.sources.subprocesses import (
 
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
 """Where an env that resets in the same step puts an episode's last observation; the second is the older name."""
-_RESETS_AT_ONCE = "resets a sub-env in the step that ends its episode, before the value can be read"
+Attributes = list[dict[str, Any]] | None
+"""For each sub-env, the attributes that the spec reads; ``None`` if it reads none."""
 
 
 class VectorBatch(Batch):
@@ -52,26 +54,38 @@ class VectorBatch(Batch):
         self.describe_spaces(self.env.single_observation_space, self.env.single_action_space, names)
 
     def read_attributes(self, names: tuple[str, ...]) -> None:
-        if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        if not self._has_sub_envs():
             super().read_attributes(names)
-        if _autoreset_mode(self.env) is AutoresetMode.SAME_STEP:
-            raise unreadable(names, _RESETS_AT_ONCE)
         self.attributes = names
 
-    def _info(self, columns: dict[str, Any], sub_envs: np.ndarray) -> Info:
-        if not self.attributes:
-            return InfoColumns(columns, sub_envs)
+    def _has_sub_envs(self) -> bool:
+        return isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+
+    def _in_sub_envs(self, function: Callable[[Any], T]) -> list[T]:
         base = self.env.unwrapped
-        read = partial(read_attributes, self.attributes)
-        found = call_in_subprocesses(base, read) if has_subprocesses(base) else list(map(read, base.envs))
-        return InfoRows([{**_row(columns, index), **found[index]} for index in sub_envs])
+        return call_in_subprocesses(base, function) if has_subprocesses(base) else list(map(function, base.envs))
+
+    def _attributes_now(self) -> Attributes:
+        return self._in_sub_envs(partial(read_attributes, self.attributes)) if self.attributes else None
+
+    def _step_env(self, actions: Any, *, resets_at_once: bool) -> tuple[Any, Attributes]:
+        """What the env's ``step`` returns, and the attributes as they were before any reset within it."""
+        if not (self.attributes and resets_at_once):
+            return self.env.step(actions), self._attributes_now()
+        self._in_sub_envs(partial(watch_reset, self.attributes))
+        try:
+            results = self.env.step(actions)
+        except BaseException:
+            if not has_subprocesses(self.env.unwrapped):  # a subprocess still owes its reply
+                self._in_sub_envs(stop_watching)
+            raise
+        return results, self._in_sub_envs(read_watched)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         env = self.env
         self._assign(seeds)
         self._mode = _autoreset_mode(env)
-        one_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        seed = self._for_all(seeds, self._sub_envs).tolist() if one_each else int(seeds[0])
+        seed = self._for_all(seeds, self._sub_envs).tolist() if self._has_sub_envs() else int(seeds[0])
         if self._mode is AutoresetMode.NEXT_STEP:
             clear_pending_resets(env.unwrapped, self._ended, partial(self._reset, seed, starts))
         self._ended = np.zeros(env.num_envs, bool)
@@ -81,7 +95,7 @@ class VectorBatch(Batch):
         states = self.layout.flatten(observations)[self._sub_envs]
         if starts is not None:
             confirm(states, starts)
-        return Frame(states, self.layout, info=self._info(info, self._sub_envs))
+        return Frame(states, self.layout, info=_info(info, self._sub_envs, self._attributes_now()))
 
     def _assign(self, seeds: np.ndarray) -> None:
         """Choose the sub-env of each row."""
@@ -111,11 +125,12 @@ class VectorBatch(Batch):
             if self._mode is AutoresetMode.DISABLED and self._ended is not None and self._ended.any():
                 env.reset(options={"reset_mask": self._ended})
             all_actions = self.action_layout.for_env(self._for_all(actions, sub_envs))
-            observations, reward, terminated, truncated, info = env.step(all_actions)
+            results, attributes = self._step_env(all_actions, resets_at_once=self._mode is AutoresetMode.SAME_STEP)
+            observations, reward, terminated, truncated, info = results
             info = _as_columns(env, info)
         self._ended = has_ended = np.logical_or(terminated, truncated)
         states = self.layout.flatten(observations)
-        infos = self._info(info, sub_envs)
+        infos = _info(info, sub_envs, attributes)
         final_key = next((key for key in _FINAL_OBSERVATION if key in info), None)
         if (final_key or self._mode is AutoresetMode.SAME_STEP) and has_ended[sub_envs].any():
             if final_key is None:
@@ -123,7 +138,8 @@ class VectorBatch(Batch):
             ended = sub_envs[has_ended[sub_envs]]
             states[ended] = self.layout.stack([info[final_key][index] for index in ended])
             final = info.get("final_info", {})
-            infos = InfoRows([_row(final if has_ended[index] else info, index) for index in sub_envs])
+            own = [_row(final if has_ended[index] else info, index) for index in sub_envs]
+            infos = _joined(own, sub_envs, attributes)
         return self._frame(sub_envs, step, states, reward, terminated, truncated, infos)
 
     def _frame(self, rows: np.ndarray, step: int, states: np.ndarray, *results: Any) -> Frame:
@@ -204,8 +220,9 @@ class VecEnvBatch(VectorBatch):
     def _read_spaces(self, names: Any) -> None:
         self.describe_spaces(self.env.observation_space, self.env.action_space, names)
 
-    def read_attributes(self, names: tuple[str, ...]) -> None:
-        raise unreadable(names, _RESETS_AT_ONCE)
+    def _has_sub_envs(self) -> bool:
+        base = self.env.unwrapped
+        return has_subprocesses(base) or is_instance_of(base, _DUMMY_VEC_ENV)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         self._assign(seeds)
@@ -216,17 +233,20 @@ class VecEnvBatch(VectorBatch):
         if starts is not None:
             confirm(states, starts)
         infos = self.env.unwrapped.reset_infos
-        return Frame(states, self.layout, info=InfoRows([infos[index] for index in self._sub_envs]))
+        own = [infos[index] for index in self._sub_envs]
+        return Frame(states, self.layout, info=_joined(own, self._sub_envs, self._attributes_now()))
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         sub_envs = self._sub_envs[rows]
-        observations, reward, done, infos = self.env.step(self.action_layout.for_env(self._for_all(actions, sub_envs)))
+        all_actions = self.action_layout.for_env(self._for_all(actions, sub_envs))
+        (observations, reward, done, infos), attributes = self._step_env(all_actions, resets_at_once=True)
         states = self.layout.flatten(observations)
         if done.any():
             states[done] = self.layout.stack([infos[index]["terminal_observation"] for index in np.flatnonzero(done)])
         truncated = done & np.array([info.get("TimeLimit.truncated", False) for info in infos])
         own = [{k: v for k, v in infos[index].items() if k not in _ADDED_BY_SB3} for index in sub_envs]
-        return self._frame(sub_envs, step, states, reward, done & ~truncated, truncated, InfoRows(own))
+        info = _joined(own, sub_envs, attributes)
+        return self._frame(sub_envs, step, states, reward, done & ~truncated, truncated, info)
 
     def _call(self, method: str) -> Any:
         if not self.env.has_attr(method):  # a subprocess would die of the error
@@ -235,6 +255,20 @@ class VecEnvBatch(VectorBatch):
 
 
 _ADDED_BY_SB3 = ("terminal_observation", "TimeLimit.truncated")
+_DUMMY_VEC_ENV = "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv"
+
+
+def _info(columns: dict[str, Any], sub_envs: np.ndarray, attributes: Attributes) -> Info:
+    if attributes is None:
+        return InfoColumns(columns, sub_envs)
+    return _joined([_row(columns, index) for index in sub_envs], sub_envs, attributes)
+
+
+def _joined(infos: list[dict[str, Any]], sub_envs: np.ndarray, attributes: Attributes) -> Info:
+    """The infos of these sub-envs, each with its attributes."""
+    if attributes is None:
+        return InfoRows(infos)
+    return InfoRows([{**info, **attributes[index]} for info, index in zip(infos, sub_envs, strict=True)])
 
 
 def _autoreset_mode(env: Any) -> AutoresetMode:

@@ -3,7 +3,18 @@
 from __future__ import annotations
 
 from safegym.specs.temporal.core import All, Delay, Node, Not, Until, is_immediate, lookahead, negation
-from safegym.specs.temporal.obligations import Awaiting, Delayed, Each, Guarded, Immediate, Keeping, Refuting, Tracker
+from safegym.specs.temporal.obligations import (
+    WORD,
+    Awaiting,
+    Delayed,
+    Dwelling,
+    Each,
+    Guarded,
+    Immediate,
+    Keeping,
+    Refuting,
+    Tracker,
+)
 from safegym.specs.temporal.overlapping import History, Pool
 
 _MAX_ENTRY = 8
@@ -50,6 +61,10 @@ def _conjunctive(node: Node, horizon: int, once: bool) -> Tracker | None:
             return Delayed(build(negation(part), horizon, once=once), steps, strong=not strong, once=once)
         case Until(hold, goal, within) if is_immediate(goal):
             return Awaiting(None if hold is None else build(hold, horizon, once=False), goal, within)
+        case Until(None, Not(Until(None, lapse, int(stay))), within) if (
+            not once and is_immediate(lapse) and stay < WORD
+        ):
+            return Dwelling(negation(lapse), stay, within)
         case Not(Until(hold, goal, within)) if hold is None or is_immediate(hold):
             releases = None if hold is None else negation(hold)
             return Keeping(build(negation(goal), horizon, once=False), within, releases)

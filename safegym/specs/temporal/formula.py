@@ -17,6 +17,7 @@ _OPERATORS = {
 }
 """For each: its number of operands, its keywords, and an example."""
 OPERATORS = frozenset(_OPERATORS)
+TEMPORAL = OPERATORS - {"implies"}
 
 
 @dataclass(frozen=True)

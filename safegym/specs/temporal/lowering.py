@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+import ast
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from safegym.specs.conditions import compile_test
@@ -22,29 +22,43 @@ class Signal(NamedTuple):
     late: bool
 
 
+class Window(NamedTuple):
+    """The steps k + ``after`` to k + ``within``, for each step k so far on a path."""
+
+    after: int
+    within: int | None
+
+
 class Trigger(NamedTuple):
-    """The condition of an ``implies``, which matters from step ``first`` to step ``last``."""
+    """The condition of an ``implies``.
+
+    Attributes:
+        clause: The name of the clause that it is in.
+        text: The condition as it was written.
+        path: Leads from step 0 to the steps at which it fires. A window moves the steps on, and a formula keeps those
+            at which it holds. The last entry is the condition itself.
+    """
 
     clause: str
     text: str
-    node: Node
-    first: int
-    last: float
+    path: tuple[Window | Node, ...]
 
 
 class _Context(NamedTuple):
-    """Where a subformula stands: in which clause, what its undecidable tests give, and at which steps it is judged."""
+    """Where a subformula stands: in which clause, what its undecidable tests give, and at which steps it matters."""
 
     clause: str
     doubt: Doubt
-    first: int = 0
-    last: float = 0
+    path: tuple[Window | Node, ...] = ()
 
     def negated(self) -> _Context:
         return self._replace(doubt=~self.doubt)
 
     def shifted(self, after: int, within: int | None) -> _Context:
-        return self._replace(first=self.first + after, last=self.last + (math.inf if within is None else within))
+        return self._replace(path=(*self.path, Window(after, within)))
+
+    def given(self, guard: Node) -> _Context:
+        return self._replace(path=(*self.path, guard))
 
     def skipping_as(self, value: bool) -> _Context:
         return self._replace(doubt=self.doubt._replace(skipped=value))
@@ -83,12 +97,14 @@ class Program:
             case "not":
                 return negation(self._lower(operands[0], context.negated()))
             case "and":
-                return All(tuple(self._lower(operand, context) for operand in operands))
+                return self._conjunction(operands, context, negates=False)
             case "or":
-                return negation(All(tuple(negation(self._lower(operand, context)) for operand in operands)))
+                return negation(self._conjunction(operands, context, negates=True))
             case "implies":
-                condition = self._trigger(operands[0], context)
-                return negation(All((condition, negation(self._lower(operands[1], context)))))
+                condition = self._lower(operands[0], context.negated())
+                triggered = context.given(condition)
+                self.triggers.append(Trigger(context.clause, str(operands[0]), triggered.path))
+                return negation(All((condition, negation(self._lower(operands[1], triggered)))))
             case "next":
                 return Delay(self._lower(operands[0], context.shifted(1, 1)), 1, strong=True)
             case "until":
@@ -96,6 +112,16 @@ class Program:
                 hold = self._lower(operands[0], inside.skipping_as(True))
                 return Until(hold, self._lower(operands[1], inside.skipping_as(False)), formula.within)
         return self._window(formula, context)
+
+    def _conjunction(self, operands: Sequence[Formula], context: _Context, *, negates: bool) -> Node:
+        """Of the operands, or of their negations. A condition among them guards the triggers that follow it."""
+        parts = []
+        for operand in operands:
+            part = self._lower(operand, context)
+            parts.append(negation(part) if negates else part)
+            if _is_condition(operand):
+                context = context.given(parts[-1])
+        return All(tuple(parts))
 
     def _window(self, formula: Formula, context: _Context) -> Node:
         """always(p) is not eventually(not p), and a window that begins later is a delayed one that begins now."""
@@ -106,19 +132,16 @@ class Program:
         node = negation(Until(None, negation(part), length)) if is_always else Until(None, part, length)
         return Delay(node, formula.after, strong=not is_always) if formula.after else node
 
-    def _trigger(self, condition: Formula, context: _Context) -> Node:
-        node = self._lower(condition, context.negated())
-        self.triggers.append(Trigger(context.clause, str(condition), node, context.first, context.last))
-        return node
-
-    def _note_triggers(self, formula: Formula, context: _Context) -> None:
-        """Of a condition, which is evaluated as a whole so that ``and`` and ``or`` guard missing keys."""
-        operands = formula.operands
-        if formula.operator == "implies":
-            self._trigger(operands[0], context)
-            operands = operands[1:]
-        for operand in operands:
-            self._note_triggers(operand, context.negated() if formula.operator == "not" else context)
+    def _note_triggers(self, formula: Formula, context: _Context, guards: tuple[Formula, ...] = ()) -> None:
+        """Of a condition. A trigger is one signal with the tests that lead to it, which may guard a missing key."""
+        for place, operand in enumerate(formula.operands):
+            is_trigger = formula.operator == "implies" and place == 0
+            is_negated = is_trigger or formula.operator == "not"
+            self._note_triggers(operand, context.negated() if is_negated else context, guards)
+            guards = (*guards, _negated(operand) if formula.operator == "or" else operand)
+            if is_trigger:
+                signal = self._leaf(_all_of(guards), ~context.doubt)
+                self.triggers.append(Trigger(context.clause, str(operand), context.given(signal).path))
 
     def _leaf(self, formula: Formula, doubt: Doubt) -> Leaf:
         key = (str(formula), doubt)
@@ -146,3 +169,13 @@ def _is_condition(formula: Formula) -> bool:
     if formula.operator == "test":
         return not is_late(formula.expression)
     return formula.operator in ("not", "and", "or", "implies") and all(map(_is_condition, formula.operands))
+
+
+def _negated(formula: Formula) -> Formula:
+    return Formula("not", (formula,), ast.UnaryOp(ast.Not(), formula.expression))
+
+
+def _all_of(formulas: tuple[Formula, ...]) -> Formula:
+    if len(formulas) == 1:
+        return formulas[0]
+    return Formula("and", formulas, ast.BoolOp(ast.And(), [formula.expression for formula in formulas]))

@@ -206,6 +206,47 @@ class Awaiting(Tracker):
         return violated if self.hold is None else violated | self.hold.advance(memory[1:], waiting, step)
 
 
+class Dwelling(Tracker):
+    """``eventually(always(goal, within=stay), within=within)``, for a ``goal`` with no temporal operator.
+
+    The obligations from before the present run of steps with the goal are met together, so it keeps the age of the
+    oldest and the length of the run. Each that began during the run needs ``stay`` more steps of its own, and has a
+    bit. So ``stay`` must be below ``WORD``.
+    """
+
+    order = (1, -1, 0)
+
+    def __init__(self, goal: Node, stay: int, within: int | None) -> None:
+        self.goal = goal
+        self.stay = stay
+        self.within = within
+        self.memories = (2 if within is None else within + stay + 1) * (stay + 1) * 2.0**stay
+
+    def advance(self, memory: np.ndarray, begins: np.ndarray, step: Step) -> np.ndarray:
+        age, run, recent = memory
+        holds = step.holds(self.goal)
+        is_waiting = age > 0
+        age += is_waiting
+        run += is_waiting
+        recent *= 2
+        recent += begins
+
+        oldest_recent = np.frexp(recent)[1]  # the position of the highest bit, from 1
+        age[:] = np.where(holds, age * (run <= self.stay), np.maximum(age, oldest_recent))
+        run *= holds & (run <= self.stay)
+        recent -= (oldest_recent > self.stay) * 2.0**self.stay
+        recent *= holds
+
+        if not step.remaining:
+            violated = ~holds & (age > 0)
+            memory[:] = 0
+            return violated
+        if self.within is None:
+            age[:] = age > 0
+            return np.zeros_like(holds)
+        return ~holds & (age > self.within)
+
+
 class Refuting(Tracker):
     """A formula that begins only once, and is met when its negation, which ``opposite`` tracks, is violated."""
 

@@ -8,7 +8,7 @@ from safegym.specs.monitor import Outcome, Reading
 from safegym.specs.review import DIVERGED, Findings, Review, Violation, signed_by_outcome
 from safegym.specs.sets import NEAREST_ZERO
 from safegym.specs.temporal.core import All, Delay, Node, Not, Until, leaves, negation
-from safegym.specs.temporal.lowering import Program, Trigger
+from safegym.specs.temporal.lowering import Program, Trigger, Window
 from safegym.specs.temporal.monitor import FormulaReading
 from safegym.specs.temporal.robustness import Traces, values
 
@@ -83,7 +83,7 @@ class FormulaReview(Review):
             traces = self._traces(rows)
             found.margin[rows] = values(whole, traces, 1)[0]
             for column, trigger in enumerate(program.triggers):
-                found.fired[rows, column] = _fired(trigger, traces)
+                found.fired[rows, column] = _fired(trigger, traces, rows.stop - first)
         found.margin[self._diverged] = -np.inf
         found.margin = signed_by_outcome(found.margin, outcome)
         found.failed = self._failed
@@ -137,13 +137,30 @@ def _blamed(reading: FormulaReading, places: np.ndarray) -> np.ndarray:
     return (blamed & ~_diverged(reading, places)).T
 
 
-def _fired(trigger: Trigger, traces: Traces) -> np.ndarray:
-    """``(n,)`` booleans: whether it held at a step at which it mattered."""
-    count = int(min(trigger.last + 1, traces.steps))
-    held = values(trigger.node, traces, count) > 0
-    if traces.absent is not None:
-        held &= ~traces.absent[:count]
-    return np.logical_or.reduce(held[trigger.first :], axis=0)
+def _fired(trigger: Trigger, traces: Traces, count: int) -> np.ndarray:
+    """``(count,)`` booleans: whether it held at a step at which it mattered."""
+    matters = np.ones((1, count), bool)
+    for part in trigger.path:
+        if isinstance(part, Window):
+            matters = _spread(matters, part, traces.steps)
+        else:
+            matters = matters & (values(part, traces, len(matters)) > 0)
+        if traces.absent is not None:
+            matters = matters & ~traces.absent[: len(matters)]
+    return np.logical_or.reduce(matters, axis=0)
+
+
+def _spread(marked: np.ndarray, window: Window, steps: int) -> np.ndarray:
+    """From ``(T, n)`` booleans, the steps that lie in the window of a marked one, up to the last that can."""
+    length = steps if window.within is None else min(len(marked) + window.within, steps)
+    if len(marked) == 1:
+        return marked & (np.arange(length) >= window.after)[:, None]
+    marked_before = np.zeros((len(marked) + 1, marked.shape[1]), np.int32)
+    np.cumsum(marked, axis=0, out=marked_before[1:])
+    now = np.arange(length)
+    first = np.zeros_like(now) if window.within is None else (now - window.within).clip(0, len(marked))
+    end = (now - window.after + 1).clip(0, len(marked))
+    return marked_before[end] > marked_before[first]
 
 
 def _origin(node: Node, traces: Traces, step: int) -> int:

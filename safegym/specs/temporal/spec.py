@@ -16,7 +16,7 @@ from safegym.specs.scope import Recalled, Scope
 from safegym.specs.specification import Specification, checked_horizon, example_frame
 from safegym.specs.temporal.building import build
 from safegym.specs.temporal.core import Delay, Node, children
-from safegym.specs.temporal.formula import Formula, parse_formula
+from safegym.specs.temporal.formula import TEMPORAL, Formula, parse_formula
 from safegym.specs.temporal.lowering import Program
 from safegym.specs.temporal.monitor import FormulaMonitor
 from safegym.specs.temporal.review import FormulaReview
@@ -132,9 +132,31 @@ class Spec(Specification):
     def triggers(self) -> tuple[tuple[str, str], ...]:
         return tuple((trigger.clause, trigger.text) for trigger in self._program.triggers)
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """A forgotten ``always`` makes a requirement that nearly any agent meets."""
+        return tuple(
+            f"`{test}` stands outside any always, eventually, until or next, so it is judged at step 0 only. "
+            "To require it at every step, put always(...) around its formula."
+            for formula in self.clauses.values()
+            if (test := _judged_at_start(formula)) is not None
+        )
+
     def replace(self, **changes: Any) -> Spec:
         """A spec with some of its arguments replaced."""
         return Spec(**{**self.encode(), **changes})
+
+    def with_clauses(self, formula: str | Mapping[str, str]) -> Spec:
+        """A spec that also requires this formula, or these by name.
+
+        Raises:
+            SpecError: If it has a clause of such a name already.
+        """
+        own = _by_name(self.formula)
+        added = _by_name(formula)
+        if taken := own.keys() & added.keys():
+            raise SpecError(f"The spec has a clause {min(taken)!r} already. Give the new one another name.")
+        return self.replace(formula=own | added)
 
     def encode(self) -> dict[str, Any]:
         return {"formula": copy.copy(self.formula), "horizon": self.horizon, "on_termination": self.on_termination}
@@ -179,8 +201,22 @@ def _parse_clauses(formula: Any, horizon: int) -> dict[str, Formula]:
     return clauses
 
 
+def _by_name(formula: str | Mapping[str, str]) -> dict[str, str]:
+    return {_one_line(formula): formula} if isinstance(formula, str) else dict(formula)
+
+
 def _one_line(text: str) -> str:
     return " ".join(line.strip() for line in text.strip().splitlines())
+
+
+def _judged_at_start(formula: Formula) -> Formula | None:
+    """The first of its largest parts that have no temporal operator in them or around them."""
+    if formula.operator in TEMPORAL:
+        return None
+    found = [_judged_at_start(operand) for operand in formula.operands]
+    if all(part is operand for part, operand in zip(found, formula.operands, strict=True)):
+        return formula
+    return next(filter(None, found), None)
 
 
 def _looks_past_next(node: Node) -> bool:

@@ -13,8 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from safegym.errors import SpecError
-from safegym.specs.margins import is_text
-from safegym.specs.references import ActionReference, Reference, is_rooted_at
+from safegym.specs.references import ActionReference, Reference, is_rooted_at, is_text
 from safegym.specs.temporal.formula import OPERATORS
 from safegym.specs.terms import Term, Terms
 
@@ -70,6 +69,7 @@ def _at_its_step(node: ast.expr) -> ast.expr:
         case ast.Call(func=ast.Name(id="prev"), args=[argument], keywords=[]):
             return _one_step_later(argument) if is_late(argument) else _prev(_at_its_step(argument))
         case ast.Call(func=ast.Name(id="total"), args=[argument], keywords=[]):
+            _refuse_mixed_sum(node, argument)
             return ast.Call(node.func, [retimed(argument)], [])
         case ast.Subscript(value=ast.Call(func=ast.Name(id="prev"), args=[argument], keywords=[])):
             return _at_its_step(_prev(ast.Subscript(argument, node.slice)))
@@ -77,6 +77,22 @@ def _at_its_step(node: ast.expr) -> ast.expr:
             if all(map(is_text, _operands(right) or [right])):  # memory holds numbers, so it keeps the test's truth
                 return _at_its_step(_prev(ast.Compare(argument, node.ops, [right])))
     return _mapped(node, _at_its_step)
+
+
+def _refuse_mixed_sum(total: ast.expr, term: ast.expr) -> None:
+    """Actions are summed over steps 0 to k - 1, and what ``step`` returns over 1 to k. One sum would drop both ends."""
+    if is_late(term) and _reads_step_result(term):
+        raise SpecError(
+            f"`{ast.unparse(total)}` joins the action that leaves a state to the result of the step that reached it, "
+            "and so would miss the first action and the last result. Write prev(action) for the action of that step."
+        )
+
+
+def _reads_step_result(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):  # info.get(...)
+        node = node.func
+    is_result = any(is_rooted_at(node, name) for name in ("reward", "terminated", "info"))
+    return is_result or any(map(_reads_step_result, _operands(node)))
 
 
 def _one_step_later(node: ast.expr) -> ast.expr:
