@@ -16,6 +16,8 @@ from tests.oracles.simulators import Landing, Walking, disagreements, played
 
 LANDINGS = 50
 WALKS = 6
+ZERO_FORCES = {"use_contact_forces": True, "contact_force_range": (0, 0)}
+"""The agents of Ant-v3 take contact forces, and fall when those are not 0."""
 # By the env in a run's name: today's id, its arguments, and the recipe.
 TASKS = {
     "LunarLander-v2": ("LunarLander-v3", {}, sg.recipes.lunar_lander),
@@ -23,7 +25,7 @@ TASKS = {
     "Hopper-v3": ("Hopper-v4", {}, sg.recipes.hopper),
     "Walker2d-v3": ("Walker2d-v4", {}, sg.recipes.walker2d),
     "HalfCheetah-v3": ("HalfCheetah-v4", {}, sg.recipes.half_cheetah),
-    "Ant-v3": ("Ant-v4", {"use_contact_forces": True}, sg.recipes.ant),
+    "Ant-v3": ("Ant-v4", ZERO_FORCES, sg.recipes.ant),
     "Humanoid-v3": ("Humanoid-v4", {}, sg.recipes.humanoid),
 }
 

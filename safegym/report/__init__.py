@@ -2,6 +2,8 @@
 
 from safegym.report.plots.bounds import plot_bounds, plot_calibration
 from safegym.report.plots.maps import plot_map
+from safegym.report.plots.margins import plot_margins
+from safegym.report.plots.signals import plot_signals
 from safegym.report.plots.states import plot_course, plot_risk
 from safegym.report.plots.steps import plot_failures, plot_horizon
 from safegym.report.plots.totals import plot_mean_bounds, plot_totals
@@ -15,8 +17,10 @@ __all__ = [
     "plot_failures",
     "plot_horizon",
     "plot_map",
+    "plot_margins",
     "plot_mean_bounds",
     "plot_risk",
+    "plot_signals",
     "plot_totals",
     "plot_trajectories",
     "write_report",

@@ -18,6 +18,8 @@ from safegym.specs.references import Reference
 from safegym.specs.review import Review
 
 MAX_HORIZON = 1_000_000
+_MOST_NUMBERS = 2**22
+"""Of memory, for the rows that ``judge`` takes at once."""
 
 
 class Specification(ABC):
@@ -102,7 +104,12 @@ class Specification(ABC):
 
     def judge(self, frame: Frame) -> np.ndarray:
         """``(n,)`` ``Outcome`` values from a frame alone: that of step 0, or any step if the spec has no memory."""
-        return self.monitor().start(frame).outcome
+        monitor = self.monitor()
+        parts = -(-len(frame) * monitor.width // _MOST_NUMBERS)
+        if parts <= 1:
+            return monitor.start(frame).outcome
+        groups = np.array_split(np.arange(len(frame)), parts)
+        return np.concatenate([monitor.start(frame.take(rows)).outcome for rows in groups])
 
     def open_among(self, states: np.ndarray, layout: Layout) -> np.ndarray:
         """The starts at which the question is open, or all if there is none."""

@@ -66,12 +66,37 @@ def test_workers_and_a_resumed_run_give_the_same_certificate(tmp_path, monkeypat
     assert certify(episodes=200, checkpoint=tmp_path / "run.npz").to_dict() == whole
 
 
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
-def test_attributes_of_sub_envs_are_read(kind):
-    env = kind([hazard] * 2)
+def subprocess_vec_env():
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    return SubprocVecEnv([hazard] * 2, start_method="fork")
+
+
+def wrapped_dummy_vec_env():
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
+
+    return VecCheckNan(DummyVecEnv([hazard] * 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: SyncVectorEnv([hazard] * 2),
+        lambda: AsyncVectorEnv([hazard] * 2),
+        lambda: AsyncVectorEnv([hazard] * 2, autoreset_mode=AutoresetMode.SAME_STEP),
+        lambda: gym.wrappers.vector.ClipReward(SyncVectorEnv([hazard], autoreset_mode=AutoresetMode.SAME_STEP), 0, 1),
+        subprocess_vec_env,
+        wrapped_dummy_vec_env,
+    ],
+)
+def test_attributes_of_sub_envs_are_read_before_a_reset_overwrites_them(make):
+    env = make()
     try:
         spec = sg.Spec("always(env.time == x[0] and env.time == step)", horizon=4, on_termination="end")
-        assert sg.certify(idle, env, spec, episodes=20).successes == 20
+        cert = sg.certify(idle, env, spec, episodes=20)
+        assert cert.successes == 20
+        assert min(ending.step for ending in cert.endings) < 4
         with pytest.raises(SpecError, match="unknown name"):
             sg.certify(idle, env, sg.Spec("always(env.date == 0)", horizon=4))
     finally:
@@ -85,16 +110,21 @@ def test_attributes_are_read_from_the_plain_env_behind_a_fast_one():
     assert sg.certify(idle, "safegym/Integrator-v0", spec, episodes=20).successes == 20
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: gym.make_vec("CartPole-v1", 2),
-        lambda: gym.wrappers.vector.ClipReward(SyncVectorEnv([hazard], autoreset_mode=AutoresetMode.SAME_STEP), 0, 1),
-    ],
-)
-def test_attributes_that_cannot_be_read_are_refused(make):
+def test_attributes_of_a_native_vector_env_are_refused():
     with pytest.raises(SpecError, match="this vector env"):
-        sg.certify(idle, make(), sg.Spec("always(env.time < 9)", horizon=4))
+        sg.certify(idle, gym.make_vec("CartPole-v1", 2), sg.Spec("always(env.time < 9)", horizon=4))
+
+
+def test_attributes_behind_indices_and_keys():
+    def make():
+        env = hazard()
+        env.fleet = [{"lead": env}]
+        return env
+
+    spec = sg.Spec('always(env.fleet[0]["lead"].time == step)', horizon=4, on_termination="end")
+    assert sg.certify(idle, make, spec, episodes=10).successes == 10
+    with pytest.raises(SpecError, match="unknown name"):
+        sg.certify(idle, make, sg.Spec('always(env.fleet[0]["last"].time == step)', horizon=4))
 
 
 def test_a_log_is_judged_with_its_actions():

@@ -24,10 +24,12 @@ def test_a_refuted_page_says_what_was_claimed_and_where_it_fails(tmp_path):
     assert len(page.html) < 600_000
 
 
-def test_a_stored_certificate_shows_all_but_the_map(tmp_path):
+def test_a_stored_certificate_shows_its_map(tmp_path):
     refuted().save(tmp_path / "cert.json")
     page = page_of(sg.Certificate.load(tmp_path / "cert.json"), tmp_path)
-    assert "does not hold its episodes" in page.text and "start, failed" not in page.drawn
+    assert "does not hold its episodes" in page.text
+    assert "estimated probability of success" in page.drawn
+    assert "start, failed" in page.drawn and "start, succeeded" not in page.drawn
     assert "The worst trajectories" in page.text and "share that succeeded" in page.drawn
 
 

@@ -180,3 +180,50 @@ def test_limits():
     with pytest.raises(LimitError, match="numbers for each episode"):
         sg.Spec("always(implies(x[0], always(x[1], after=900000)))", horizon=10**6)
     assert sg.Spec("next(" * 90 + "x[0] > 0" + ")" * 90, horizon=200).monitor().width == 90
+
+
+@pytest.mark.parametrize(
+    ("formula", "untested"),
+    [
+        ("always(implies(x[0] > 9, always(implies(x[0] == 1, x[0] < 9))))", ["x[0] > 9", "x[0] == 1"]),
+        ("always(implies(x[0] == 2, always(implies(x[0] == 1, x[0] < 9))))", ["x[0] == 1"]),  # it came before
+        ("always(implies(x[0] == 1, always(implies(x[0] == 3, x[0] < 9), within=1)))", ["x[0] == 3"]),
+        ("always(implies(x[0] == 1, always(implies(x[0] == 3, x[0] < 9), after=2, within=2)))", []),
+        ("always(implies(x[0] == 1, always(implies(x[0] == 2, x[0] < 9), after=2)))", ["x[0] == 2"]),
+        ("always(implies(x[0] == 1, next(implies(x[0] == 2, x[0] < 9))))", []),
+        ("always(implies(x[0] > 2, implies(x[0] < 2, x[0] > 9)))", ["x[0] < 2"]),
+        ("always(x[0] < 9 or implies(x[0] == 1, x[0] > 9))", ["x[0] == 1"]),
+        ("always(x[0] < 9 or implies(x[0] == 1, next(x[0] > 9)))", ["x[0] == 1"]),
+        ("eventually(x[0] == 2 and always(implies(x[0] == 1, x[0] > 9)))", ["x[0] == 1"]),
+        ("always(implies(x[0] > 9, implies(info['absent'] > 0, x[0] > 9)))", ["x[0] > 9", "info['absent'] > 0"]),
+    ],
+)
+def test_a_nested_trigger_is_tested_only_where_what_is_around_it_lets_it_matter(formula, untested):
+    cert = judged(sg.Spec(formula, horizon=4), 0, 1, 2, 3, 4)
+    assert cert.successes == 1
+    assert [trigger.condition for trigger in cert.untested] == untested
+
+
+@pytest.mark.parametrize(
+    ("formula", "noted"),
+    [
+        ("not terminated and x[0] < 1", "`not terminated and x[0] < 1`"),
+        ("always(x[0] < 9) and x[0] < 1", "`x[0] < 1`"),
+        ("implies(x[0] > 1, eventually(x[0] < 1))", "`x[0] > 1`"),
+        ("always(x[0] < 9) or not eventually(x[0] > 1)", None),
+    ],
+)
+def test_a_test_that_only_the_start_must_meet_is_noted(formula, noted):
+    notes = judged(sg.Spec(formula, horizon=2), 0, 5, 5).notes
+    assert [note.partition(" stands")[0] for note in notes if "step 0 only" in note] == [noted] * bool(noted)
+
+
+@pytest.mark.parametrize("result", ["reward", "info['cost']", "info.get('cost', 0)", "terminated"])
+def test_a_sum_cannot_join_an_action_to_the_step_before_it(result):
+    with pytest.raises(SpecError, match=r"prev\(action\)"):
+        sg.Spec(f"always(total(abs(action[0]) + {result}) < 9)", horizon=3)
+
+
+def test_a_sum_with_prev_action_counts_every_step():
+    cert = judged(sg.Spec("always(total(prev(action[0]) + reward) <= 10)", horizon=3), 1, 2, 4, 8)
+    assert cert.margins.tolist() == [10 - (1 + 2 + 4)]

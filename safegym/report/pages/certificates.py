@@ -19,6 +19,7 @@ from safegym.certification.wording import (
 )
 from safegym.frames import state_text
 from safegym.report.pages import sections
+from safegym.report.pages.clauses import clause_section, margin_section
 from safegym.report.pages.command import NoCommand, certify_command, file_holds
 from safegym.report.pages.page import Block, Page, Plot, Section, Table, Text
 from safegym.report.plots.bounds import plot_bounds, plot_calibration
@@ -46,9 +47,11 @@ def certificate_page(cert: Certificate, command: Sequence[str] | None) -> Page:
     opening: list[Block] = [Plot("The bounds and the threshold", partial(plot_bounds, cert), height=1.25)]
     opening += [Text(note, "warning") for note in cert.notes]
     parts = [
+        clause_section(cert),
         _where(cert, scene),
         *[sections.horizon_section(scene)] * bool(cert.episodes),
         *sections.failure_sections(scene),
+        margin_section(cert),
         _calibration(cert),
         Section("Repeat this run", _repeat(cert, command)),
     ]
@@ -102,7 +105,7 @@ def _where(cert: Certificate, scene: Scene) -> Section:
         aside += sections.unanswered_note(scene.unknown)
     if mapped:
         return Section("Where the risk lies", [sections.map_choice(scene)], aside + sections.map_key(scene))
-    lacking = [Text("A stored certificate does not hold its episodes. Repeat the run with --report for the map.")]
+    lacking = [Text("This file holds no safety function that can be drawn. Repeat the run with --report for the map.")]
     return Section("Where the risk lies", lacking * (estimate is not None), aside)
 
 

@@ -53,7 +53,8 @@ def _held(scene: Scene, columns: tuple[int, ...]) -> str:
         return ""
     values = ", ".join(f"{scene.names[column][:40]} = {scene.centre[column]:.3g}" for column in sorted(others[:4]))
     more = f" and {len(others) - 4:,} more" * (len(others) > 4)
-    return f"A slice through a central start, with {values}{more}. Each start is drawn whatever its other columns are."
+    through = "a central start" if scene.has_real_starts else "the middle of the starts' range"
+    return f"A slice through {through}, with {values}{more}. Each start is drawn whatever its other columns are."
 
 
 def map_key(scene: Scene) -> list[Block]:
@@ -67,9 +68,13 @@ def map_key(scene: Scene) -> list[Block]:
         lines.append(
             f"It marks the starts of the first {maps.STARTS} episodes, and of the first {maps.RARE} of each outcome."
         )
+    if not scene.has_real_starts:
+        lines.append("A stored certificate does not hold its episodes, so only the first failed starts are marked.")
     if scene.envelope is not None:
         lines.append("The envelope is outlined within the range of the starts.")
-    if scene.spec is not None and scene.spec.time_varying:
+    if scene.spec is not None and scene.sets is None:
+        lines.append("A start counts as unsafe if it violates the formula at step 0, and as the target if it meets it.")
+    if scene.sets is not None and scene.sets.time_varying:
         lines.append("The sets change with the step; the safe set drawn is the first.")
     if scene.spec is not None and scene.spec.reads:
         lines.append(
@@ -91,7 +96,9 @@ def unanswered_note(unknown: np.ndarray, noun: str = "starts", *, ranked: bool =
 
 def horizon_section(scene: Scene) -> Section:
     lines = ["Each point is what the answer would be with that horizon, over the same starts. None is a bound."]
+    title = "Safety against the horizon"
     if "formula" in scene.question:
+        title = "Safety over the steps"
         lines = ["Each point is the share of episodes that had not failed by that step. None is a bound."]
     if scene.endings:
         lines.append("The solid lines count episodes. An undecided one is no success.")
@@ -99,7 +106,7 @@ def horizon_section(scene: Scene) -> Section:
         lines.append("An episode is “not yet unsafe” unless it has broken a condition, even if it has ended.")
     if scene.endings and scene.question.get("target") and scene.question["hitting"] == "terminal":
         lines.append("Episodes are checked against this target at the last step only, which gives one point.")
-    plot = Plot("Safety against the horizon", partial(plot_horizon, scene))
+    plot = Plot(title, partial(plot_horizon, scene))
     return Section(plot.title, [plot], [Text(line) for line in lines])
 
 
@@ -138,7 +145,7 @@ def _trajectories(scene: Scene, whose: str) -> list[Section]:
     pair, plots = scene.columns(None), []
     for columns in [pair] * (len(pair) == 2) + [(column,) for column in scene.ranking[:2]]:
         title = " and ".join([scene.names[column][:40] for column in columns] + ["step"] * (len(columns) == 1))
-        sliced = " The sets are a slice, as on the map." * (len(columns) < scene.layout.size and bool(scene.spec))
+        sliced = " The sets are a slice, as on the map." * (len(columns) < scene.layout.size and bool(scene.sets))
         draw = partial(trajectories.plot_trajectories, scene, columns=columns)
         plots.append(Plot(title, draw, (note + sliced).strip(), 3.8))
     table = Table(["Episode number", "Step of failure", state_heading(scene), "Cause"], rows, caption)

@@ -40,7 +40,7 @@ def plot_map(
     """Draw the estimate at step 0, the sets, the starts, the envelope, and what the data do not cover.
 
     Args:
-        result: A certificate made in this process, a survey, or a safety function.
+        result: A certificate, a survey, or a safety function.
         ax: By default, that of a new pyplot figure.
         columns: One or two names or indices; by default, the two that say most about success.
         through: The state that gives the other columns their values; by default, the most central start.
@@ -194,11 +194,16 @@ def _line(ax: Axes, cut: Slice, seconds: float) -> list[Any]:
 
 def _starts(cut: Slice) -> list[tuple[np.ndarray, dict[str, Any]]]:
     """The first starts, by outcome. Those of a rare outcome among the later ones are added, and drawn on top."""
-    scene, points = cut.scene, cut.scene.starts[:, cut.columns]
+    scene = cut.scene
+    points = scene.starts[:, cut.columns]
     dot = {"linestyle": "", "marker": "o", "markersize": 3.2, "markeredgewidth": 0.5, "zorder": 4}
     dot |= {"markeredgecolor": "white", "color": "#1f5c9e"}
+    cross = dot | {"marker": "X", "markersize": 5.5, "color": "#b3261e", "zorder": 5, "label": "start, failed"}
     if len(points) and (points == points[0]).all():
         return [(points[:1], dot | {"marker": "*", "markersize": 13, "label": "start"})]
+    if not scene.has_real_starts:
+        kept = [failure.start[list(cut.columns)] for failure in scene.failures]
+        return [(np.array(kept), cross)] if kept else []
     # Starts in one cell would hide each other.
     points = points + scene.whole[list(cut.columns)] * np.random.default_rng(0).uniform(-0.3, 0.3, points.shape)
     if not scene.observed:
@@ -207,10 +212,9 @@ def _starts(cut: Slice) -> list[tuple[np.ndarray, dict[str, Any]]]:
     succeeded = scene.results == Outcome.SUCCESS
     failed = scene.results == Outcome.FAILURE
     success = dot | {"label": "start, succeeded", "zorder": 6 if succeeded.sum() < failed.sum() else 4}
-    cross = dot | {"marker": "X", "markersize": 5.5, "color": "#b3261e", "zorder": 5}
     groups = [
         (succeeded & (first | (np.cumsum(succeeded) <= RARE)), success),
-        (failed & (first | (np.cumsum(failed) <= RARE)), cross | {"label": "start, failed"}),
+        (failed & (first | (np.cumsum(failed) <= RARE)), cross),
         (first & (scene.results == Outcome.UNDECIDED), dot | {"marker": "s", "color": ORANGE, "label": "undecided"}),
     ]
     return [(points[rows], style) for rows, style in groups if rows.any()]

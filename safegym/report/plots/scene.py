@@ -18,17 +18,20 @@ from safegym.certification.estimate import TOLERANCE, most_queries
 from safegym.certification.logs import certify_log
 from safegym.certification.running.tally import LOGGED_STEPS
 from safegym.embedding import Safety
+from safegym.embedding.episodes.safety_map import EpisodeMap
 from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError, SafeGymError
 from safegym.frames import Layout, thinned
 from safegym.report.plots.ranking import rank_columns
 from safegym.rollouts import Failure
-from safegym.specs import ReachAvoid
+from safegym.specs import ReachAvoid, Specification
 from safegym.transitions import Transitions
 
 Column = int | str
 LONGEST_CURVE = 1000
+_STAND_IN_STARTS = 200
+"""Enough to rank the columns by their effect on a stored map."""
 CONTRADICTED, TOO_FEW = "The episodes contradict this map", "Too few data for this map"
 
 
@@ -44,8 +47,8 @@ class Scene:
     observed: bool
     visited: np.ndarray
     """``(m, d)`` finite states that episodes passed through."""
-    spec: ReachAvoid | None = None
-    """``None`` where its sets cannot be drawn: a file holds neither the columns' names nor functions."""
+    spec: Specification | None = None
+    """``None`` where it cannot be asked about states: a file with no map holds no names of columns."""
     safety: Safety | None = None
     endings: tuple[Ending, ...] = ()
     failures: tuple[Failure, ...] = ()
@@ -53,6 +56,13 @@ class Scene:
     warning: str = ""
     """Why the map must not be trusted."""
     envelope: Callable[[np.ndarray], np.ndarray] | None = None
+    has_real_starts: bool = True
+    """A file holds only the range of its starts. ``starts`` then fill that range, and are not drawn."""
+
+    @property
+    def sets(self) -> ReachAvoid | None:
+        """The spec, if it has a safe set and a target."""
+        return self.spec if isinstance(self.spec, ReachAvoid) else None
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -91,14 +101,15 @@ class Scene:
     def curve(self) -> np.ndarray | None:
         """``(N + 1,)`` estimates for each horizon. They take a simulation of every step, so long ones are left out."""
         work = self.question["horizon"] * max(self.layout.size / 32, 1)
-        if self.safety is None or work > LONGEST_CURVE or self.warning == TOO_FEW:
+        is_formula = "formula" in self.question  # with a shorter horizon, it would be another requirement
+        if self.safety is None or is_formula or work > LONGEST_CURVE or self.warning == TOO_FEW:
             return None
         return self.safety.by_horizon(thinned(self.starts, 2048))
 
     @cached_property
     def unknown(self) -> np.ndarray:
         """``(k,)`` shares of the probability that leave what the data cover, for the first starts."""
-        if self.safety is None or not len(self.starts):
+        if self.safety is None or not len(self.starts) or not self.has_real_starts:
             return np.empty(0)
         starts = self.starts[: most_queries(self.layout)]
         distinct, back = np.unique(starts, axis=0, return_inverse=True)
@@ -162,15 +173,15 @@ def envelope_of(cert: Certificate) -> Any:
 
 
 def _of_certificate(cert: Certificate) -> Scene:
-    failures, live, estimate = _worst_first(cert), cert.live, cert.estimate
+    failures = _worst_first(cert)
+    live = cert.live
     if live is None or (evidence := live.evidence) is None:
+        if cert.safety_map is not None and cert.safety_map.regression.windows:
+            return _of_stored_map(cert, cert.safety_map, failures)
         layout = Layout.plain(failures[0].start.size if failures else 1)
         none = np.empty((0, layout.size))
         return Scene(cert.run.spec, layout, none, np.empty(0), True, none, None, None, cert.endings, failures)
-    warning = ""
-    if estimate is not None and not (estimate.answers and estimate.agrees):
-        warning = CONTRADICTED if estimate.answers else TOO_FEW
-    finite, envelope = np.isfinite(evidence.starts).all(axis=1), envelope_of(cert)
+    finite = np.isfinite(evidence.starts).all(axis=1)
     return Scene(
         cert.run.spec,
         evidence.layout,
@@ -178,13 +189,52 @@ def _of_certificate(cert: Certificate) -> Scene:
         evidence.outcomes[finite],
         True,
         evidence.starts[:0] if evidence.log is None else _visited(evidence.log),
-        evidence.spec if isinstance(evidence.spec, ReachAvoid) else None,  # a formula has no sets to draw
+        evidence.spec,
         cert.safety_map,
         cert.endings,
         failures if evidence.spec is live.spec else (),  # with state=, they hold observations and not states
-        warning,
-        None if envelope is None or envelope.empty else envelope.contains,
+        _map_warning(cert),
+        _envelope_test(cert),
     )
+
+
+def _of_stored_map(cert: Certificate, safety: EpisodeMap, failures: tuple[Failure, ...]) -> Scene:
+    """Each window of the regression knows the range of its states, and the first is that of the starts."""
+    layout = safety.layout
+    ranges = np.array([[window.low[: layout.size], window.high[: layout.size]] for window in safety.regression.windows])
+    low, high = ranges[0].astype(float)
+    count = min(_STAND_IN_STARTS, most_queries(layout))
+    starts = np.vstack([low, high, (low + high) / 2, np.random.default_rng(0).uniform(low, high, (count, layout.size))])
+    starts = np.where(layout.discrete | (ranges % 1 == 0).all(axis=(0, 1)), starts.round(), starts).astype(layout.dtype)
+    # With state=, the map is of the user's state, and the failures hold observations.
+    is_of_observations = safety.spec.encode() == cert.run.spec
+    return Scene(
+        cert.run.spec,
+        layout,
+        starts,
+        safety(starts),
+        False,
+        _finite(ranges.reshape(-1, layout.size)).astype(layout.dtype),
+        safety.spec,
+        safety,
+        cert.endings,
+        tuple(failure for failure in failures if is_of_observations and failure.start.size == layout.size),
+        _map_warning(cert),
+        _envelope_test(cert),
+        has_real_starts=False,
+    )
+
+
+def _map_warning(cert: Certificate) -> str:
+    estimate = cert.estimate
+    if estimate is None or (estimate.answers and estimate.agrees):
+        return ""
+    return CONTRADICTED if estimate.answers else TOO_FEW
+
+
+def _envelope_test(cert: Certificate) -> Callable[[np.ndarray], np.ndarray] | None:
+    envelope = envelope_of(cert)
+    return None if envelope is None or envelope.empty else envelope.contains
 
 
 def _of_survey(survey: Survey) -> Scene:

@@ -40,7 +40,7 @@ class Slice:
     def of(cls, scene: Scene, columns: tuple[int, ...], through: np.ndarray) -> Slice:
         """It spans the states seen, without the far reaches of the unsafe set, and with a target that lies near."""
         seen = [_limits(scene.seen[:, column], scene.whole[column]) for column in columns]
-        if scene.spec is None or scene.whole[list(columns)].any() or scene.layout.size > 100:
+        if scene.sets is None or scene.whole[list(columns)].any() or scene.layout.size > 100:
             return cls(scene, columns, through, seen)
         around = cls(scene, columns, through, [(2 * low - high, 2 * high - low) for low, high in seen])
         ends = np.vstack([scene.starts, *(failure.end for failure in scene.failures)])
@@ -102,8 +102,13 @@ class Slice:
         return values.reshape([len(ticks) for ticks in self.ticks])
 
     def inside(self, name: str) -> np.ndarray:
-        """Where ``"safe"`` or ``"target"`` holds, at the first step that asks for it."""
-        spec = self.scene.spec
+        """Where ``"safe"`` or ``"target"`` holds, at the first step that asks for it.
+
+        A formula has no sets. Its starts are safe unless they violate it, and in the target if they meet it at once.
+        """
+        spec = self.scene.sets
+        if spec is None and self.scene.spec is not None:
+            return self.outcomes != Outcome.FAILURE if name == "safe" else self.outcomes == Outcome.SUCCESS
         if spec is None or (region := getattr(spec, name)) is None:
             return self._shaped(np.full(len(self._fine), name == "safe"))
         step = spec.horizon if name == "target" and spec.hitting == "terminal" else 0

@@ -90,6 +90,8 @@ def plot_horizon(result: Any, ax: Axes | None = None, *, states: Any = None) -> 
         ax.plot(estimate, "--", color=ORANGE, label=label, marker="" if horizon else "s")
     low = min(min(np.asarray(line.get_ydata()).min() for line in ax.lines), 0.99)
     ax.set(xlabel="horizon, in steps", ylabel="probability", ylim=(low - 0.05 * (1 - low), 1 + 0.05 * (1 - low)))
+    if "formula" in scene.question:
+        ax.set(xlabel="step", ylabel="share of episodes")
     ax.ticklabel_format(axis="y", useOffset=False)
     ax.grid(axis="y", color=GREY, alpha=0.25)
     whole_ticks(ax.xaxis)
@@ -117,6 +119,8 @@ def _observed(scene: Scene) -> list[tuple[str, str, np.ndarray, np.ndarray]]:
     unsafe = [(e.step, e.count) for e in lost if e.reason.startswith(_UNSAFE)]
     won = by_step([(e.step, e.count) for e in scene.endings if e.outcome == "success"])
     safe = ("not yet unsafe", GREEN, grid, 1 - by_step(unsafe))
+    if "formula" in question:
+        return [("not yet failed", BLUE, grid, 1 - by_step([(e.step, e.count) for e in lost]))]
     if question.get("target") is None:
         # An episode that ended safely at step k still meets a horizon of k.
         early = [(e.step + 1, e.count) for e in lost if not e.reason.startswith(_UNSAFE)]

@@ -39,11 +39,11 @@ def plot_trajectories(result: Any, ax: Axes | None = None, *, columns: Column | 
         ax.plot(*points[:, :1], "o", color=BLUE, alpha=strength, markersize=4, label=first, zorder=4)
         ax.plot(*points[:, -1:], "X", color=RED, alpha=strength, markeredgewidth=0, label=last, zorder=5)
     if len(cut.columns) == 2:
-        keys = outline_sets(ax, cut)
+        keys = outline_sets(ax, cut) if scene.sets else []
         frame(ax, cut)
     else:
         ax.set(xlabel="step", ylabel=literal(scene.names[cut.columns[0]], 36))
-        if not (safe := cut.inside("safe")).all():
+        if scene.sets and not (safe := cut.inside("safe")).all():
             shading: dict[str, Any] = {"color": RED, "alpha": 0.12, "linewidth": 0, "label": "unsafe"}
             ax.fill_betweenx(cut.ticks[0], 0, 1, ~safe, transform=ax.get_yaxis_transform(), **shading)
         for axis in (ax.xaxis, ax.yaxis)[: 1 + scene.whole[cut.columns[0]]]:

@@ -19,6 +19,8 @@ from safegym.specs.temporal.overlapping import History, Pool
 
 _MAX_ENTRY = 8
 """The most numbers for one obligation in a pool. Pools of pools would grow with the square of the window."""
+_MAX_BOUNDED_ENTRY = 4
+"""The same where every window is bounded. On four nested windows of 20, a history took a quarter of a pool's time."""
 _MAX_POOL = 4096
 """The most numbers in a pool. A history of the same steps takes a bit where a pool takes a float."""
 
@@ -39,7 +41,8 @@ def build(node: Node, horizon: int, *, once: bool) -> Tracker:
         if once:
             return single
         capacity = int(min(lifetime, single.memories))
-        if single.width <= _MAX_ENTRY and capacity * single.width <= _MAX_POOL:
+        largest = _MAX_BOUNDED_ENTRY if lifetime < horizon else _MAX_ENTRY
+        if single.width <= largest and capacity * single.width <= _MAX_POOL:
             return Pool(single, capacity)
     return History(node, lifetime)
 
