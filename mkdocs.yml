@@ -12,6 +12,7 @@ nav:
       - certify.md
       - specs.md
       - requirements.md
+      - recipes.md
       - agents.md
       - report.md
       - decisions.md
@@ -33,6 +34,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/certify.md
+      - benchmarks/formulas.md
       - benchmarks/tails.md
       - benchmarks/embedding.md
       - benchmarks/learned-step.md

@@ -80,7 +80,7 @@ def walker2d(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
     """
-    posture = {"height": "always(height > 0.8) and always(height < 2)", "upright": "always(abs(torso_angle) < 1)"}
+    posture = {"height": "always(height > 0.8 and height < 2)", "upright": "always(abs(torso_angle) < 1)"}
     return _walker(posture, horizon, min_speed)
 
 
@@ -105,7 +105,7 @@ def ant(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_SPEED
     """
     # The angle between the torso's axis and the vertical, from a quaternion of any length.
     tilt = "2 * atan2(hypot(orientation_x, orientation_y), hypot(orientation_w, orientation_z))"
-    posture = {"height": "always(height >= 0.2) and always(height <= 1)", "upright": f"always(degrees({tilt}) < 90)"}
+    posture = {"height": "always(height >= 0.2 and height <= 1)", "upright": f"always(degrees({tilt}) < 90)"}
     return _walker(posture, horizon, min_speed)
 
 
@@ -116,7 +116,7 @@ def humanoid(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
     """
-    return _walker({"height": "always(height > 1) and always(height < 2)"}, horizon, min_speed)
+    return _walker({"height": "always(height > 1 and height < 2)"}, horizon, min_speed)
 
 
 RECIPES: dict[str, Callable[..., Spec]] = {

@@ -22,7 +22,8 @@ class Violation:
         clause: Its name.
         triggered: The step at which the unmet obligation arose; ``None`` if the episode's trace was not kept.
         violated: The step whose state or action settled the failure.
-        signals: For each condition in the clause, by its text, the ``(steps + 1,)`` margins along the episode.
+        signals: For each test in the clause, by its text, the ``(steps + 1,)`` margins along the episode. A condition
+            that reads ``info`` or ``env``, or has more than four tests, is one signal.
     """
 
     clause: str

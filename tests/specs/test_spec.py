@@ -193,6 +193,7 @@ def test_limits():
         ("always(implies(x[0] == 1, next(implies(x[0] == 2, x[0] < 9))))", []),
         ("always(implies(x[0] > 2, implies(x[0] < 2, x[0] > 9)))", ["x[0] < 2"]),
         ("always(x[0] < 9 or implies(x[0] == 1, x[0] > 9))", ["x[0] == 1"]),
+        ("always(env.clock.time < 9 or implies(x[0] == 1, x[0] > 9))", ["x[0] == 1"]),
         ("always(x[0] < 9 or implies(x[0] == 1, next(x[0] > 9)))", ["x[0] == 1"]),
         ("eventually(x[0] == 2 and always(implies(x[0] == 1, x[0] > 9)))", ["x[0] == 1"]),
         ("always(implies(x[0] > 9, implies(info['absent'] > 0, x[0] > 9)))", ["x[0] > 9", "info['absent'] > 0"]),
@@ -227,3 +228,13 @@ def test_a_sum_cannot_join_an_action_to_the_step_before_it(result):
 def test_a_sum_with_prev_action_counts_every_step():
     cert = judged(sg.Spec("always(total(prev(action[0]) + reward) <= 10)", horizon=3), 1, 2, 4, 8)
     assert cert.margins.tolist() == [10 - (1 + 2 + 4)]
+
+
+def test_each_test_of_a_short_condition_is_a_signal():
+    spec = sg.Spec("always(implies(x[0] > 1, x[0] < 4 and not terminated))", horizon=3)
+    signals = judged(spec, 0, 2, 5, 0).counterexamples[0].violation.signals
+    assert {text: values.tolist() for text, values in signals.items()} == {
+        "x[0] > 1": [-1, 1, 4],
+        "x[0] < 4": [4, 2, -1],
+        "terminated": [-np.inf] * 3,
+    }

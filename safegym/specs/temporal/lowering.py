@@ -12,6 +12,9 @@ from safegym.specs.temporal.core import All, Delay, Leaf, Node, Until, negation
 from safegym.specs.temporal.formula import Formula
 from safegym.specs.temporal.timing import FormulaTerms, is_late, retimed
 
+_MOST_SEPARATE_TESTS = 4
+"""A condition with more is one signal, since a review keeps every signal of every step."""
+
 
 class Signal(NamedTuple):
     """A condition with no temporal operator. If it is ``late``, its value at a frame is that of the step before."""
@@ -87,7 +90,7 @@ class Program:
         self.roots = {name: self._lower(formula, _Context(name, doubt)) for name, formula in clauses.items()}
 
     def _lower(self, formula: Formula, context: _Context) -> Node:
-        if _is_condition(formula):
+        if _is_condition(formula) and _is_one_signal(formula):
             self._note_triggers(formula, context)
             return self._leaf(formula, context.doubt)
         operands = formula.operands
@@ -169,6 +172,18 @@ def _is_condition(formula: Formula) -> bool:
     if formula.operator == "test":
         return not is_late(formula.expression)
     return formula.operator in ("not", "and", "or", "implies") and all(map(_is_condition, formula.operands))
+
+
+def _is_one_signal(condition: Formula) -> bool:
+    """Each test of a short condition is a signal that a plot can show, unless one may guard another's missing key."""
+    reads_keys = any(
+        isinstance(node, ast.Name) and node.id in ("info", "env") for node in ast.walk(condition.expression)
+    )
+    return condition.operator == "test" or reads_keys or _count_tests(condition) > _MOST_SEPARATE_TESTS
+
+
+def _count_tests(formula: Formula) -> int:
+    return sum(map(_count_tests, formula.operands)) or 1
 
 
 def _negated(formula: Formula) -> Formula:
