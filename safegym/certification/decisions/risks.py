@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
@@ -16,9 +16,12 @@ from safegym.errors import ArgumentError
 from safegym.frames import Frame, Layout, thinned
 from safegym.mdp import MDP
 from safegym.rollouts.threads import one_thread
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import Monitor, Outcome, ReachAvoid, Specification
 from safegym.storage.closures import HoldsClosures
 from safegym.transitions.episodes import first_rows
+
+if TYPE_CHECKING:
+    from safegym.tabular import ActionValues
 
 FEWEST_STARTS = 20
 """A log with fewer starts says little about where episodes may begin, so all its states stand for them."""
@@ -41,23 +44,37 @@ class Risks(HoldsClosures):
     """r_k(x, a) = 1 - Q*_k(x, a). It holds nothing of any episode, so all copies of a shield share one."""
 
     model: Any
-    spec: ReachAvoid
+    spec: Specification
+    monitor: Monitor
+    """The spec's, whose memory ``values`` take."""
     layout: Layout
     """In which the spec reads a state."""
     candidates: np.ndarray
     """``(k, m)``."""
-    values: Maximal | np.ndarray
-    """An embedding's, or the ``(N, S, A)`` exact ones of a finite MDP."""
+    values: Maximal | ActionValues
+    """An embedding's, or the exact ones of a finite MDP."""
     evidence: Evidence | None = None
     """``None`` for exact values, which leave no doubt."""
     best_start: BestStart | None = None
     """``None`` for exact values too."""
+    attributes: tuple[str, ...] = field(init=False)
+    """The attributes of the env that the spec reads."""
 
-    def __call__(self, state: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
-        """``(k,)`` risks of ``(k, m)`` actions at one state ``(1, d)`` where the question is open."""
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attributes", self.spec.env_attributes)
+
+    def __call__(self, state: np.ndarray, memory: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        """``(k,)`` risks of actions in one episode whose verdict is open.
+
+        Args:
+            state: ``(1, d)``.
+            memory: ``(1, w)``: the monitor's, after it has read that state.
+            step: The number of steps taken.
+            actions: ``(k, m)``.
+        """
         if isinstance(self.values, Maximal):
             return 1 - self.values.action_values(state, step, actions)[0]
-        return 1 - self.values[step, int(state[0, 0]), actions[:, 0].astype(np.intp)]
+        return 1 - self.values(state, memory, step)[0, actions[:, 0].astype(np.intp)]
 
     def __deepcopy__(self, memo: Any) -> Risks:
         return self
@@ -67,7 +84,7 @@ _solved: weakref.WeakValueDictionary[tuple[Any, ...], Risks] = weakref.WeakValue
 """Those that some shield still holds. A function that makes a shielded env is called once for each copy."""
 
 
-def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, actions: Layout) -> Risks:
+def solve(model: Any, spec: Specification, candidates: np.ndarray, states: Layout, actions: Layout) -> Risks:
     """The risks for an env with these layouts. It takes seconds, unless a live shield has asked the same."""
     _check_fit(model, states, actions)
     try:
@@ -79,19 +96,30 @@ def solve(model: Any, spec: ReachAvoid, candidates: np.ndarray, states: Layout, 
         if isinstance(model, Model):
             risks = _estimate(model, spec, candidates)
         else:
-            from safegym.tabular import action_values
-
-            layout = replace(states, names=FiniteSystem.state_names)
-            risks = Risks(model, spec, layout, candidates, action_values(model, spec))
+            risks = _exact(model, spec, candidates, states)
         _solved[key] = risks
     return risks
 
 
+def _exact(mdp: MDP, spec: Specification, candidates: np.ndarray, states: Layout) -> Risks:
+    from safegym.tabular.product.joint import product_for
+    from safegym.tabular.product.optimal import ActionValues
+    from safegym.tabular.product.solving import dynamics_for
+
+    dynamics = dynamics_for(mdp, spec)
+    is_candidate = np.isin(np.arange(mdp.n_actions), candidates)
+    values = ActionValues.of(product_for(dynamics, spec), is_candidate)
+    return Risks(mdp, spec, values.monitor, replace(states, names=FiniteSystem.state_names), candidates, values)
+
+
 @one_thread()
-def _estimate(model: Model, spec: ReachAvoid, candidates: np.ndarray) -> Risks:
+def _estimate(model: Model, spec: Specification, candidates: np.ndarray) -> Risks:
+    if not isinstance(spec, ReachAvoid):
+        raise ArgumentError("A shield from an embedding takes a ReachAvoid. For a Spec, give a tabular.MDP.")
     maximal = model.maximize(spec, actions=candidates)
     evidence = evidence_of(maximal)
-    return Risks(model, spec, model.log.layout, candidates, maximal, evidence, _best_start(model, maximal, evidence))
+    best_start = _best_start(model, maximal, evidence)
+    return Risks(model, spec, spec.monitor(), model.log.layout, candidates, maximal, evidence, best_start)
 
 
 def _best_start(model: Model, maximal: Maximal, evidence: Evidence) -> BestStart:
