@@ -112,6 +112,19 @@ def waves(count: int) -> np.ndarray:
     return np.exp(-steps * [0, 0.01]) * np.sin(angles) + rng.normal(0, 0.02, angles.shape)
 
 
+def as_log(states: np.ndarray) -> sg.Transitions:
+    by_episode = states.transpose(1, 0, 2)
+    episode = np.repeat(np.arange(len(by_episode)), HORIZON)
+    next_states = by_episode[:, 1:].reshape(-1, 2)
+    return sg.Transitions(by_episode[:, :-1].reshape(-1, 2), None, next_states=next_states, episode=episode)
+
+
+def beside(ours: float, theirs: float) -> str:
+    """Seconds a step as nanoseconds, with the speed-up."""
+    ratio = theirs / ours
+    return f"{1e9 * ours:,.0f} ({ratio:.0f}x)" if ratio >= 10 else f"{1e9 * ours:,.0f} ({ratio:.2g}x)"
+
+
 def rtamt_margins(monitor: Any, datasets: list[dict[str, Any]]) -> list[float]:
     return [stl.margin(monitor, data) for data in datasets]
 
@@ -121,8 +134,9 @@ def speed_beside_rtamt(*, quick: bool) -> None:
     counts = (1, 100) if quick else (1, 100, 1000, 4000)
     states = waves(counts[-1])
     datasets = [stl.dataset(states[:, row]) for row in range(min(counts[-1], 1000))]
-    print("| Formula | RTAMT, ns a step | " + " | ".join(f"Batch of {count:,}" for count in counts) + " |")
-    print("|---|--:|" + "--:|" * len(counts))
+    print("| Formula | RTAMT, ns a step | " + " | ".join(f"Batch of {count:,}" for count in counts) + " | Log |")
+    print("|---|--:|--:|" + "--:|" * len(counts))
+    log = as_log(states[:, : len(datasets)])
     for name, (formula, in_rtamt) in SHARED.items():
         taken, expected = timed(partial(rtamt_margins, stl.parsed(in_rtamt), datasets), repeats=1)
         theirs = taken / len(datasets) / len(states)
@@ -132,8 +146,10 @@ def speed_beside_rtamt(*, quick: bool) -> None:
             taken, (lengths, margins) = timed(partial(judge_traces, sg.Spec(formula, HORIZON), batch))
             assert (lengths == HORIZON).all()
             assert margins[: len(expected)].tolist() == expected[:count]
-            ours = taken / count / len(states)
-            cells.append(f"{1e9 * ours:,.0f} ({theirs / ours:.3g}x)")
+            cells.append(beside(taken / count / len(states), theirs))
+        taken, cert = timed(partial(sg.certify_log, log, sg.Spec(formula, HORIZON), independent=True))
+        assert cert.margins.tolist() == expected
+        cells.append(beside(taken / len(datasets) / len(states), theirs))
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -17,7 +17,7 @@ from tests.oracles.simulators import Landing, Walking, disagreements, played
 LANDINGS = 50
 WALKS = 6
 ZERO_FORCES = {"use_contact_forces": True, "contact_force_range": (0, 0)}
-"""The agents of Ant-v3 take contact forces, and fall when those are not 0."""
+"""The agents of Ant-v3 take contact forces, and walk only if those are 0."""
 # By the env in a run's name: today's id, its arguments, and the recipe.
 TASKS = {
     "LunarLander-v2": ("LunarLander-v3", {}, sg.recipes.lunar_lander),

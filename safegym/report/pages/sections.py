@@ -76,9 +76,9 @@ def map_key(scene: Scene) -> list[Block]:
         lines.append("A start counts as unsafe if it violates the formula at step 0, and as the target if it meets it.")
     if scene.sets is not None and scene.sets.time_varying:
         lines.append("The sets change with the step; the safe set drawn is the first.")
-    if scene.spec is not None and scene.spec.reads:
+    if scene.sets is not None and scene.sets.reads:
         lines.append(
-            f"Conditions on {' or '.join(sorted(scene.spec.reads))} are no region of states, and are not drawn."
+            f"Conditions on {' or '.join(sorted(scene.sets.reads))} are no region of states, and are not drawn."
         )
     return [Text(" ".join(lines))] if lines else []
 
