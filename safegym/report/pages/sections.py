@@ -99,6 +99,8 @@ def horizon_section(scene: Scene) -> Section:
     title = "Safety against the horizon"
     if "formula" in scene.question:
         title = "Safety over the steps"
+        if not scene.endings:  # a formula has no estimated curve
+            return Section(title, [])
         lines = ["Each point is the share of episodes that had not failed by that step. None is a bound."]
     if scene.endings:
         lines.append("The solid lines count episodes. An undecided one is no success.")
