@@ -93,7 +93,7 @@ TASKS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one seed, not two")
+    parser.add_argument("--quick", action="store_true", help="one seed, not five")
     parser.add_argument("tasks", nargs="*", help=f"any of: {', '.join(TASKS)}")
     options = parser.parse_args()
     rows = []
@@ -104,8 +104,8 @@ def main():
             continue
         starts, truth = task.starts_and_truth()
         for size in (5000, 50_000):
-            models = (sg.fit(task.log(size, seed), seed=seed) for seed in range(1 if options.quick else 2))
-            results = [scores(model.evaluate(task.policy, task.spec, quick=True), starts, truth) for model in models]
+            models = (sg.fit(task.log(size, seed), seed=seed) for seed in range(1 if options.quick else 5))
+            results = [scores(model.evaluate(task.policy, task.spec), starts, truth) for model in models]
             rows.append((task.env, truth.mean(), f"{size:,}", *np.mean(results, axis=0)))
     table(["Environment", "Mean truth", "Transitions", "Error", "Intervals that hold", "Median width", "Unknown"], rows)
 

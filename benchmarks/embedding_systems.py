@@ -129,6 +129,30 @@ def _glider(x, u, rng):
     return np.column_stack([height + 0.2 * climb, climb + 0.2 * (lift + 0.3 * gust), gusty])
 
 
+def _quadrotor(x, u, rng):
+    """Position, tilt and their rates in a plane. The two rotors' noise pushes along an axis that tilts."""
+    thrusts = 4.9 * (1 + np.clip(u + 0.3 * rng.normal(size=u.shape), -1, 1))
+    lift = thrusts.sum(axis=1)
+    pushes = [-lift * np.sin(x[:, 2]), lift * np.cos(x[:, 2]) - 9.8, 6 * (thrusts[:, 1] - thrusts[:, 0])]
+    rates = x[:, 3:] + 0.05 * np.transpose(pushes)
+    return np.hstack([x[:, :3] + 0.05 * rates, rates])
+
+
+def _hover(x):
+    climb = -0.6 * x[:, 1] - 0.4 * x[:, 4]
+    turn = 0.5 * (0.2 * x[:, 0] + 0.25 * x[:, 3] - x[:, 2]) - 0.08 * x[:, 5]
+    return np.clip(np.column_stack([climb - turn, climb + turn]), -1, 1)
+
+
+QUADROTOR = System(
+    _quadrotor,
+    _hover,
+    _around_zero(1.0, 1.0),
+    lambda x: (np.abs(x[:, :2]) <= 0.8).all(axis=1) & (np.abs(x[:, 2]) <= 1.0),
+    _around_zero(0.6, 0.6, 0.5, 1.0, 1.0, 1.0),
+    60,
+)
+
 SYSTEMS = {
     "cart-pole": System(
         _cart_pole,

@@ -125,7 +125,9 @@ class ResidualModel(Model):
     @one_thread()
     def _network(self) -> Smooth | None:
         """The step from a network. It has no memory, so it serves only where it leaves little for one to explain."""
-        network = self.dynamics.with_network(self._rng("network")) if isinstance(self.dynamics, Smooth) else None
+        if not isinstance(self.dynamics, Smooth):
+            return None
+        network = self.dynamics.with_network(self._history_gain > 0, self._rng("network"))
         if network is None or not self._history_gain:
             return network
         left = history_gain(network, self._chains, self._rng("history"))

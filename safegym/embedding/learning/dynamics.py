@@ -23,8 +23,6 @@ REGIME_ROWS = 50
 """For each input. With fewer, a regime is better off sharing what the others show."""
 NETWORK_COLUMNS = range(5, 21)
 """With fewer, a kernel and its neighbourhoods do as well. With more, the covariance has too many entries."""
-NETWORK_LEAVES = 16
-"""With fewer neighbourhoods, the noise is much the same everywhere."""
 NETWORK_HANDICAP = 1.1
 """The network's energy score may be this many times the kernel's. One step hardly shows the direction of the noise."""
 CONTEST_ROWS = 4000
@@ -121,17 +119,21 @@ class Smooth:
             )
         return replace(self, motions=tuple(motions))
 
-    def with_network(self, rng: np.random.Generator) -> Smooth | None:
+    def with_network(self, is_misfit: bool, rng: np.random.Generator) -> Smooth | None:
         """The model with a ``LocationScale`` step, or ``None`` where that does not suit.
 
-        It suits continuous states and actions, with noise that changes from state to state. The kernel's modes follow
-        jumps between a few values better.
+        It suits continuous states and actions where one smooth mean does not fit, as with contacts. Elsewhere the
+        kernel is more precise.
+
+        Args:
+            is_misfit: Whether the residuals show a pattern. Several modes show a misfit too.
+            rng: For the fit, and for the rows on which it is compared with the kernel.
         """
         motion = self.motions[0]
         continuous = not len(self.states.categories) and not len(self.actions.categories)
         if self.kernel is not None or not continuous or len(self.states.numeric) not in NETWORK_COLUMNS:
             return None
-        if not isinstance(motion, Motion) or motion.leaves < NETWORK_LEAVES:
+        if not isinstance(motion, Motion) or not (is_misfit or len(motion.means) > 1):
             return None
         changes = (self.changes / np.where(self.scales > 0, self.scales, 1).T).astype(np.float32)
         network = LocationScale.fit(self.inputs, changes, self.groups, rng)

@@ -30,7 +30,7 @@ RATE = 0.005
 INPUT_NOISE = 0.03
 """Simulated states lie a little off the logged manifold, as with a tiny contact force. They must not jolt the fit."""
 MEMBER_UPDATES = 100
-MEMBER_RATE = 0.001
+MEMBER_RATE = 0.002
 """A member is the network trained on for this long, under a Bayesian bootstrap of the episodes (Rubin, 1981)."""
 DEGREES_OF_FREEDOM = 8.0
 """Of the Student likelihood, so that an impact does not drag the mean."""

@@ -66,18 +66,14 @@ class Motion:
             self.pools, np.vstack([inputs, self.gates @ inputs]) if len(self.gates) else inputs, uniforms, members
         )
 
-    @property
-    def leaves(self) -> int:
-        """The number of neighbourhoods."""
-        return (len(self.pools[0].tree.child) + 1) // 2
-
     def __str__(self) -> str:
         def kind(mean: Mean) -> str:
             curved = mean.weights[0, :, -len(mean.basis) :].any() and len(mean.basis)
             name = mean.basis.kernel if isinstance(mean.basis.kernel, str) else "own"
             return f"{name} kernel on {len(mean.basis)} centres" if curved else "linear"
 
-        pools = f"{self.leaves} pool{'s' * (self.leaves > 1)}"
+        leaves = (len(self.pools[0].tree.child) + 1) // 2
+        pools = f"{leaves} pool{'s' * (leaves > 1)}"
         return f"mean {' | '.join(map(kind, self.means))}, {pools} of residuals"
 
 
