@@ -17,6 +17,7 @@ NAMES = (
     "embedding_ablation",
     "embedding_speed",
     "small_map",
+    "temporal_estimates",
     "thesis",
     "decisions",
     "tabular",

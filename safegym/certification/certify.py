@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -87,8 +87,8 @@ def certify(
     job = setup.job
     assert job.spec is not None
     with closing(job), closing(Progress(progress)) as line:
-        skipped = _cannot_estimate(setup, state) if estimate else None
-        job.view = View(state, job.spec) if state is not None and isinstance(job.spec, ReachAvoid) else None
+        skipped = _cannot_estimate(setup) if estimate and state is None else None
+        job.view = None if state is None else View(state, job.spec)
         size = job.batch.layout.size if job.view is None else min(job.batch.layout.size, _VIEW_COLUMNS)
         empty = Tally(size, logging=estimate and not skipped)
         run = Run.of(setup, plan)
@@ -117,16 +117,12 @@ def _seed_notes(job: Job, tally: Tally) -> list[str]:
     ]
 
 
-def _cannot_estimate(setup: Setup, state: Any) -> str | None:
-    spec, fields = setup.job.spec, setup.job.batch.layout.fields
-    if not isinstance(spec, ReachAvoid):
-        return "The embedding does not yet run on the memory of a Spec."
-    remedy = "Pass state=, a function from observations and info to the state."
-    if state is not None:
-        fixed_sets = not spec.time_varying and not spec.has_memory and not setup.policy.time_varying
-        return None if fixed_sets else "With state=, it takes no tube, running sum or time-varying policy."
+def _cannot_estimate(setup: Setup) -> str | None:
+    fields = setup.job.batch.layout.fields
     if any(len(part.shape) > 2 or (len(part.shape) == 2 and part.dtype == "uint8") for part in fields):
-        return f"The observation is an image, not a state. {remedy}"
+        return (
+            "The observation is an image, not a state. Pass state=, a function from observations and info to the state."
+        )
     return None
 
 
@@ -136,9 +132,9 @@ def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
     if not tally.starts or job.spec is None:
         return None
     starts = np.concatenate(tally.starts)
-    no_samples = Samples(np.empty(0, int), np.empty(0, int), starts[:0].astype(np.float32))
+    no_samples = Samples(np.empty(0, int), np.empty(0, int), starts[:0].astype(np.float32), np.empty((0, 0)))
     return Evidence(
-        job.view.logged_spec() if job.view else cast(ReachAvoid, job.spec),  # that of a Spec is never fitted
+        job.view.logged_spec() if job.view else job.spec,
         Layout.plain(starts.shape[1]) if job.view else job.batch.layout,
         starts,
         np.concatenate(tally.outcomes),
@@ -146,8 +142,15 @@ def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
         None if job.view else policy_to_estimate(job),
         job.seed,
         Samples.join([no_samples, *tally.samples]) if tally.logging else None,
-        is_markov=job.view is not None or not (job.policy.remembers or job.schedule.agent_calls == "episode"),
+        is_markov=_is_markov(job),
     )
+
+
+def _is_markov(job: Job) -> bool:
+    """With ``state=``, the user vouches for the state, and the log is taken as a closed loop."""
+    if job.view is not None:
+        return job.view.fixed_sets is not None and not job.policy.time_varying
+    return not (job.policy.remembers or job.schedule.agent_calls == "episode")
 
 
 def with_estimate(cert: Certificate) -> Certificate:

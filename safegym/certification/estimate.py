@@ -15,7 +15,7 @@ from safegym.rollouts import Job
 from safegym.rollouts.samples import Samples
 from safegym.rollouts.seeds import stream
 from safegym.rollouts.threads import one_thread
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import Outcome, Specification
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
 from safegym.transitions import Transitions
 
@@ -55,7 +55,7 @@ class Evidence:
         is_markov: Whether the agent's action depends on the state and the step alone, as a learned step needs.
     """
 
-    spec: ReachAvoid
+    spec: Specification
     layout: Layout
     starts: np.ndarray
     outcomes: np.ndarray
@@ -204,9 +204,8 @@ class Estimate:
 
         most = most_queries(evidence.layout)
         starts = evidence.starts[: 10 * most]
-        value = safety(starts)
-        low, high = safety.interval(starts[:most])
-        unknown = safety.unknown(starts[:most])
+        value, *others = safety.answer(starts)
+        low, high, unknown = (part[:most] for part in others)
         order = riskiest_rows(starts[:most], value[:most], unknown)
         order = order[np.isfinite(starts[order]).all(axis=1)][:5]
         riskiest = tuple(RiskyStart(starts[row].astype(float).tolist(), float(value[row])) for row in order)

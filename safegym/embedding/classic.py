@@ -18,7 +18,7 @@ from safegym.errors import ArgumentError, SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import Outcome, Specification
 from safegym.transitions import Transitions
 
 
@@ -60,10 +60,10 @@ class ClassicModel(Model):
         shares[SUCCESS], shares[UNKNOWN] = self.weights.average(np.hstack([states, actions]), values)
         return shares
 
-    def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
+    def _evaluate(self, policy: Policy | None, spec: Specification, quick: bool) -> Safety:
         return _Recursion(self, spec, policy, None)
 
-    def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:
+    def _maximize(self, spec: Specification, actions: np.ndarray) -> Maximal:
         recursion = _Recursion(self, spec, None, actions)
         return Maximal(MaximalPolicy(self.log, spec, actions, recursion.best), recursion, recursion.action_values)
 
@@ -71,10 +71,10 @@ class ClassicModel(Model):
 class _Recursion(Safety):
     """Algorithms 2 and 3: ``values[k]`` is V_k at the logged next states, for a policy or for the best candidate."""
 
-    def __init__(self, model: ClassicModel, spec: ReachAvoid, policy: Policy | None, actions: np.ndarray | None):
+    def __init__(self, model: ClassicModel, spec: Specification, policy: Policy | None, actions: np.ndarray | None):
         super().__init__(spec, model.log)
-        if "total" in spec.reads:
-            raise SpecError("Classic cannot follow a running sum such as total(...). Use the default method.")
+        if spec.has_memory:
+            raise SpecError("Classic has no memory, which a Spec or a running sum needs. Use the default method.")
         log = model.log
         reserve(8 * len(log) * spec.horizon, f"Classic over {spec.horizon:,} steps", "Shorten the horizon")
         self.model, self.policy, self.actions = model, policy, actions

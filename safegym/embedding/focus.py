@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from safegym.frames import thinned
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.transitions import Transitions
 
 RUNAWAY = 300
@@ -20,7 +20,7 @@ FEWEST_ROWS = 100
 SAMPLE = 50_000
 
 
-def focused(log: Transitions, spec: ReachAvoid) -> Transitions | None:
+def focused(log: Transitions, spec: Specification) -> Transitions | None:
     """The steps that leave from near the open states, if the others dwarf them. Where they lead plays no part."""
     sample = thinned(log.states, min(SAMPLE, 10**6 // log.layout.size + 1))
     undecided = spec.open_among(sample, log.layout).astype(float)

@@ -5,35 +5,58 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from safegym.embedding.product import product
 from safegym.embedding.safety import Safety
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout, thinned
 from safegym.policies import Memory, Policy
 from safegym.rollouts.threads import one_thread
-from safegym.specs import ReachAvoid
+from safegym.specs import Monitor, Specification
 from safegym.transitions import Transitions
 
 Choice = Callable[[np.ndarray, int], np.ndarray]
-"""From states ``(n, d)`` and a step to ``(n,)`` indices of candidates."""
+"""From n product states and a step to ``(n,)`` indices of candidates."""
 ActionValues = Callable[[np.ndarray, int, np.ndarray], np.ndarray]
-"""From open states ``(n, d)``, a step and actions ``(k, m)`` to ``(k, n)`` probabilities."""
+"""From n open product states, a step and actions ``(k, m)`` to ``(k, n)`` probabilities."""
 
 
 class MaximalPolicy(Policy):
-    """Takes one of the ``candidates``. Past the horizon it acts as at the last step."""
+    """Takes one of the ``candidates``. Past the horizon it acts as at the last step.
+
+    For a spec with memory it runs the spec's monitor, whose memory it keeps as its own.
+
+    Args:
+        log: What the model was fitted to.
+        spec: The question.
+        candidates: ``(k, m)`` actions.
+        choose: The solver's choice.
+        monitor: The solver's, which has all its columns; ``None`` if the spec has no memory.
+    """
 
     time_varying = True
 
-    def __init__(self, log: Transitions, spec: ReachAvoid, candidates: np.ndarray, choose: Choice) -> None:
+    def __init__(
+        self,
+        log: Transitions,
+        spec: Specification,
+        candidates: np.ndarray,
+        choose: Choice,
+        monitor: Monitor | None = None,
+    ) -> None:
         assert log.action_layout is not None
         self.layout: Layout = log.layout
-        self.action_layout, self.last = log.action_layout, spec.horizon - 1
-        self.candidates, self.choose, self._examples = candidates, choose, thinned(log.states, 64)
+        self.action_layout = log.action_layout
+        self.last = spec.horizon - 1
+        self.candidates = candidates
+        self.choose = choose
+        self.monitor = monitor
+        self.remembers = monitor is not None
+        self._examples = self._product_states(Frame(thinned(log.states, 64), log.layout), {})
         origin = hashlib.sha256(json.dumps([spec.encode(), candidates.tolist()]).encode())
         for values in log.columns().values():
             origin.update(np.ascontiguousarray(values).data)
@@ -41,8 +64,24 @@ class MaximalPolicy(Policy):
 
     @one_thread()
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
+        chosen = self.choose(self._product_states(frame, memory), min(frame.step, self.last))
+        return self.action_layout.unflatten(self.candidates[chosen])
+
+    def in_product(self, frame: Frame, rng: np.random.Generator) -> np.ndarray:
+        """``(n, m)`` actions for a frame of product states."""
+        return self.candidates[self.choose(frame.states, frame.step)]
+
+    def _product_states(self, frame: Frame, memory: Memory) -> np.ndarray:
+        """Advances the monitor. With no memory yet, the frame is read as the first of its episodes."""
         states = np.where(np.isfinite(frame.states), frame.states, 0)
-        return self.action_layout.unflatten(self.candidates[self.choose(states, min(frame.step, self.last))])
+        if self.monitor is None:
+            return states
+        if "monitor" in memory:
+            reading = self.monitor.advance(memory["monitor"], replace(frame, layout=self.layout))
+        else:
+            reading = self.monitor.start(replace(frame, layout=self.layout, step=0))
+        memory["monitor"] = reading.memory
+        return product(states, reading.memory, self.monitor.width)
 
     def check(self, states: Layout, actions: Layout | None) -> None:
         if states.size != self.layout.size or (actions is not None and actions.size != self.action_layout.size):
@@ -72,13 +111,15 @@ class Maximal:
         """``(k, m)`` candidates."""
         return self.policy.candidates
 
-    def action_values(self, states: Any, step: int = 0, actions: Any = None) -> np.ndarray:
+    def action_values(self, states: Any, step: int = 0, actions: Any = None, *, memory: Any = None) -> np.ndarray:
         """``(n, k)`` probabilities of success of taking each action now, and the maximal policy afterwards.
 
         ``actions`` is ``(k, m)``, by default the candidates. An action that the log does not cover has the value 0.
+        ``memory`` is as for ``Safety``.
         """
         rows = self.actions if actions is None else self.policy.action_layout.from_user(actions, "actions")
-        return self.safety.where_open(states, step, lambda open_: self.values(open_, step, rows), [1.0] * len(rows)).T
+        ones = [1.0] * len(rows)
+        return self.safety.where_open(states, step, memory, lambda open_: self.values(open_, step, rows), ones).T
 
     def __repr__(self) -> str:
         return f"Maximal(the best of {len(self.actions)} actions to {self.safety.spec})"

@@ -15,7 +15,7 @@ from safegym.frames import Frame
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.seeds import resolve_seed
 from safegym.rollouts.threads import one_thread
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
 from safegym.transitions.episodes import unexplained_ends
@@ -55,12 +55,12 @@ class Model(ABC):
     seed: int
 
     @one_thread()
-    def evaluate(self, policy: Any, spec: ReachAvoid, *, quick: bool = False, episodes: bool = True) -> Safety:
+    def evaluate(self, policy: Any, spec: Specification, *, quick: bool = False, episodes: bool = True) -> Safety:
         """The safety function of a policy. With ``None``, the log is taken as a closed loop.
 
         Args:
             policy: Any agent whose action depends on the state and the step alone.
-            spec: What success means.
+            spec: What success means: a ``ReachAvoid`` or a ``Spec``.
             quick: Caps the work at about a second, however many states are asked for, and gives up some precision.
             episodes: Where the log's own episodes follow this policy over a long horizon, regress on them too.
 
@@ -101,17 +101,12 @@ class Model(ABC):
         return policy
 
     @one_thread()
-    def maximize(self, spec: ReachAvoid, *, actions: Any = None) -> Maximal:
+    def maximize(self, spec: Specification, *, actions: Any = None) -> Maximal:
         """The safest policy that chooses among the candidates ``(k, m)``; by default, every discrete action."""
         self._check(spec)
         self._need_actions("leaves nothing to choose", "Evaluate it with None as the policy")
         if not spec.horizon:
             raise SpecError("The horizon is 0, which leaves nothing to choose. Give one of 1 or more.")
-        if "total" in spec.reads:
-            raise SpecError(
-                "The best action under total(...) depends on the sum so far, which is not in the state. "
-                "Add the sum to the observation, and write the condition on that column."
-            )
         return self._maximize(spec, self._candidates(actions))
 
     def act(self, policy: Policy | None, frame: Frame, rng: np.random.Generator) -> np.ndarray:
@@ -133,15 +128,20 @@ class Model(ABC):
         return stored.read(path)
 
     @abstractmethod
-    def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety: ...
+    def _evaluate(self, policy: Policy | None, spec: Specification, quick: bool) -> Safety: ...
 
     @abstractmethod
-    def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal: ...
+    def _maximize(self, spec: Specification, actions: np.ndarray) -> Maximal: ...
 
-    def _check(self, spec: ReachAvoid) -> None:
-        if not isinstance(spec, ReachAvoid):
-            raise SpecError(f"The spec is {spec!r:.80}. Give ReachAvoid(safe=..., horizon=...).")
-        spec.check(self.log.layout, self.log.states[:3])
+    def _check(self, spec: Specification) -> None:
+        if not isinstance(spec, Specification):
+            raise SpecError(f"The spec is {spec!r:.80}. Give ReachAvoid(safe=..., horizon=...) or Spec(...).")
+        if spec.reads_actions and self.log.actions is None:
+            raise SpecError(
+                "The formula reads `action`, which an estimate with no policy cannot predict. Give a log with actions "
+                "and the policy; or certify the log's own episodes, with certify_log or --independent."
+            )
+        spec.check(self.log.layout, self.log.states[:3], self.log.action_layout)
         if "terminated" in spec.reads and (early := unexplained_ends(self.log)) > FEW_ENDS:
             raise SpecError(
                 f"The spec reads `terminated`. The log marks no end, yet {early:,} of its episodes stop early. Name "

@@ -27,7 +27,7 @@ from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.policies import Policy
 from safegym.rollouts.seeds import stream
 from safegym.rollouts.threads import one_thread
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.transitions import Transitions
 from safegym.transitions.episodes import runs
 
@@ -137,14 +137,14 @@ class ResidualModel(Model):
             find_obstacles(self.dynamics, self.log, self._rng("obstacles")) if isinstance(self.dynamics, Smooth) else []
         )
 
-    def _process(self, spec: ReachAvoid, with_network: bool = False) -> Process:
+    def _process(self, spec: Specification, with_network: bool = False) -> Process:
         near = None if isinstance(self.dynamics, Counts) else focused(self.log, spec)
         model = self if near is None else Residual().fit(near, self.seed)
         if with_network and model._network:
             return Process(model._network, model.log, spec, self.seed, model._obstacles)
         return Process(model.dynamics, model.log, spec, self.seed, model._obstacles, model._history)
 
-    def _evaluate(self, policy: Policy | None, spec: ReachAvoid, quick: bool) -> Safety:
+    def _evaluate(self, policy: Policy | None, spec: Specification, quick: bool) -> Safety:
         walker = Walker(self._process(spec, with_network=not quick), partial(self.act, policy), self.seed)
         return solve_policy(walker.focused(), policy, QUICK_STEPS if quick else STEPS)
 
@@ -153,11 +153,11 @@ class ResidualModel(Model):
             return safety
         return with_episodes(safety, self.log, partial(self.act, policy), self.seed)
 
-    def _maximize(self, spec: ReachAvoid, actions: np.ndarray) -> Maximal:
+    def _maximize(self, spec: Specification, actions: np.ndarray) -> Maximal:
         process = self._process(spec)
         if isinstance(process.dynamics, Wide):
             raise LimitError(f"maximize takes at most {WIDE} columns of state and action. Drop some from the log.")
         choose, values, steps = solve_best(process, actions, self._rng("maximize"))
-        policy = MaximalPolicy(self.log, spec, actions, choose)
-        walker = Walker(process, partial(self.act, policy), self.seed)
+        policy = MaximalPolicy(self.log, spec, actions, choose, process.monitor if process.memory_width else None)
+        walker = Walker(process, policy.in_product, self.seed, reads_memory=True)
         return Maximal(policy, solve_policy(walker, policy, steps), values)

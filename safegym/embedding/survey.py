@@ -13,7 +13,7 @@ from safegym.embedding.safety import MOST_UNKNOWN, Safety
 from safegym.frames import state_text, thinned
 from safegym.policies import as_policy
 from safegym.policies.policy import name_in
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
@@ -88,7 +88,7 @@ class Survey:
 
 
 def survey(
-    log: Transitions | PathLike, policy: Any, spec: ReachAvoid, *, at: Any = None, seed: int | None = 0
+    log: Transitions | PathLike, policy: Any, spec: Specification, *, at: Any = None, seed: int | None = 0
 ) -> Survey:
     """Fit the log, and estimate the policy's safety ``at`` some states, by default where the log's episodes began.
 
@@ -96,13 +96,12 @@ def survey(
     """
     log_name = os.fspath(log) if isinstance(log, str | os.PathLike) else ""
     log = Transitions.load(log)
-    spec.check(log.layout, log.states[:3])
+    spec.check(log.layout, log.states[:3], log.action_layout)
     states, over = _unchosen(log, spec) if at is None else (log.layout.from_user(at), "given states")
     policy = None if policy is None else as_policy(policy)
     safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
-    answers = safety(states), *safety.interval(states), safety.unknown(states)
     policy_name = "" if policy is None else name_in(policy.describe())
-    return Survey(states, *answers, over, safety, log, policy is None, policy_name, log_name)
+    return Survey(states, *safety.answer(states), over, safety, log, policy is None, policy_name, log_name)
 
 
 def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) -> np.ndarray:
@@ -121,7 +120,7 @@ def without_actions(log: Transitions) -> Transitions:
     return Transitions.from_columns(columns, info=log.info_columns(), layout=log.layout, partial=log.partial)
 
 
-def _unchosen(log: Transitions, spec: ReachAvoid) -> tuple[np.ndarray, str]:
+def _unchosen(log: Transitions, spec: Specification) -> tuple[np.ndarray, str]:
     """The first state of each episode; where the log does not show those, its states at which the question is open."""
     if len(rows := first_rows(log)):
         return thinned(log.states[rows], MAX_STARTS), "logged starts"

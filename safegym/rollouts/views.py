@@ -12,7 +12,7 @@ import numpy as np
 from safegym.errors import ArgumentError
 from safegym.frames import Frame, Info, InfoColumns, Layout
 from safegym.rollouts.loop import Moment
-from safegym.specs import ReachAvoid
+from safegym.specs import Outcome, ReachAvoid, Reading, Specification
 from safegym.specs.sets import Doubt
 
 
@@ -20,27 +20,39 @@ from safegym.specs.sets import Doubt
 class View:
     """Logs ``state(observations)`` or ``state(observations, info)`` in place of each observation.
 
-    The sets speak of observations, so the log notes in ``info`` which of them each step ended in.
+    The spec speaks of observations, so the log notes in ``info`` which of its sets each step ended in. Where the spec
+    has no two fixed sets, the log notes whether the step failed or met it.
     """
 
     state: Callable[..., Any]
-    spec: ReachAvoid
+    spec: Specification
+
+    @property
+    def fixed_sets(self) -> ReachAvoid | None:
+        """The spec, if what the log notes of a step depends on neither its number nor the steps before."""
+        spec = self.spec
+        return spec if isinstance(spec, ReachAvoid) and not (spec.time_varying or spec.has_memory) else None
 
     def logged_spec(self) -> ReachAvoid:
         """The spec, asked of such a log."""
-        return self.spec.replace(safe='info["safe"]', target=None if self.spec.target is None else 'info["target"]')
+        if (spec := self.fixed_sets) is None:
+            return ReachAvoid('info["safe"]', 'info["target"]', self.spec.horizon)
+        return spec.replace(safe='info["safe"]', target=None if spec.target is None else 'info["target"]')
 
     def of(self, moment: Moment, previous: Moment | None) -> Moment:
         """The moment as it is logged; ``previous`` is the one before, as it was logged."""
-        frame, spec = moment.frame, self.spec
+        frame = moment.frame
         states = self._states(frame)
-        flags = {"safe": spec.safe.holds(frame, Doubt(skipped=True))}
-        if spec.target is not None:
-            flags["target"] = spec.target.holds(frame, Doubt(skipped=False))
+        if (spec := self.fixed_sets) is None:
+            flags = {"safe": moment.outcome != Outcome.FAILURE, "target": moment.outcome == Outcome.SUCCESS}
+        else:
+            flags = {"safe": spec.safe.holds(frame, Doubt(skipped=True))}
+            if spec.target is not None:
+                flags["target"] = spec.target.holds(frame, Doubt(skipped=False))
         info = InfoColumns(flags, np.arange(len(frame)))
         seen = replace(frame, states=states, layout=Layout.plain(states.shape[1]), info=info)
         before = None if previous is None else previous.frame.take(previous.rows.searchsorted(moment.rows))
-        return moment._replace(before=before, frame=seen)
+        return moment._replace(before=before, frame=seen, reading=Reading(moment.outcome, states[:, :0], seen))
 
     def _states(self, frame: Frame) -> np.ndarray:
         required = [p for p in inspect.signature(self.state).parameters.values() if p.default is p.empty]

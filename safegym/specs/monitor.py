@@ -69,6 +69,11 @@ class Monitor(ABC):
             frame: Where the n episodes arrived, with the action that led there.
         """
 
+    def inputs(self, frame: Frame) -> np.ndarray:
+        """``(k, n)``: what it takes from a frame after step 0. Frames with equal columns are alike to it."""
+        reading = self.advance(self.blank(len(frame)), frame)
+        return np.vstack([reading.outcome == np.unique(reading.outcome)[1:, None], reading.memory.T], dtype=float)
+
     def totals(self, memory: np.ndarray) -> dict[str, np.ndarray]:
         """``(n,)`` running sums by the text of their term. An inner sum comes before the one around it."""
         return {}

@@ -195,7 +195,7 @@ class ActionReference(Reference):
     """``action`` or a part of it, as the action that led to the frame."""
 
     def _root(self, frame: Frame) -> tuple[Any, tuple[Any, ...]]:
-        if frame.action is None and not frame.step:
+        if frame.action is None and not frame.stepped:
             raise OnlyStepsHaveIt
         if frame.action is None or not frame.action.shape[1]:
             raise SpecError(f"The formula reads `{self.text}`, and the log holds no actions. Log them too.")

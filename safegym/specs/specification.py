@@ -66,6 +66,11 @@ class Specification(ABC):
         """Whether its monitor depends on the number of a step between the first and the last."""
 
     @property
+    def reads_actions(self) -> bool:
+        """Whether its monitor needs ``Frame.action``."""
+        return False
+
+    @property
     def clause_names(self) -> tuple[str, ...]:
         """The names by which failures are counted."""
         return ()

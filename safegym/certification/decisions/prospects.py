@@ -9,7 +9,6 @@ import numpy as np
 from safegym.certification.estimate import Evidence, policy_to_estimate
 from safegym.rollouts import Job
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.specs import ReachAvoid
 from safegym.transitions import Transitions
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ def estimated_risk(job: Job, log: Transitions, states: np.ndarray) -> np.ndarray
     """
     from safegym.embedding.solvers.direct import DirectSafety
 
-    assert isinstance(job.spec, ReachAvoid)
+    assert job.spec is not None
     policy = policy_to_estimate(job)
     with seeded_globals(sequence := stream(job.seed, "search guide", len(log))):
         safety = Evidence(job.spec, log.layout, states, np.empty(0), log, policy, job.seed).learned_safety(log)

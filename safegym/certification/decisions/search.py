@@ -20,7 +20,7 @@ from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.sources.vectors import NativeBatch
 from safegym.rollouts.starts import Starts
-from safegym.specs import Outcome, ReachAvoid, Specification
+from safegym.specs import Outcome, Specification
 from safegym.transitions import Transitions
 
 POOL = 50_000
@@ -138,7 +138,7 @@ def _search(job: Job, pool: np.ndarray, observed: np.ndarray, count: int, most: 
     logs: list[Transitions] = []
     notes: list[str] = []
     episodes = number = logged = 0
-    due = 2 * BLOCK if isinstance(job.spec, ReachAvoid) else most  # the embedding does not run on a Spec's memory
+    due = 2 * BLOCK
     while len(failures) < count and episodes < most:
         if episodes >= due and logs:
             try:

@@ -183,7 +183,7 @@ def _decode(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tally:
         tuple(logs),
         tuple(header["counts"]),
         header.get("signature"),
-        (Samples(**samples),) if (samples := under("samples/")) else (),
+        (_samples(samples),) if (samples := under("samples/")) else (),
         (_decode_details(header["reasons"], details),) if (details := under("details/")) else (),
         _decode_clauses(header.get("clauses", {"failed": [], "fired": [], "traced": 0})),
     )
@@ -234,3 +234,8 @@ def _encode(tally: Tally) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     header["clauses"] = {"failed": list(failed.items()), "fired": list(fired.items()), "traced": traced}
     layouts = [] if log is None else [layout.encode() for layout in (log.layout, log.action_layout) if layout]
     return {**header, "endings": list(tally.endings.items()), "failures": stories, "layouts": layouts}, arrays
+
+
+def _samples(arrays: dict[str, np.ndarray]) -> Samples:
+    """A file that holds no memory with its samples gives them none."""
+    return Samples(**{"memory": np.empty((len(arrays["steps"]), 0)), **arrays})

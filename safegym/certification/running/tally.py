@@ -114,7 +114,7 @@ class Tally:
         )
 
     def _takes_samples(self, block: Block) -> bool:
-        has_room = sum(part.states.size for part in self.samples) < KEPT_NUMBERS
+        has_room = sum(part.states.size + part.memory.size for part in self.samples) < KEPT_NUMBERS
         return self.logging and has_room and block.first < min(SAMPLED_EPISODES, KEPT_NUMBERS // self.size)
 
     def _log_room(self) -> int:

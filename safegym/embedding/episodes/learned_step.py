@@ -12,8 +12,8 @@ from safegym.embedding.safety import Safety
 from safegym.frames import Frame
 from safegym.specs import Outcome
 
-LearnedStep = Callable[[np.ndarray, int], np.ndarray | None]
-"""From ``(n, d)`` states and a step to ``(4, n)``: value, low, high and unknown. ``None`` at a step that it lacks."""
+LearnedStep = Callable[[np.ndarray, np.ndarray, int], np.ndarray | None]
+"""From ``(n, d)`` states, their memory and a step to the ``(4, n)`` ``Answer``; ``None`` at a step it lacks."""
 _ANCHORS = 2400
 _CENTRES = 600
 _WIDTH = 2.0
@@ -27,10 +27,8 @@ _MARGIN = 0.2
 class Live:
     safety: Safety
 
-    def __call__(self, states: np.ndarray, step: int) -> np.ndarray:
-        return np.array(
-            [self.safety(states, step), *self.safety.interval(states, step), self.safety.unknown(states, step)]
-        )
+    def __call__(self, states: np.ndarray, memory: np.ndarray, step: int) -> np.ndarray:
+        return np.array(self.safety.answer(states, step, memory=memory if step else None))
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Distilled:
     """A kernel fit to a safety function, which needs no model and no policy.
 
     Attributes:
-        functions: One for each of the first steps, with four outputs.
+        functions: One for each of the first steps, with four outputs. For a spec with memory, only step 0 has one.
         low: ``(d,)`` the corner below which all is unknown; ``high`` the one above.
     """
 
@@ -46,7 +44,7 @@ class Distilled:
     low: np.ndarray
     high: np.ndarray
 
-    def __call__(self, states: np.ndarray, step: int) -> np.ndarray | None:
+    def __call__(self, states: np.ndarray, memory: np.ndarray, step: int) -> np.ndarray | None:
         if step >= len(self.functions):
             return None
         is_inside = ((states >= self.low) & (states <= self.high)).all(axis=1)
@@ -77,5 +75,6 @@ def distil(
             break
         centres = _CENTRES if step == 0 else _CENTRES // 4
         function = basis(inputs, np.asarray(columns), None, _WIDTH, centres, rng)
-        functions.append(fitted(function, inputs, Live(safety)(inputs.astype(layout.dtype), step).T, _RIDGE))
+        answers = np.array(safety.answer(inputs.astype(layout.dtype), step))
+        functions.append(fitted(function, inputs, answers.T, _RIDGE))
     return Distilled(tuple(functions), low - margin, high + margin) if functions else None

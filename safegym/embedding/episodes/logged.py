@@ -19,7 +19,7 @@ from safegym.rollouts.loop import run_episodes
 from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.sources.logged import Bystander, LoggedBatch
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import Outcome, Specification
 from safegym.transitions import Transitions
 
 Act = Callable[[Frame, np.random.Generator], np.ndarray]
@@ -56,7 +56,7 @@ def with_episodes(learned: Safety, log: Transitions, act: Act, seed: int) -> Saf
 
 
 def _own_episodes(
-    log: Transitions, spec: ReachAvoid, act: Act, rng: np.random.Generator
+    log: Transitions, spec: Specification, act: Act, rng: np.random.Generator
 ) -> tuple[Samples, np.ndarray] | None:
     """Samples and outcomes of the logged episodes. There are none unless nearly all ran this policy to a verdict."""
     if log.episode is not None and len(np.unique(log.episode)) > len(log) / 4:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from safegym.embedding.episodes.learned_step import LearnedStep
-from safegym.embedding.episodes.windows import Window
-from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
+from safegym.embedding.episodes.windows import Window, regressors
+from safegym.embedding.safety import SUCCESS, UNKNOWN, Answer, Safety
 from safegym.frames import Layout
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.transitions import Transitions
 
 _NEAR = 0.1
@@ -20,15 +20,6 @@ _LOST = 1.0
 """Past this root-mean-square distance from them, in ranges, it has no answer."""
 _LEAST_NOISE = 0.02
 """Of one episode's outcome, as a variance, so that a run with no failure still gets an interval."""
-
-
-class Answer(NamedTuple):
-    """``(n,)`` each."""
-
-    value: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    unknown: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -47,15 +38,19 @@ class Regression:
     learned_step: LearnedStep | None = None
     weight: float = 0.0
 
-    def __call__(self, states: np.ndarray, step: int) -> Answer:
-        """For ``(n, d)`` states at which the question is open."""
-        window = next((each for each in reversed(self.windows) if each.first_step <= step), self.windows[0])
-        excess = window.excess(states)
-        value = window(states, step)
+    def window_at(self, step: int) -> Window:
+        return next((each for each in reversed(self.windows) if each.first_step <= step), self.windows[0])
+
+    def __call__(self, states: np.ndarray, memory: np.ndarray, step: int) -> Answer:
+        """For ``(n, d)`` states at which the question is open, and their ``(n, w)`` memory."""
+        window = self.window_at(step)
+        inputs = regressors(states, memory)[:, : len(window.low)]
+        excess = window.excess(inputs)
+        value = window(inputs, step)
         least_noise = max(_LEAST_NOISE, window.variance / 4)  # a few episodes may all end alike by chance
         half_width = 2 * np.sqrt((value * (1 - value) + least_noise) * window.variance) + excess.max(axis=1)
         own = np.array([value, value - half_width, value + half_width + self.undecided, 0 * value]).clip(0, 1)
-        learned = None if self.learned_step is None else self.learned_step(states, step)
+        learned = None if self.learned_step is None else self.learned_step(states, memory, step)
         if learned is None:
             is_lost = np.sqrt((excess**2).mean(axis=1)) > _LOST
             return Answer(*np.where(is_lost, [[0.0], [0.0], [1.0], [1.0]], own))
@@ -82,7 +77,7 @@ class EpisodeMap(Safety):
 
     def __init__(
         self,
-        spec: ReachAvoid,
+        spec: Specification,
         layout: Layout,
         regression: Regression,
         log: Transitions | None = None,
@@ -93,17 +88,28 @@ class EpisodeMap(Safety):
         self.regression = regression
         self.log = log  # type: ignore[assignment]
         self._source = source
+        self.memory_width = max(len(regression.windows[-1].low) - layout.size, spec.monitor().width)
 
     def by_horizon(self, states: Any) -> np.ndarray | None:
         return None if self._source is None else self._source.by_horizon(states)
 
+    def _answer(self, states: np.ndarray, step: int) -> np.ndarray:
+        size = self.layout.size
+        value, low, high, unknown = self.regression(states[:, :size], states[:, size:], step)
+        return np.array([value, np.minimum(low, value), np.maximum(high, value), unknown])
+
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
-        answer = self.regression(states, step)
         shares = np.zeros((3, len(states)))
-        shares[SUCCESS] = answer.value
-        shares[UNKNOWN] = answer.unknown
+        shares[[SUCCESS, UNKNOWN]] = self._answer(states, step)[[0, 3]]
         return shares
 
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
-        answer = self.regression(states, step)
-        return np.array([np.minimum(answer.low, answer.value), np.maximum(answer.high, answer.value)])
+        return self._answer(states, step)[1:3]
+
+    def _visited(self, step: int) -> np.ndarray:
+        """The half of the window's examples that are nearest in time."""
+        visited = self.regression.window_at(step).visited
+        if visited is None:  # a stored map of a running sum may have been fitted to states alone
+            return np.zeros((1, self.layout.size + self.memory_width))
+        gaps = np.abs(visited[:, 0] - step)
+        return visited[gaps <= np.median(gaps), 1:]

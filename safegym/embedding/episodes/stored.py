@@ -14,7 +14,7 @@ from safegym.embedding.episodes.regression import KernelFunction
 from safegym.embedding.episodes.safety_map import EpisodeMap, Regression
 from safegym.embedding.episodes.windows import Window
 from safegym.frames import Layout
-from safegym.specs import ReachAvoid
+from safegym.specs import decode_spec
 
 _TYPES = {"<f2", "<f4", "<f8", "<i8"}
 _PARTS: dict[str, Any] = {"regression": Regression, "window": Window, "kernel": KernelFunction, "distilled": Distilled}
@@ -27,7 +27,7 @@ def encode(safety: EpisodeMap) -> dict[str, Any]:
 
 def decode(data: Mapping[str, Any]) -> EpisodeMap:
     """Raises ``SpecError`` if the spec holds a Python function, and ``KeyError`` or ``ValueError`` if it is damaged."""
-    return EpisodeMap(ReachAvoid.decode(data["spec"]), Layout.decode(data["layout"]), _decode(data["regression"]))
+    return EpisodeMap(decode_spec(data["spec"]), Layout.decode(data["layout"]), _decode(data["regression"]))
 
 
 def _encode(value: Any) -> Any:

@@ -53,7 +53,7 @@ def weigh(
     windows, held_out = fit_windows(samples, success, rng)
     regression = Regression(tuple(windows), float((outcomes == Outcome.UNDECIDED).mean()))
     starts = samples.take(np.flatnonzero(samples.steps == 0)[:_MOST_EPISODES])
-    if learned_step is None or (answers := learned_step(starts.states, 0)) is None:
+    if learned_step is None or (answers := learned_step(starts.states, starts.memory, 0)) is None:
         return Weighed(regression, held_out)
 
     truth = success[starts.episodes]

@@ -1,8 +1,8 @@
-"""V_k(x) for a window of steps, from the episodes that were open in it.
+"""V_k(x, m) for a window of steps, from the episodes that were open in it.
 
 The windows are fitted from the last to the first. Each regresses both the episodes' outcomes and their λ-returns
-(Sutton and Barto, 2018, section 12.1) on the state, under a few kernels. Held-out episodes weigh those fits against
-each other and against a constant (stacked regression; Breiman, 1996).
+(Sutton and Barto, 2018, section 12.1) on the product state, under a few kernels. Held-out episodes weigh those fits
+against each other and against a constant (stacked regression; Breiman, 1996).
 
 A λ-return holds estimates that were fitted to other episodes' outcomes. So each fold has its own returns, from fits
 that never saw it: with shared ones, its outcomes would come back through them and flatter its score.
@@ -16,6 +16,8 @@ import numpy as np
 from scipy.optimize import nnls
 
 from safegym.embedding.episodes.regression import KernelFunction, Ridge, basis, fitted
+from safegym.embedding.product import product
+from safegym.frames import thinned
 from safegym.rollouts.samples import Samples
 
 FOLDS = 4
@@ -37,6 +39,9 @@ _STRETCHES = (1.0, 1.15, 1.35, 1.6, 2.0, 3.0)
 _CAUTION = 1.0
 """A prior worth this many squared errors holds each fit's weight near 0."""
 _LEAST_WEIGHT = 0.02
+_VISITED_NUMBERS = 2048
+_FEWEST_VISITED = 16
+"""What a window keeps of its samples, which a certificate's file then holds."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,12 @@ class Window:
 
     Attributes:
         rate: The share of successes among the episodes that were open.
-        terms: Their sum is added to it. Each takes the state followed by the step.
+        terms: Their sum is added to it. Each takes the product state followed by the step.
         stretch: The result's distance from one half is multiplied by this, since kernels blur sharp edges.
-        low: ``(d,)`` the least of each column that was seen; ``high`` the largest.
+        low: ``(d + w,)`` the least of each column that was seen; ``high`` the largest.
         last_step: The last that was seen.
         variance: Of the estimate, as a share of one episode's.
+        visited: ``(m, 1 + d + w)`` some of the steps and product states that were seen; ``None`` with no memory.
     """
 
     first_step: int
@@ -60,6 +66,7 @@ class Window:
     low: np.ndarray
     high: np.ndarray
     variance: float
+    visited: np.ndarray | None = None
 
     def __call__(self, states: np.ndarray, step: int) -> np.ndarray:
         """``(n,)`` probabilities."""
@@ -93,17 +100,31 @@ def fit_windows(samples: Samples, success: np.ndarray, rng: np.random.Generator)
     windows = []
     for place in reversed(range(len(firsts))):
         inside = samples.take(places == place)
+        visited = _visited(inside)
+        if place:  # at the start, the state fixes the memory
+            inside = inside._replace(states=regressors(inside.states, inside.memory))
         seen = inside.take(rng.permutation(len(inside.steps))[: _MOST_ROWS if place else _MOST_STARTS])
         window, values = _fit_window(seen, success[seen.episodes].astype(float), returns[:, seen.episodes], rng)
-        windows.append(
-            replace(window, first_step=int(firsts[place]), low=inside.states.min(0), high=inside.states.max(0))
-        )
+        window = replace(window, low=inside.states.min(axis=0), high=inside.states.max(axis=0))
+        windows.append(replace(window, first_step=int(firsts[place]), visited=visited))
         # Half of a return is the estimate in the window after, and half that window's own return.
         counts = np.bincount(seen.episodes, minlength=len(success))
         sums = np.array([np.bincount(seen.episodes, each, len(success)) for each in values])
         estimates = sums / np.maximum(counts, 1)
         returns = np.where(counts > 0, (returns + estimates) / 2, returns)
     return windows[::-1], np.where(counts > 0, _own(estimates, np.arange(len(success)) % FOLDS), np.nan)
+
+
+def regressors(states: np.ndarray, memory: np.ndarray) -> np.ndarray:
+    """``(n, d + w)`` finite product states."""
+    return product(states, np.nan_to_num(memory, posinf=0, neginf=0), memory.shape[1])
+
+
+def _visited(samples: Samples) -> np.ndarray | None:
+    if not samples.memory.shape[1]:
+        return None
+    rows = np.column_stack([samples.steps, samples.states, samples.memory])
+    return thinned(rows, max(_VISITED_NUMBERS // rows.shape[1], _FEWEST_VISITED))
 
 
 def _own(by_fold: np.ndarray, folds: np.ndarray) -> np.ndarray:

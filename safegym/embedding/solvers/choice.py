@@ -33,6 +33,8 @@ def solve_policy(walker: Walker, policy: Policy | None, steps: int) -> Safety:
     short = process.spec.horizon <= SHORT
     if process.markov and isinstance(dynamics, Counts):
         return on_counts(walker, dynamics, policy)
+    if isinstance(dynamics, Counts):  # its states are few, and a network would blur them
+        return DirectSafety(walker, 256, 0.03 if quick else 0.01)
     gridded = process.markov and short and process.spec.horizon and Lattice.suits(dynamics.states)
     if gridded and (safety := on_lattice(walker, bool(policy and policy.time_varying))):
         return safety
@@ -47,8 +49,8 @@ def solve_policy(walker: Walker, policy: Policy | None, steps: int) -> Safety:
 
 def solve_best(process: Process, actions: np.ndarray, rng: np.random.Generator) -> tuple[Choice, ActionValues, int]:
     """The safest choice among ``(k, m)`` candidates, its action values, and the budget of steps to evaluate it."""
-    if isinstance(process.dynamics, Counts):
+    if isinstance(process.dynamics, Counts) and not process.memory_width:
         return *best_on_counts(process, process.dynamics, actions), STEPS
-    if Lattice.suits(process.dynamics.states):
+    if Lattice.suits(process.dynamics.states) and not process.memory_width:
         return *best_on_lattice(process, actions, rng), STEPS
     return *best_by_iteration(process, actions, rng), STEPS // len(actions)  # it looks ahead, so a step costs more

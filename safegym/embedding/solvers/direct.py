@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from safegym.embedding.learning.members import MEMBERS
-from safegym.embedding.safety import SUCCESS, Safety
+from safegym.embedding.safety import SUCCESS
 from safegym.embedding.solvers.ends import ends
-from safegym.embedding.solvers.paths import Walker
+from safegym.embedding.solvers.paths import SimulatedSafety, Walker
 from safegym.frames import Frame
 from safegym.rollouts.seeds import stream
 
@@ -18,15 +18,16 @@ BATCH_NUMBERS = 2**18
 ROUNDS = 8
 
 
-class DirectSafety(Safety):
+class DirectSafety(SimulatedSafety):
     """Every state gets the same stratified noise, so the answer is a fixed and smooth function of the state.
 
     Paths come in rounds. A state gets more of them while its standard error is above ``precision``.
     """
 
     def __init__(self, walker: Walker, paths: int, precision: float) -> None:
-        super().__init__(walker.process.spec, walker.process.log)
-        self.walker, self.paths, self.precision = walker, paths, precision
+        super().__init__(walker)
+        self.paths = paths
+        self.precision = precision
         self._last: tuple[Any, tuple[np.ndarray, np.ndarray]] | None = None
 
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
@@ -53,7 +54,7 @@ class DirectSafety(Safety):
             return (strata / self.paths).take(paths % self.paths, axis=1)
 
         walker = replace(self.walker, seed=self.walker.seed * ROUNDS + turn)  # fresh chance for a random policy
-        shares, batch = np.empty((3, len(states))), max(1, BATCH_NUMBERS // (self.paths * self.layout.size))
+        shares, batch = np.empty((3, len(states))), max(1, BATCH_NUMBERS // (self.paths * states.shape[1]))
         for start in range(0, len(states), batch):
             rows = np.repeat(states[start : start + batch].T, self.paths, axis=1).T
             outcomes = walker.run(Frame(rows, self.layout, step), np.full(len(rows), member), self.spec.horizon, chance)
@@ -65,6 +66,3 @@ class DirectSafety(Safety):
         members = np.array([self._round(states, step, member, 0) for member in range(MEMBERS)])
         # Members share the noise of the first round, which so cancels in part from their differences.
         return ends(members - members[0] + shares, self.walker.process, step, 2 * errors)
-
-    def by_horizon(self, states: Any) -> np.ndarray | None:
-        return self.walker.by_horizon(states)

@@ -6,16 +6,17 @@ first leg, and only a sample of the survivors runs on. Each leg's network values
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from safegym.embedding.learning.members import MEMBERS
-from safegym.embedding.safety import SUCCESS, UNKNOWN, Safety
+from safegym.embedding.safety import SUCCESS, UNKNOWN
 from safegym.embedding.solvers.anchors import anchors
+from safegym.embedding.solvers.direct import DirectSafety
 from safegym.embedding.solvers.ends import ends
 from safegym.embedding.solvers.network import Network
-from safegym.embedding.solvers.paths import Walker, split_among_members
+from safegym.embedding.solvers.paths import SimulatedSafety, Walker, split_among_members
 from safegym.embedding.solvers.process import SHORT
 from safegym.frames import Frame
 from safegym.rollouts.seeds import seeded_globals, stream
@@ -26,19 +27,28 @@ MOST_PATHS = 200_000
 PROBE_PATHS = 16
 
 
-class FittedSafety(Safety):
-    """``budget`` is the number of simulated steps. A step's network is fitted when it is first asked for."""
+class FittedSafety(SimulatedSafety):
+    """``budget`` is the number of simulated steps. A step's network is fitted when it is first asked for.
+
+    The networks read the state alone. That fixes a spec's memory at step 0 only, so later steps then run paths.
+    """
 
     def __init__(self, walker: Walker, budget: int) -> None:
-        super().__init__(walker.process.spec, walker.process.log)
-        self.walker, self.budget, self.columns = walker, budget, walker.process.dynamics.states
+        super().__init__(walker)
+        self.budget = budget
+        self.columns = walker.process.dynamics.states
+        self._direct = DirectSafety(walker, 256, 0.02)
         self._networks: dict[int, Network] = {}
         self._errors: dict[int, float] = {}
 
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
+        if step and self.memory_width:
+            return self._direct._shares(states, step)
         return self._members(states, step)[0]
 
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
+        if step and self.memory_width:
+            return self._direct._ends(states, step)
         shares = self._members(states, step)
         value = shares[0, SUCCESS]
         if step not in self._errors:
@@ -58,9 +68,6 @@ class FittedSafety(Safety):
         excess = np.minimum((seen - value) ** 2 - seen * (1 - seen) / (PROBE_PATHS - 1), 0.1)
         return float(np.sqrt(max(excess.mean() - 2 * excess.std() / count**0.5, 0) / (_unsureness(value) ** 2).mean()))
 
-    def by_horizon(self, states: Any) -> np.ndarray | None:
-        return self.walker.by_horizon(states)
-
     def _members(self, states: np.ndarray, step: int) -> np.ndarray:
         if step not in self._networks:
             self._networks[step] = self._fit(step)
@@ -68,26 +75,30 @@ class FittedSafety(Safety):
         shares[:, UNKNOWN] = 1
         for start in range(0, len(states), BATCH):
             rows = start + np.flatnonzero(self._covered(states[start : start + BATCH], step))
-            shares[:, :, rows] = self._networks[step](self.columns.encode(states[rows].T))
+            shares[:, :, rows] = self._networks[step](self._inputs(states[rows]))
         return shares / np.maximum(shares.sum(axis=1, keepdims=True), 1)
+
+    def _inputs(self, states: np.ndarray) -> np.ndarray:
+        return self.columns.encode(self.walker.process.plain(states).T)
 
     def _covered(self, states: np.ndarray, step: int) -> np.ndarray:
         """``(n,)`` booleans. The network has seen no state outside the support, and must not be asked about one."""
         process, frame = self.walker.process, Frame(states, self.layout, step)
         with seeded_globals(sequence := stream(self.walker.seed, "covered")):
             rng = np.random.default_rng(sequence)
-            tries = [self.walker.act(frame, rng).T for _ in range(2)]
+            tries = [self.walker.actions(frame, rng).T for _ in range(2)]
             tries = (
                 tries[:1]
                 if np.array_equal(tries[0], tries[1])
-                else tries + [self.walker.act(frame, rng).T for _ in range(14)]
+                else tries + [self.walker.actions(frame, rng).T for _ in range(14)]
             )
-        columns, uniforms = states.T.astype(process.dtype), np.zeros((len(states), 1))
+        columns = process.plain(states).T.astype(process.dtype)
+        uniforms = np.zeros((len(states), 1))
         return np.any([process.dynamics.step(columns, actions, uniforms, 0)[1] for actions in tries], axis=0)
 
     def _fit(self, step: int) -> Network:
         rng, left = np.random.default_rng(stream(self.walker.seed, "anchors", step)), self.spec.horizon - step
-        # A later leg knows only the state, and so neither a running sum nor an episode's past.
+        # A later leg knows only the state, and so neither a spec's memory nor an episode's past.
         cuts = [step, self.spec.horizon] if left <= SHORT or not self.walker.process.markov else None
         cuts = cuts or [step, step + int(np.clip(left // 8, 12, 32)), self.spec.horizon]
         counts = np.clip(self.budget // ((len(cuts) - 1) * np.diff(cuts)), FEWEST_PATHS, MOST_PATHS)
@@ -100,7 +111,7 @@ class FittedSafety(Safety):
         shares, going, reached = np.empty((3, len(states)), np.float32), [], []
         for start in range(0, len(states), BATCH):
             part = slice(start, start + BATCH)
-            walker = Walker(self.walker.process, self.walker.act, int(rng.integers(2**31)))
+            walker = replace(self.walker, seed=int(rng.integers(2**31)))
             shares[:, part], paths, last = walker.run(Frame(states[part], self.layout, cuts[0]), members[part], cuts[1])
             going.append(start + paths)
             reached.append(last)
@@ -109,13 +120,11 @@ class FittedSafety(Safety):
             later = self._leg(last[np.resize(rng.permutation(len(last)), counts[1])], cuts[1:], counts[1:], rng)
             for start in range(0, len(paths), BATCH):
                 some = paths[start : start + BATCH]
-                values = later(self.columns.encode(last[start : start + BATCH].T))
+                values = later(self._inputs(last[start : start + BATCH]))
                 shares[:, some] = values[members[some], :, np.arange(len(some))].T
         network = Network(self.columns.width, MEMBERS, shares.mean(axis=1), rng)
         if np.ptp(shares, axis=1).max() > 1e-3:
-            network.train(
-                self.columns.encode(states.T), shares, members, int(np.clip(len(states) // 25, 500, 4000)), rng
-            )
+            network.train(self._inputs(states), shares, members, int(np.clip(len(states) // 25, 500, 4000)), rng)
         return network
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from safegym.embedding.learning.history import Past
 from safegym.embedding.learning.members import MEMBERS
-from safegym.embedding.safety import SUCCESS, UNKNOWN, shares_of
+from safegym.embedding.safety import UNKNOWN, Safety, shares_of
 from safegym.embedding.solvers.process import Process
 from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.threads import one_thread
-from safegym.specs import Outcome
+from safegym.specs import Outcome, ReachAvoid, Reading
 
 Actor = Callable[[Frame, np.random.Generator], np.ndarray]
 Chance = Callable[[int, np.ndarray], np.ndarray]
@@ -31,64 +31,74 @@ NEIGHBOURS = 8
 
 @dataclass(frozen=True)
 class Walker:
-    """Runs paths of a process under a policy."""
+    """Runs paths of a process under a policy. Its frames hold product states.
+
+    Attributes:
+        reads_memory: Whether ``act`` takes product states, and not states alone.
+    """
 
     process: Process
     act: Actor
     seed: int
+    reads_memory: bool = False
+
+    def actions(self, frame: Frame, rng: np.random.Generator) -> np.ndarray:
+        """``(n, m)``: the policy's."""
+        states = frame.states if self.reads_memory else self.process.plain(frame.states)
+        return self.act(Frame(states, frame.layout, frame.step), rng)
 
     def steps(
         self, frame: Frame, members: np.ndarray, until: int, chance: Chance | None = None
-    ) -> Iterator[tuple[np.ndarray, Frame, np.ndarray, np.ndarray]]:
-        """At each step: the indices of the paths that were open, their frame, outcomes, and which are covered."""
+    ) -> Iterator[tuple[np.ndarray, Reading, np.ndarray]]:
+        """At each step: the indices of the paths that were open, the monitor's reading, and which are covered."""
         paths, sequence = np.arange(len(frame)), stream(self.seed, "paths", frame.step, len(frame))
         rng = np.random.default_rng(sequence)
         with seeded_globals(sequence):
             past = self._past(frame)
-            memory = None
             while frame.step < until and len(paths):
                 uniforms = chance(frame.step, paths) if chance else rng.random((2, len(paths)))
-                actions = self.act(frame, rng)
-                reading, covered, past = self.process.advance(
-                    frame, actions, uniforms[:, :, None], members, past, memory
-                )
-                frame = reading.frame
-                outcome = reading.outcome
-                memory = reading.memory
-                yield paths, frame, outcome, covered
-                going = (outcome == Outcome.OPEN) & covered
+                actions = self.actions(frame, rng)
+                reading, covered, past = self.process.advance(frame, actions, uniforms[:, :, None], members, past)
+                yield paths, reading, covered
+                frame = self.process.arrival(reading)
+                going = (reading.outcome == Outcome.OPEN) & covered
                 if not going.all():
                     kept = np.flatnonzero(going)
                     paths, members = paths.take(kept), members.take(kept)
                     past = past.take(kept) if past else None
-                    memory = memory.take(kept, axis=0)
-                    frame = Frame(frame.states.T.take(kept, axis=1).T, frame.layout, frame.step)
+                    frame.states = frame.states.T.take(kept, axis=1).T
+
+    def visited(self, step: int) -> tuple[np.ndarray, Past | None]:
+        """The product states and the pasts of whole paths at a step, or at the last at which enough were open."""
+        process = self.process
+        rng = np.random.default_rng(sequence := stream(self.seed, "pasts"))  # the same for every batch
+        states = process.start(rng.choice(self._starts(), PAST_PATHS))
+        past = None if process.history is None else process.history.blank(len(states))
+        with seeded_globals(sequence):
+            for earlier in range(step):
+                before = Frame(states, process.log.layout, earlier)
+                uniforms = rng.random((2, len(states), 1))
+                reading, covered, longer = process.advance(before, self.actions(before, rng), uniforms, 0, past)
+                going = np.flatnonzero((reading.outcome == Outcome.OPEN) & covered)
+                if len(going) < NEIGHBOURS:
+                    break
+                states = process.arrival(reading).states[going]
+                past = None if longer is None else longer.take(going)
+        return states, past
 
     def _past(self, frame: Frame) -> Past | None:
-        """For a model with memory: how the policy may have come to these states by this step."""
+        """For a model with hidden state: how the policy may have come to these states by this step."""
         process = self.process
         if process.history is None:
             return None
-        if not frame.step:
-            return process.history.blank(len(frame))
-        rng = np.random.default_rng(stream(self.seed, "pasts"))  # the same for every batch
-        states = rng.choice(self._starts(), PAST_PATHS)
-        past = process.history.blank(len(states))
-        for step in range(frame.step):
-            before = Frame(states, frame.layout, step)
-            uniforms = rng.random((2, len(states), 1))
-            after, covered, longer = process.advance(before, self.act(before, rng), uniforms, 0, past)
-            going = np.flatnonzero((after.outcome == Outcome.OPEN) & covered)
-            if longer is None or len(going) < NEIGHBOURS:
-                break
-            states = after.frame.states[going]
-            past = longer.take(going)
-        if not past.age:
+        states, past = self.visited(frame.step) if frame.step else (frame.states, None)
+        if past is None or not past.age:
             return process.history.blank(len(frame))
         from scipy.spatial import KDTree
 
         encode = process.dynamics.states.encode
-        nearest = KDTree(encode(states.T).T).query(np.nan_to_num(encode(frame.states.T).T), NEIGHBOURS)[1]
+        tree = KDTree(encode(process.plain(states).T).T)
+        nearest = tree.query(np.nan_to_num(encode(process.plain(frame.states).T).T), NEIGHBOURS)[1]
         rows = np.arange(len(frame))
         return past.take(nearest[rows, rows % NEIGHBOURS])
 
@@ -100,14 +110,15 @@ class Walker:
     def run(
         self, frame: Frame, members: np.ndarray, until: int, chance: Chance | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """``(3, n)`` shares at step ``until``, with the indices and the states of the paths that are still open."""
+        """``(3, n)`` shares at step ``until``, with the indices and the product states of the paths still open."""
         outcomes, known = np.zeros(len(frame), np.int8), np.ones(len(frame), bool)
-        for paths, frame, outcome, covered in self.steps(frame, members, until, chance):  # noqa: B007, B020
-            outcomes[paths], known[paths] = outcome, covered
+        for paths, reading, covered in self.steps(frame, members, until, chance):
+            outcomes[paths] = reading.outcome
+            known[paths] = covered
         shares = shares_of(outcomes) * known
         shares[UNKNOWN] = ~known
-        going = (outcome == Outcome.OPEN) & covered
-        return shares, paths[going], frame.states[going]
+        going = (reading.outcome == Outcome.OPEN) & covered
+        return shares, paths[going], self.process.arrival(reading).states[going]
 
     def focused(self) -> Walker:
         """The walker of the process that is refined for the continuous actions which this policy takes."""
@@ -120,31 +131,44 @@ class Walker:
             taken.append(self.act(frame, rng))
             return taken[-1]
 
-        frame = Frame(thinned(self._starts(), SCOUT_PATHS), process.log.layout)
+        frame = Frame(process.start(thinned(self._starts(), SCOUT_PATHS)), process.log.layout)
         replace(self, act=record).run(frame, np.zeros(len(frame), np.intp), min(process.spec.horizon, SCOUT_STEPS))
         actions = np.vstack(taken).T
         actions = actions[:, process.dynamics.actions.covers(actions)]
         rng = np.random.default_rng(stream(self.seed, "local gain"))
         return replace(self, process=process.focused_on(actions, rng)) if actions.size else self
 
+
+class SimulatedSafety(Safety):
+    """A safety function that has a walker, whose paths answer what its solver does not."""
+
+    def __init__(self, walker: Walker) -> None:
+        super().__init__(walker.process.spec, walker.process.log)
+        self.walker = walker
+        self.memory_width = walker.process.memory_width
+
+    def _visited(self, step: int) -> np.ndarray:
+        return self.walker.visited(step)[0]
+
     @one_thread()
     def by_horizon(self, states: Any) -> np.ndarray | None:
         """One set of paths serves every horizon: each step is also judged as if it were the last."""
-        spec, layout = self.process.spec, self.process.log.layout
-        rows = layout.from_user(states)
-        if spec.time_varying or not len(rows):
-            return None
-        count = min(CURVE_PATHS, 2**23 // layout.size + 1)
+        spec = self.spec
+        rows = self.layout.from_user(states)
+        if not isinstance(spec, ReachAvoid) or spec.time_varying or not len(rows):
+            return None  # a tube, or the windows of a formula, belong to one horizon
+        count = min(CURVE_PATHS, 2**23 // self.layout.size + 1)
         copies = -(-count // len(rows))
         rows = np.repeat(thinned(rows, count), copies, axis=0)
-        frame, curve = Frame(rows, layout), np.zeros(spec.horizon + 1)
+        frame = Frame(rows, self.layout)
         outcome = spec.judge(frame)
+        curve = np.full(spec.horizon + 1, float((outcome == Outcome.SUCCESS).sum()))
         curve[0] = (spec.replace(horizon=0).judge(frame) == Outcome.SUCCESS).sum()
-        curve[1:] = (outcome == Outcome.SUCCESS).sum()
-        starts = frame.take(np.flatnonzero(outcome == Outcome.OPEN))
-        for _, frame, outcome, covered in self.steps(starts, np.zeros(len(starts), np.intp), spec.horizon):
-            curve[frame.step] += ((spec.replace(horizon=frame.step).judge(frame) == Outcome.SUCCESS) & covered).sum()
-            curve[frame.step + 1 :] += (shares_of(outcome)[SUCCESS] * covered).sum()
+        starts = Frame(self.walker.process.start(rows)[outcome == Outcome.OPEN], self.layout)
+        for _, reading, covered in self.walker.steps(starts, np.zeros(len(starts), np.intp), spec.horizon):
+            step = reading.frame.step
+            curve[step] += ((spec.replace(horizon=step).judge(reading.frame) == Outcome.SUCCESS) & covered).sum()
+            curve[step + 1 :] += ((reading.outcome == Outcome.SUCCESS) & covered).sum()
         return curve / len(rows)
 
 

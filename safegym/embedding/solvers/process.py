@@ -1,4 +1,4 @@
-"""The learned system as one spec sees it: each step ends in a verdict of ``spec.judge``, or outside the log."""
+"""The learned system as one spec sees it: each step ends in a reading of its monitor, or outside the log."""
 
 from __future__ import annotations
 
@@ -12,25 +12,31 @@ from safegym.embedding.learning.dynamics import Dynamics, Smooth
 from safegym.embedding.learning.events import Events
 from safegym.embedding.learning.history import History, Past
 from safegym.embedding.learning.obstacles import Block, Wall
-from safegym.frames import Frame
+from safegym.embedding.product import product
+from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import stream
-from safegym.specs import ReachAvoid, Reading
+from safegym.specs import Reading, Specification
 from safegym.transitions import Transitions
 
 SHORT = 24
 """A horizon up to this is short: errors have few steps in which to add up, and each step can have more work."""
 REDRAWN_ROWS = 50_000
 MAX_FEATURES = 128
+TRIAL_NUMBERS = 2**22
+"""The most numbers of memory with which the monitor is tried on the log."""
 
 
 class Process:
-    """Next states come from the dynamics; termination, reward and info from a logged step that arrived alike."""
+    """Next states come from the dynamics; termination, reward and info from a logged step that arrived alike.
+
+    The frames that it steps hold product states.
+    """
 
     def __init__(
         self,
         dynamics: Dynamics,
         log: Transitions,
-        spec: ReachAvoid,
+        spec: Specification,
         seed: int,
         obstacles: list[Block | Wall],
         history: History | None = None,
@@ -47,9 +53,35 @@ class Process:
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
         # A user's function may index a table with the states, so whole numbers reach it as integers.
         self.shown = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
-        self.reads_steps = bool(spec.reads - {"terminated"})
-        if self.reads_steps and spec.horizon:  # fails now if the log lacks what the spec reads
-            self.monitor.advance(self.monitor.blank(len(log)), log.arrivals(np.arange(len(log))))
+        self.reads_steps = bool(spec.reads & {"reward", "info"})
+        if spec.horizon and (self.reads_steps or spec.has_memory):
+            self._try_monitor()
+        self.memory_width = self.monitor.width
+
+    def _try_monitor(self) -> None:
+        """Fails now if the log lacks what the spec reads, and lets the monitor add the columns of each ``prev``."""
+        log = self.log
+        rows = thinned(np.arange(len(log)), TRIAL_NUMBERS // (self.monitor.width + 1))
+        memory = self.monitor.start(Frame(log.states[rows], log.layout)).memory
+        width = -1
+        while width < self.monitor.width:
+            width = self.monitor.width
+            memory = self.monitor.advance(memory, log.arrivals(rows)).memory
+
+    def start(self, states: np.ndarray) -> np.ndarray:
+        """The product states of episodes that begin at ``(n, d)`` states."""
+        if not self.memory_width:
+            return states
+        return product(states, self.monitor.start(Frame(states, self.log.layout)).memory, self.memory_width)
+
+    def plain(self, states: np.ndarray) -> np.ndarray:
+        """``(n, d)``: product states without their memory."""
+        return states[:, : self.log.layout.size].astype(self.shown) if self.memory_width else states
+
+    def arrival(self, reading: Reading) -> Frame:
+        """The frame of a reading's product states."""
+        frame = reading.frame
+        return Frame(product(frame.states, reading.memory, self.memory_width), frame.layout, frame.step)
 
     def focused_on(self, actions: np.ndarray, rng: np.random.Generator) -> Process:
         """The process for a policy that takes the ``(m, p)`` actions: see ``LocalGain``."""
@@ -89,11 +121,8 @@ class Process:
             frame = replace(log.arrivals(np.arange(len(log))), truncated=None)
             for step in {1, spec.horizon}:
                 frame.step = step
-                reading = self.monitor.advance(self.monitor.blank(len(log)), frame)
-                outcome = reading.outcome
-                targets += [outcome == value for value in np.unique(outcome)[1:]]
-            for values in map(np.nan_to_num, self.monitor.totals(reading.memory).values()):
-                targets.append(values / (np.abs(values).max() or 1))
+                inputs = np.nan_to_num(self.monitor.inputs(frame), posinf=0, neginf=0)
+                targets += [values / np.abs(values).max() for values in inputs if np.ptp(values)]
         return np.array(targets, np.float32)
 
     def _features(self, states: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -113,7 +142,7 @@ class Process:
         ``uniforms`` is ``(2, n, S)``, or ``(2, 1, S)`` to give every row the same. Any hidden state is averaged over.
         """
         reading, covered, _ = self.advance(before, actions, uniforms, members, None)
-        return reading.frame, reading.outcome, covered
+        return self.arrival(reading), reading.outcome, covered
 
     def advance(
         self,
@@ -122,13 +151,9 @@ class Process:
         uniforms: np.ndarray,
         members: np.ndarray | int,
         past: Past | None,
-        memory: np.ndarray | None = None,
     ) -> tuple[Reading, np.ndarray, Past | None]:
-        """``step`` along paths that remember their ``past``, which it also returns.
-
-        ``memory`` is the monitor's, ``(n, w)``; by default it is blank. With a past or a memory, S is 1.
-        """
-        states = before.states.T.astype(self.dtype, order="C", copy=False)
+        """``step`` along paths that remember their ``past``, which it also returns. With a past, S is 1."""
+        states = self.plain(before.states).T.astype(self.dtype, order="C", copy=False)
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
         if self.history and past:
             after, covered, past = self.history.step(states, actions.T, uniforms[0], members, past)
@@ -144,5 +169,10 @@ class Process:
                 frame = replace(self.log.arrivals(rows, frame.step), states=frame.states, truncated=None)
             frame.terminated = self.log.terminated.take(rows)
             after[:, self.log.diverged.take(rows)] = np.nan
-        memory = self.monitor.blank(len(frame)) if memory is None else memory
+        copies = uniforms.shape[2]
+        if self.spec.reads_actions:
+            frame.action = np.repeat(actions, copies, axis=0)
+        memory = self.monitor.blank(len(frame))
+        if self.memory_width:
+            memory[:] = np.repeat(before.states[:, len(states) :], copies, axis=0)
         return self.monitor.advance(memory, frame), covered, past

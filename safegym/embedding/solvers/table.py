@@ -12,9 +12,9 @@ from scipy import sparse
 
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.memory import reserve
-from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN, Safety
+from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN
 from safegym.embedding.solvers.ends import ends
-from safegym.embedding.solvers.paths import Walker
+from safegym.embedding.solvers.paths import SimulatedSafety, Walker
 from safegym.specs import Outcome
 
 
@@ -76,12 +76,14 @@ class Backup:
         return self.decided + self.onward @ later
 
 
-class TableSafety(Safety):
+class TableSafety(SimulatedSafety):
     """``solve(member)`` fills ``blank_values``. ``slack`` is the error of interpolation."""
 
     def __init__(self, walker: Walker, nodes: Nodes, solve: Callable[[int], np.ndarray], slack: float) -> None:
-        super().__init__(walker.process.spec, walker.process.log)
-        self.walker, self.nodes, self.solve, self.slack = walker, nodes, solve, slack
+        super().__init__(walker)
+        self.nodes = nodes
+        self.solve = solve
+        self.slack = slack
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -98,9 +100,6 @@ class TableSafety(Safety):
     def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
         at_nodes = ends(self._members[:, step].swapaxes(1, 2), self.walker.process, step, self.slack)
         return interpolate(self.nodes, at_nodes, states)
-
-    def by_horizon(self, states: Any) -> np.ndarray | None:
-        return self.walker.by_horizon(states)
 
 
 @dataclass(frozen=True)

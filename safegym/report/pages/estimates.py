@@ -46,7 +46,7 @@ def safety_page(safety: Safety, states: Any, command: Sequence[str] | None, poli
     if states is not None:
         over = f"{len(starts):,} of " * (len(starts) < total) + f"the {total:,} given states"
     over = state_text(starts[0]) if total == 1 else over
-    answers = np.array([safety(starts), *safety.interval(starts), safety.unknown(starts)])
+    answers = np.array(safety.answer(starts))
     rows = [("Policy", policy_name), ("Starts", over), ("Log", _log_text(log_of(safety), log_name))]
     claim = [(label, text) for label, text in rows if text]
     subject = f"{_short(policy_name) or 'a policy'}, from {_short(log_name) or 'an embedding'}"

@@ -18,6 +18,7 @@ from safegym.report.plots import maps, trajectories
 from safegym.report.plots.scene import Scene
 from safegym.report.plots.slices import Slice
 from safegym.report.plots.steps import causes, plot_failures, plot_horizon
+from safegym.specs import ReachAvoid
 
 FIRST_SECONDS, OTHER_SECONDS = 1.5, 0.4
 """The most to spend asking the embedding about the first map, and about each other one."""
@@ -69,9 +70,9 @@ def map_key(scene: Scene) -> list[Block]:
         )
     if scene.envelope is not None:
         lines.append("The envelope is outlined within the range of the starts.")
-    if scene.spec is not None and scene.spec.time_varying:
+    if isinstance(scene.spec, ReachAvoid) and scene.spec.time_varying:
         lines.append("The sets change with the step; the safe set drawn is the first.")
-    if scene.spec is not None and scene.spec.reads:
+    if isinstance(scene.spec, ReachAvoid) and scene.spec.reads:
         lines.append(
             f"Conditions on {' or '.join(sorted(scene.spec.reads))} are no region of states, and are not drawn."
         )

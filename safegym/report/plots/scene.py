@@ -24,7 +24,7 @@ from safegym.errors import ArgumentError, SafeGymError
 from safegym.frames import Layout, thinned
 from safegym.report.plots.ranking import rank_columns
 from safegym.rollouts import Failure
-from safegym.specs import ReachAvoid
+from safegym.specs import Specification
 from safegym.transitions import Transitions
 
 Column = int | str
@@ -44,7 +44,7 @@ class Scene:
     observed: bool
     visited: np.ndarray
     """``(m, d)`` finite states that episodes passed through."""
-    spec: ReachAvoid | None = None
+    spec: Specification | None = None
     """``None`` where its sets cannot be drawn: a file holds neither the columns' names nor functions."""
     safety: Safety | None = None
     endings: tuple[Ending, ...] = ()
@@ -178,7 +178,7 @@ def _of_certificate(cert: Certificate) -> Scene:
         evidence.outcomes[finite],
         True,
         evidence.starts[:0] if evidence.log is None else _visited(evidence.log),
-        evidence.spec if isinstance(evidence.spec, ReachAvoid) else None,  # a formula has no sets to draw
+        evidence.spec,
         cert.safety_map,
         cert.endings,
         failures if evidence.spec is live.spec else (),  # with state=, they hold observations and not states

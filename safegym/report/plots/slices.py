@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from safegym.frames import Frame
 from safegym.report.plots.scene import Scene
-from safegym.specs import Outcome
+from safegym.specs import Outcome, ReachAvoid
 from safegym.specs.sets import Doubt
 
 FINE = 300
@@ -102,9 +102,9 @@ class Slice:
         return values.reshape([len(ticks) for ticks in self.ticks])
 
     def inside(self, name: str) -> np.ndarray:
-        """Where ``"safe"`` or ``"target"`` holds, at the first step that asks for it."""
+        """Where ``"safe"`` or ``"target"`` holds, at the first step that asks for it. A formula has no such sets."""
         spec = self.scene.spec
-        if spec is None or (region := getattr(spec, name)) is None:
+        if not isinstance(spec, ReachAvoid) or (region := getattr(spec, name)) is None:
             return self._shaped(np.full(len(self._fine), name == "safe"))
         step = spec.horizon if name == "target" and spec.hitting == "terminal" else 0
         return self._shaped(region.holds(Frame(self._fine, self.scene.layout, step), Doubt(skipped=name == "safe")))

@@ -71,8 +71,8 @@ def plot_horizon(result: Any, ax: Axes | None = None, *, states: Any = None) -> 
     horizon, curves, estimate = scene.question["horizon"], _observed(scene), scene.curve
     if not curves and estimate is None:
         raise ArgumentError(
-            f"There is no curve against the horizon. Without episodes, it takes a spec with no tube, a horizon of at "
-            f"most {LONGEST_CURVE:,}, and data that cover the starts."
+            f"There is no curve against the horizon. Without episodes, it takes a ReachAvoid with no tube, a horizon "
+            f"of at most {LONGEST_CURVE:,}, and data that cover the starts."
         )
     ax, marker = own_or_new(ax), "o" if horizon <= FEW else ""
     for label, colour, steps, shares in curves:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from safegym.errors import SpecError
 from safegym.frames import Frame
 from safegym.specs.monitor import Monitor, Outcome, Reading
 from safegym.specs.registers import Registers
@@ -79,6 +81,17 @@ class FormulaMonitor(Monitor):
         outcome[violated.any(axis=0) | ~finite] = Outcome.FAILURE
         memory = np.hstack([owed.T, registers]) if registers.shape[1] else owed.T
         return FormulaReading(outcome, memory, scope, signals, violated, pending)
+
+    def inputs(self, frame: Frame) -> np.ndarray:
+        """The registers and the truth of each test, since the obligations decide which of them matter."""
+        scope, registers = self._registers.advance(np.zeros((len(frame), self._registers.width)), frame)
+        tested, _ = made_finite(scope)
+        found = [registers.T]
+        for signal in self._signals:
+            for part in signal.condition.walk():
+                with suppress(SpecError):  # alone, a test may read a key that another test guards
+                    found.append(part.holds(tested, signal.doubt))
+        return np.vstack(found, dtype=float)
 
     def totals(self, memory: np.ndarray) -> dict[str, np.ndarray]:
         return self._registers.totals(memory[:, self._tracked :])
