@@ -107,12 +107,15 @@ class Evidence:
 
     def _learned_step(self) -> tuple[Safety | None, np.ndarray]:
         """Where one may pay: its safety function, and the numbers of the episodes that it was fitted to."""
+        from safegym.embedding.solvers.choice import quick_steps
+        from safegym.embedding.solvers.fitted import FEWEST_PATHS
         from safegym.embedding.solvers.process import SHORT
 
         log = self.log
         most_columns = _STEP_COLUMNS_IF_SHORT if self.spec.horizon <= SHORT else _STEP_COLUMNS
         may_pay = self.is_markov and self.layout.size <= most_columns and self.spec.horizon <= _STEP_HORIZON
-        if log is None or log.episode is None or not may_pay:
+        is_affordable = FEWEST_PATHS * self.spec.horizon <= quick_steps(self.policy)
+        if log is None or log.episode is None or not (may_pay and is_affordable):
             return None, np.empty(0)
         held_out = min(len(self.outcomes) // _HELD_OUT_EVERY, _ENOUGH_HELD_OUT)
         is_kept = log.episode < len(self.outcomes) - held_out

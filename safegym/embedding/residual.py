@@ -20,7 +20,7 @@ from safegym.embedding.maximal import Maximal, MaximalPolicy
 from safegym.embedding.memory import reserve
 from safegym.embedding.model import Method, Model
 from safegym.embedding.safety import Safety
-from safegym.embedding.solvers.choice import QUICK_STEPS, STEPS, solve_best, solve_policy
+from safegym.embedding.solvers.choice import STEPS, quick_steps, solve_best, solve_policy
 from safegym.embedding.solvers.paths import Walker
 from safegym.embedding.solvers.process import SHORT, Process
 from safegym.errors import ArgumentError, DataError, LimitError
@@ -146,7 +146,7 @@ class ResidualModel(Model):
 
     def _evaluate(self, policy: Policy | None, spec: Specification, quick: bool) -> Safety:
         walker = Walker(self._process(spec, with_network=not quick), partial(self.act, policy), self.seed)
-        return solve_policy(walker.focused(), policy, QUICK_STEPS if quick else STEPS)
+        return solve_policy(walker.focused(), policy, quick_steps(policy) if quick else STEPS)
 
     def _with_episodes(self, safety: Safety, policy: Policy | None) -> Safety:
         if safety.spec.horizon <= SHORT:  # a learned step does not drift far

@@ -52,6 +52,11 @@ class Policy(ABC):
     """Its training environment, where its files describe one."""
 
     @property
+    def parameters(self) -> int:
+        """The number of weights in its network, which measures the cost of an action; 0 where it is not known."""
+        return 0
+
+    @property
     def foreign(self) -> bool:
         """Whether the user's code acts in it, which may keep state, or draw from other generators than ``rng``."""
         return not type(self).__module__.startswith("safegym.")

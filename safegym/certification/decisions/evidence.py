@@ -15,11 +15,12 @@ from safegym.embedding import Maximal
 from safegym.embedding.learning.counts import Counts
 from safegym.embedding.learning.members import MEMBERS
 from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN
+from safegym.embedding.solvers.finite import CountedValues
 from safegym.embedding.solvers.iteration import FittedValues
 from safegym.embedding.solvers.lattice import Lattice
 from safegym.embedding.solvers.lookahead import Lookahead, strata
 from safegym.embedding.solvers.process import SHORT, Process
-from safegym.embedding.solvers.table import Backup, Nodes, TableSafety, interpolate
+from safegym.embedding.solvers.table import Backup, interpolate
 from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import stream
 from safegym.specs import Outcome
@@ -39,7 +40,7 @@ WARM_UP_ROWS = 4096
 
 
 class Evidence(ABC):
-    """Compares the agent's action with a replacement. States are ``(1, d)`` and open; actions are ``(1, m)``."""
+    """Compares the agent's action with a replacement. A state is one open product state; actions are ``(1, m)``."""
 
     error: tuple[float, float]
     """The absolute and the relative error of the solver's risks."""
@@ -115,7 +116,8 @@ class CountEvidence(Evidence):
     def sampling_error(self, state: np.ndarray, step: int, action: np.ndarray, other: np.ndarray) -> float:
         """The error of a difference of proportions, with a success and a failure added to each (Agresti-Caffo)."""
         actions = np.vstack([action, other])
-        pairs = self.counts.nodes.find(state) * len(self.counts.choices) + self.counts.choices.find(actions)
+        node = self.counts.nodes.find(self.failure.process.plain(state))
+        pairs = node * len(self.counts.choices) + self.counts.choices.find(actions)
         rows = np.diff(self.counts.starts).take(pairs, mode="clip")
         rates = (rows * self.maximal.values(state, step, actions)[:, 0] + 1) / (rows + 2)
         return float(np.sqrt((rates * (1 - rates) / (rows + 2)).sum()))
@@ -151,12 +153,11 @@ def evidence_of(maximal: Maximal) -> Evidence:
         _step_each_member(values.process)
         failure = replace(values, later=_GridFailure.of(maximal, values), counted=Outcome.FAILURE)
         return EnsembleEvidence(values, failure, GRID_ERROR)
-    safety = maximal.safety
-    if isinstance(safety, TableSafety) and isinstance(counts := safety.walker.process.dynamics, Counts):
-        failure = Lookahead(
-            safety.walker.process, _CountedFailure(safety.nodes, safety.values), COUNT_DRAWS, Outcome.FAILURE
+    if isinstance(values, CountedValues):
+        _step_each_member(values.process)
+        return CountEvidence(
+            values.counts, maximal, Lookahead(values.process, values.failure, COUNT_DRAWS, Outcome.FAILURE)
         )
-        return CountEvidence(counts, maximal, failure)
     return KernelEvidence(maximal)
 
 
@@ -164,25 +165,14 @@ def _step_each_member(process: Process) -> None:
     log = process.log
     assert log.actions is not None
     rows = thinned(np.arange(len(log)), WARM_UP_ROWS)
+    frame = Frame(process.start(log.states[rows]), log.layout)
     for member in range(MEMBERS):
-        process.step(Frame(log.states[rows], log.layout), log.actions[rows], np.full((2, 1, 1), 0.5), member)
-
-
-@dataclass(frozen=True, eq=False)
-class _CountedFailure:
-    """The maximal policy's known risk from open states ``(n, d)`` at a step."""
-
-    nodes: Nodes
-    shares: np.ndarray
-    """``(N + 1, M + 1, 3)``: success, unknown and undecided."""
-
-    def __call__(self, states: np.ndarray, step: int) -> np.ndarray:
-        return 1 - interpolate(self.nodes, self.shares[step].sum(axis=1), states)
+        process.step(frame, log.actions[rows], np.full((2, 1, 1), 0.5), member)
 
 
 @dataclass(frozen=True, eq=False)
 class _GridFailure:
-    """The same on a grid: the solver's risk, times the part of it that a coarser recursion finds to be known."""
+    """The maximal policy's known risk: the solver's risk, times the part that a coarser recursion finds known."""
 
     success: Lookahead
     lattice: Lattice

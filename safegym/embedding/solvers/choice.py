@@ -23,6 +23,13 @@ VERY_WIDE = 512
 STEPS = 12_000_000
 QUICK_STEPS = 2_500_000
 """Budgets of simulated steps for a long horizon."""
+CHEAP_PARAMETERS = 12_000
+"""A network of this size takes about as long as a step of the learned system."""
+
+
+def quick_steps(policy: Policy | None) -> int:
+    """The budget of a quick answer. A larger network gets fewer steps, so that they take no longer."""
+    return QUICK_STEPS * CHEAP_PARAMETERS // max(policy.parameters if policy else 0, CHEAP_PARAMETERS)
 
 
 def solve_policy(walker: Walker, policy: Policy | None, steps: int) -> Safety:
@@ -49,8 +56,8 @@ def solve_policy(walker: Walker, policy: Policy | None, steps: int) -> Safety:
 
 def solve_best(process: Process, actions: np.ndarray, rng: np.random.Generator) -> tuple[Choice, ActionValues, int]:
     """The safest choice among ``(k, m)`` candidates, its action values, and the budget of steps to evaluate it."""
-    if isinstance(process.dynamics, Counts) and not process.memory_width:
-        return *best_on_counts(process, process.dynamics, actions), STEPS
+    if isinstance(process.dynamics, Counts) and (values := best_on_counts(process, process.dynamics, actions)):
+        return values.choose, values, STEPS
     if Lattice.suits(process.dynamics.states) and not process.memory_width:
         return *best_on_lattice(process, actions, rng), STEPS
     return *best_by_iteration(process, actions, rng), STEPS // len(actions)  # it looks ahead, so a step costs more

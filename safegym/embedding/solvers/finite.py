@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from safegym.embedding.learning.counts import Counts
-from safegym.embedding.maximal import ActionValues, Choice
+from safegym.embedding.learning.counts import Catalogue, Counts
 from safegym.embedding.safety import SUCCESS, UNKNOWN
 from safegym.embedding.solvers.paths import Walker
 from safegym.embedding.solvers.process import Process
-from safegym.embedding.solvers.table import Backup, TableChoice, TableSafety, blank_values
+from safegym.embedding.solvers.table import Backup, TableSafety, blank_values
 from safegym.frames import Frame
 from safegym.policies import Policy
 from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.specs import Outcome
 
 UNSEEN = 0.3
 """A member gives each pair about this many further rows, whose outcome is unknown."""
+MOST_EDGES = 10_000_000
+"""Of a product with a monitor, over all steps: some seconds. A sum of real numbers soon has more."""
 
 
 def _backups(process: Process, counts: Counts, member: int, seed: int) -> Iterator[tuple[int, Backup]]:
@@ -70,19 +73,100 @@ def _mixture(walker: Walker, counts: Counts, policy: Policy | None, step: int) -
     return np.bincount(owners * width + taken, minlength=size * width).reshape(size, width) / copies
 
 
-def best_on_counts(process: Process, counts: Counts, candidates: np.ndarray) -> tuple[Choice, ActionValues]:
-    """Dynamic programming over the candidates (the thesis's eq. 2.27 and 2.36)."""
-    size, horizon = len(counts.nodes), process.spec.horizon
-    blank_values(counts.nodes, horizon, 1 + len(counts.choices) // 3)
-    # The last row and column stand for states and actions that the log lacks.
-    each = np.zeros((horizon, size + 1, len(counts.choices) + 1), np.float32)
-    allowed, later = counts.choices.find(candidates), np.zeros(size + 1)
-    table = np.zeros((horizon, size + 1), np.int16)
-    for step, backup in _backups(process, counts, 0, 0):
-        exact = np.pad((backup.decided[:, SUCCESS] + backup.onward @ later).reshape(size, -1), (0, 1))
-        each[step], table[step], later = exact, exact[:, allowed].argmax(axis=1), exact[:, allowed].max(axis=1)
-    return TableChoice(counts.nodes, table), partial(_look_up, counts, each)
+class Layer(NamedTuple):
+    """The solution at one step. The last row and column stand for states and actions that the log lacks.
+
+    Attributes:
+        nodes: M product states.
+        each: ``(M + 1, K + 1)`` probabilities of success of the logged actions.
+        best: ``(M + 1,)`` indices of candidates.
+        failure: ``(M + 1,)`` probabilities that those fail within the log's support.
+    """
+
+    nodes: Catalogue
+    each: np.ndarray
+    best: np.ndarray
+    failure: np.ndarray
 
 
-def _look_up(counts: Counts, each: np.ndarray, states: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
-    return each[step][counts.nodes.find(states), counts.choices.find(actions)[:, None]]
+@dataclass(frozen=True, eq=False)
+class CountedValues:
+    """The action values of a finite system, with a layer for each step. Its methods take open product states."""
+
+    process: Process
+    counts: Counts
+    layers: list[Layer]
+
+    def __call__(self, states: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
+        layer = self.layers[step]
+        return layer.each[layer.nodes.find(states), self.counts.choices.find(actions)[:, None]]
+
+    def choose(self, states: np.ndarray, step: int) -> np.ndarray:
+        layer = self.layers[step]
+        return layer.best[layer.nodes.find(states)]
+
+    def failure(self, states: np.ndarray, step: int) -> np.ndarray:
+        layer = self.layers[step]
+        return layer.failure[layer.nodes.find(states)]
+
+
+def best_on_counts(process: Process, counts: Counts, candidates: np.ndarray) -> CountedValues | None:
+    """Dynamic programming over the candidates (the thesis's eq. 2.27 and 2.36); ``None`` for too many memories."""
+    steps: Iterable[tuple[Catalogue, Backup]]
+    if not process.memory_width:
+        blank_values(counts.nodes, process.spec.horizon, 1 + len(counts.choices) // 3)
+        steps = ((counts.nodes, backup) for _, backup in _backups(process, counts, 0, 0))
+    elif unrolled := _unrolled(process, counts):
+        steps = reversed(unrolled)
+    else:
+        return None
+    allowed = counts.choices.find(candidates)
+    layers: list[Layer] = []
+    for nodes, backup in steps:
+        if not layers:
+            later = np.zeros((backup.onward.shape[1], 3))
+        shares = np.zeros((len(nodes) + 1, len(counts.choices) + 1, 3))
+        shares[..., UNKNOWN] = 1
+        shares[:-1, :-1] = backup(later).reshape(len(nodes), -1, 3)
+        best = shares[:, allowed, SUCCESS].argmax(axis=1)
+        later = shares[np.arange(len(best)), allowed[best]]
+        failure = 1 - later.sum(axis=1, dtype=np.float32)
+        layers.append(Layer(nodes, shares[..., SUCCESS].astype(np.float32), best.astype(np.int16), failure))
+    return CountedValues(process, counts, layers[::-1])
+
+
+def _unrolled(process: Process, counts: Counts) -> list[tuple[Catalogue, Backup]] | None:
+    """For each step: the product states that any policy can reach from any state, and their backup."""
+    log = process.log
+    actions = len(counts.choices)
+    sizes = np.diff(counts.starts)
+    pairs = np.repeat(np.arange(len(sizes)), sizes)
+    # One row stands for all that the monitor cannot tell from it.
+    marks = [pairs, counts.successors, log.terminated[counts.rows], log.diverged[counts.rows]]
+    if process.reads_steps:
+        marks += list(process.inputs[:, counts.rows])
+    _, firsts, repeats = np.unique(np.column_stack(marks), axis=0, return_index=True, return_counts=True)
+    pairs = pairs[firsts]
+    chances = repeats / sizes[pairs]
+    starts = pairs.searchsorted(np.arange(len(sizes) + 1))
+
+    nodes = Catalogue.of(process.start(counts.nodes.rows))
+    found = []
+    work = 0
+    for step in range(process.spec.horizon):
+        own_pairs = (counts.nodes.find(process.plain(nodes.rows))[:, None] * actions + np.arange(actions)).ravel()
+        lengths = np.diff(starts)[own_pairs]
+        edges = np.append(0, lengths.cumsum())
+        work += edges[-1]
+        if work > MOST_EDGES or edges[-1] * nodes.rows.shape[1] > MOST_EDGES:
+            return None
+        rows = np.arange(edges[-1]) + np.repeat(starts[own_pairs] - edges[:-1], lengths)
+        memory = nodes.rows[np.repeat(np.arange(len(own_pairs)) // actions, lengths), log.layout.size :]
+        frame = replace(log.arrivals(counts.rows[firsts[rows]], step + 1), truncated=None)
+        reading = process.monitor.advance(memory, frame)
+        arrived = process.arrival(reading).states
+        is_open = reading.outcome == Outcome.OPEN
+        later = Catalogue.of(arrived[is_open]) if is_open.any() else nodes
+        found.append((nodes, Backup.of(later, edges, chances[rows], arrived, reading.outcome)))
+        nodes = later
+    return found

@@ -111,19 +111,20 @@ class Process:
         some = rng.permutation(len(log))[:REDRAWN_ROWS]
         before, actions = before[:, some], actions[:, some]
         redrawn = self._features(before, actions, self.dynamics.step(before, actions, rng.random((len(some), 1)), 0)[0])
-        return Events.fit(logged, self.dynamics.states.width, self._targets(), redrawn, rng)
+        return Events.fit(logged, self.dynamics.states.width, self.inputs, redrawn, rng)
 
-    def _targets(self) -> np.ndarray:
-        """``(T, n)``: what the spec can see of each logged step, beyond its next state."""
-        log, spec = self.log, self.spec
-        targets = [log.terminated, log.diverged]
-        if self.reads_steps and spec.horizon:
+    @property
+    def inputs(self) -> np.ndarray:
+        """``(T, n)``: what the spec can see of each logged step, beyond its next state, each row within [-1, 1]."""
+        log = self.log
+        rows = [log.terminated, log.diverged]
+        if self.reads_steps and self.spec.horizon:
             frame = replace(log.arrivals(np.arange(len(log))), truncated=None)
-            for step in {1, spec.horizon}:
+            for step in {1, self.spec.horizon}:
                 frame.step = step
                 inputs = np.nan_to_num(self.monitor.inputs(frame), posinf=0, neginf=0)
-                targets += [values / np.abs(values).max() for values in inputs if np.ptp(values)]
-        return np.array(targets, np.float32)
+                rows += [values / np.abs(values).max() for values in inputs if np.ptp(values)]
+        return np.array(rows, np.float32)
 
     def _features(self, states: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
         """``(F, n S)``. The next state comes first, and so wins a tie."""

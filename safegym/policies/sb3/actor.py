@@ -19,6 +19,11 @@ class Actor(ABC):
     holds_users_code: bool = False
     """Whether a custom policy class, module or hook acts in it, which may keep state or mix the rows of a batch."""
 
+    @property
+    def parameters(self) -> int:
+        """The number of weights in its network; 0 where it is not known."""
+        return 0
+
     @abstractmethod
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
         """What SB3's ``predict`` gives for a batch that is not empty: sampled from ``rng``, or the mode without one."""

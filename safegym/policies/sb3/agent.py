@@ -93,6 +93,10 @@ class SB3Policy(Policy):
         return f"<{self.algorithm} policy{path}, {'deterministic' if self.deterministic else 'stochastic'}>"
 
     @property
+    def parameters(self) -> int:
+        return self.actor.parameters
+
+    @property
     def foreign(self) -> bool:
         return self.actor.holds_users_code
 

@@ -69,6 +69,10 @@ class ChoiceActor(Actor):
     masked: bool = False
     dtype: type = np.int64
 
+    @property
+    def parameters(self) -> int:
+        return sum(layer.size for layer in self.network.layers)
+
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
         groups = self._logits(parts, masks)
         choices = [draw(_weights(group), rng) if rng and self.samples else _argmax(group) for group in groups]
@@ -99,6 +103,10 @@ class BoxActor(Actor):
     std: np.ndarray | None = None
     """``(A,)``, or ``(latent, A)`` for gSDE."""
     mean_limit: float = math.inf
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.size for layer in self.network.layers)
 
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
         features, low, high = self.features(parts), self.space.low, self.space.high

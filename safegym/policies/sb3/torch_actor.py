@@ -35,6 +35,12 @@ class TorchActor(Actor):
         self.masked = family == "MaskablePPO"
         self.holds_users_code = not all(map(_is_library_module, policy.modules()))
 
+    @property
+    def parameters(self) -> int:
+        """Of the actor or the Q-network where the policy has one apart, and otherwise with the value function's."""
+        network = getattr(self.policy, "actor", getattr(self.policy, "q_net", self.policy))
+        return sum(weights.numel() for weights in network.parameters())
+
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
         count = len(next(iter(parts.values())))
         keywords: dict[str, Any] = {"action_masks": masks} if self.masked else {}
