@@ -21,6 +21,7 @@ NAMES = (
     "thesis",
     "decisions",
     "tabular",
+    "products",
 )
 
 failed = []
