@@ -24,7 +24,7 @@ from safegym.rollouts.progress import Progress
 from safegym.rollouts.samples import Samples
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.views import View
-from safegym.specs import ReachAvoid, Specification
+from safegym.specs import Specification
 from safegym.storage.files import PathLike
 
 _ENV_OPTIONS = ("starts", "set_state", "env_kwargs", "wrappers")

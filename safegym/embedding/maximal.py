@@ -56,7 +56,7 @@ class MaximalPolicy(Policy):
         self.choose = choose
         self.monitor = monitor
         self.remembers = monitor is not None
-        self._examples = self._product_states(Frame(thinned(log.states, 64), log.layout), {})
+        self._examples = self.starting(thinned(log.states, 64))
         origin = hashlib.sha256(json.dumps([spec.encode(), candidates.tolist()]).encode())
         for values in log.columns().values():
             origin.update(np.ascontiguousarray(values).data)
@@ -71,17 +71,23 @@ class MaximalPolicy(Policy):
         """``(n, m)`` actions for a frame of product states."""
         return self.candidates[self.choose(frame.states, frame.step)]
 
+    def starting(self, states: np.ndarray) -> np.ndarray:
+        """The product states of ``(n, d)`` starts as the model knows them: with no info from the reset."""
+        if self.monitor is None:
+            return states
+        return product(states, self.monitor.start(Frame(states, self.layout)).memory, self.monitor.width)
+
     def _product_states(self, frame: Frame, memory: Memory) -> np.ndarray:
         """Advances the monitor. With no memory yet, the frame is read as the first of its episodes."""
         states = np.where(np.isfinite(frame.states), frame.states, 0)
         if self.monitor is None:
             return states
-        if "monitor" in memory:
-            reading = self.monitor.advance(memory["monitor"], replace(frame, layout=self.layout))
-        else:
-            reading = self.monitor.start(replace(frame, layout=self.layout, step=0))
-        memory["monitor"] = reading.memory
-        return product(states, reading.memory, self.monitor.width)
+        frame = replace(frame, layout=self.layout)
+        if "monitor" not in memory:
+            memory["monitor"] = self.monitor.start(replace(frame, step=0)).memory
+            return self.starting(states)
+        memory["monitor"] = self.monitor.advance(memory["monitor"], frame).memory
+        return product(states, memory["monitor"], self.monitor.width)
 
     def check(self, states: Layout, actions: Layout | None) -> None:
         if states.size != self.layout.size or (actions is not None and actions.size != self.action_layout.size):

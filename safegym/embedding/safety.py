@@ -136,7 +136,9 @@ class Safety(ABC):
         copies = frame.take(np.repeat(np.arange(len(frame)), PASTS))
         before = nearest_memories(self._visited(frame.step - 1), states, PASTS)
         after = nearest_memories(self._visited(frame.step), states, PASTS)
-        return monitor.advance(before, copies).outcome, product(copies.states, after, self.memory_width)
+        outcome = monitor.advance(before, copies).outcome.reshape(-1, PASTS)
+        outcome[(outcome == Outcome.OPEN).any(axis=1)] = Outcome.OPEN  # the question is about the episodes that go on
+        return outcome.ravel(), product(copies.states, after, self.memory_width)
 
     def _checked(self, memory: Any, count: int, step: int) -> np.ndarray | None:
         """The user's memory as ``(count, w)`` floats."""

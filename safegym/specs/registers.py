@@ -12,6 +12,7 @@ from safegym.frames import Frame
 from safegym.specs.references import OnlyStepsHaveIt
 from safegym.specs.scope import Recalled, Scope
 from safegym.specs.terms import Term, evaluate, one_number
+from safegym.storage.closures import HoldsClosures
 
 
 class _Place(NamedTuple):
@@ -22,7 +23,7 @@ class _Place(NamedTuple):
     dtype: np.dtype
 
 
-class Registers:
+class Registers(HoldsClosures):
     """One column for each sum, and then those of each ``prev``.
 
     Args:

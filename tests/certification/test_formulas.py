@@ -41,7 +41,7 @@ def test_failures_are_counted_by_name_and_repeat(tmp_path):
     assert shares == pytest.approx({"early": 0.2, "late": 0.288, "idle": 0}, abs=0.03)
     assert cert.lower < 0.8**3 < cert.upper
     assert not cert.untested
-    assert "memory" in cert.skipped
+    assert cert.lower < cert.estimate.mean < cert.upper
     cert.save(tmp_path / "cert.json")
     assert sg.verify(tmp_path / "cert.json", agent=idle)
     kept = next(failure for failure in cert.counterexamples if failure.violation.clause == "late")

@@ -16,7 +16,8 @@ def walks(count, rng):
     paths = np.cumsum(rng.normal(0, SIGMA, (count, STEPS)), axis=1)
     states = np.repeat(starts[:, None], STEPS, axis=1)
     states[:, 1:, 0] += paths[:, :-1]
-    samples = Samples(np.repeat(np.arange(count), STEPS), np.tile(np.arange(STEPS), count), states.reshape(-1, 3))
+    rows = states.reshape(-1, 3)
+    samples = Samples(np.repeat(np.arange(count), STEPS), np.tile(np.arange(STEPS), count), rows, rows[:, :0])
     return samples, starts[:, 0] + paths[:, -1] > 0, ndtr(starts[:, 0] / (SIGMA * np.sqrt(STEPS)))
 
 

@@ -180,7 +180,6 @@ class Recurrent(FunctionPolicy):
         (lambda m: m.evaluate(still, SPEC)(np.zeros((3, 2))), DataError, "shape"),
         (lambda m: m.maximize(SPEC), ArgumentError, "candidates"),
         (lambda m: m.maximize(SPEC, actions=[np.nan]), ArgumentError, "finite"),
-        (lambda m: m.maximize(sg.ReachAvoid("total(x[0]) < 1", horizon=2), actions=[0]), SpecError, "sum"),
     ],
 )
 def test_refusals(call, error, words):

@@ -108,8 +108,9 @@ def test_a_running_sum():
     log = sg.Transitions(x, None, after, info={"cost": (after[:, 0] > 0.5) * 1.0})
     safety = sg.fit(log).evaluate(None, sg.ReachAvoid('total(info["cost"]) <= 3', horizon=10))
     assert safety([0.0]) == pytest.approx([binom.cdf(3, 10, ndtr(-0.5))], abs=0.04)
-    with pytest.raises(sg.SafeGymError, match="running sum"):
-        safety([0.0], step=2)
+    spent = np.arange(4)
+    later = safety(np.zeros((4, 1)), step=4, memory=spent[:, None])
+    assert later == pytest.approx(binom.cdf(3 - spent, 6, ndtr(-0.5)), abs=0.04)
 
 
 @pytest.mark.parametrize("rule", [None, "success", "failure"])

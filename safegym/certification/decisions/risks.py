@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import numpy as np
 
-from safegym.certification.decisions.evidence import Evidence, evidence_of
+from safegym.certification.decisions.comparators import Comparator, comparator_for
 from safegym.embedding import Maximal, Model
+from safegym.embedding.product import product
 from safegym.envs.finite import FiniteSystem
 from safegym.errors import ArgumentError
 from safegym.frames import Frame, Layout, thinned
 from safegym.mdp import MDP
 from safegym.rollouts.threads import one_thread
-from safegym.specs import Monitor, Outcome, ReachAvoid, Specification
+from safegym.specs import Monitor, Outcome, Specification
 from safegym.storage.closures import HoldsClosures
 from safegym.transitions.episodes import first_rows
 
@@ -53,7 +54,7 @@ class Risks(HoldsClosures):
     """``(k, m)``."""
     values: Maximal | ActionValues
     """An embedding's, or the exact ones of a finite MDP."""
-    evidence: Evidence | None = None
+    comparator: Comparator | None = None
     """``None`` for exact values, which leave no doubt."""
     best_start: BestStart | None = None
     """``None`` for exact values too."""
@@ -73,8 +74,13 @@ class Risks(HoldsClosures):
             actions: ``(k, m)``.
         """
         if isinstance(self.values, Maximal):
-            return 1 - self.values.action_values(state, step, actions)[0]
+            return 1 - self.values.action_values(state, step, actions, memory=memory if memory.size else None)[0]
         return 1 - self.values(state, memory, step)[0, actions[:, 0].astype(np.intp)]
+
+    def product_state(self, state: np.ndarray, memory: np.ndarray, step: int) -> np.ndarray:
+        """``(1, d + w)``: the state and the memory as the comparator takes them."""
+        assert isinstance(self.values, Maximal)
+        return product(state, memory, self.monitor.width) if step else self.values.policy.starting(state)
 
     def __deepcopy__(self, memo: Any) -> Risks:
         return self
@@ -114,15 +120,14 @@ def _exact(mdp: MDP, spec: Specification, candidates: np.ndarray, states: Layout
 
 @one_thread()
 def _estimate(model: Model, spec: Specification, candidates: np.ndarray) -> Risks:
-    if not isinstance(spec, ReachAvoid):
-        raise ArgumentError("A shield from an embedding takes a ReachAvoid. For a Spec, give a tabular.MDP.")
     maximal = model.maximize(spec, actions=candidates)
-    evidence = evidence_of(maximal)
-    best_start = _best_start(model, maximal, evidence)
-    return Risks(model, spec, spec.monitor(), model.log.layout, candidates, maximal, evidence, best_start)
+    comparator = comparator_for(maximal)
+    best_start = _best_start(model, maximal, comparator)
+    monitor = maximal.policy.monitor or spec.monitor()
+    return Risks(model, spec, monitor, model.log.layout, candidates, maximal, comparator, best_start)
 
 
-def _best_start(model: Model, maximal: Maximal, evidence: Evidence) -> BestStart:
+def _best_start(model: Model, maximal: Maximal, comparator: Comparator) -> BestStart:
     """The log's starts stand for the env's, since resetting the env would draw on its random numbers."""
     log = model.log
     rows = first_rows(log)
@@ -133,7 +138,7 @@ def _best_start(model: Model, maximal: Maximal, evidence: Evidence) -> BestStart
     starts = thinned(starts, MOST_STARTS)
     values = maximal.action_values(starts)
     start, action = np.unravel_index(values.argmax(), values.shape)
-    known = evidence.known_risk(starts[[start]], 0, maximal.actions[[action]])
+    known = comparator.known_risk(maximal.policy.starting(starts[[start]]), 0, maximal.actions[[action]])
     return BestStart(float(values.max()), float(max(1 - values.max() - known, 0)))
 
 

@@ -179,7 +179,7 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             distances = (np.where(self._actions.discrete, gaps != 0, gaps) ** 2).sum(axis=1)
             choice = int(np.lexsort((risks, distances, ~fits))[0])
         self._slack = max(budget - float(risks[choice]), 0.0)
-        if self._in_control and self.risks.evidence is not None and not self.risks.evidence.keeps_slack:
+        if self._in_control and self.risks.comparator is not None and not self.risks.comparator.keeps_slack:
             self._slack = 0.0
         if choice >= 0 or (wanted != given).any():
             action = self._actions.unstack(options[[choice]].astype(self._actions.dtype))[0]
@@ -198,20 +198,21 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             Its whole risk while the shield is in control. Otherwise its known risk, and no more than the budget
             unless the model shows that the safest candidate is safer.
         """
-        evidence = self.risks.evidence
+        comparator = self.risks.comparator
         safest = int(risks[:-1].argmin())
         least = float(risks[safest])
         whole = float(risks[-1])
-        if evidence is None or whole <= least + ROUNDING:
+        if comparator is None or whole <= least + ROUNDING:
             return whole
         if least > HOPELESS:
             return least
         if self._in_control:
             return whole
-        known = min(evidence.known_risk(state, self._step, wanted), whole)
+        state = self.risks.product_state(state, self._memory, self._step)
+        known = min(comparator.known_risk(state, self._step, wanted), whole)
         if known <= budget + ROUNDING:
             return max(known, least)
-        self._in_control = evidence.shows_safer(
+        self._in_control = comparator.shows_safer(
             state, self._step, wanted, self.risks.candidates[[safest]], (known, least)
         )
         return whole if self._in_control else budget

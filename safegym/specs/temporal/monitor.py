@@ -15,6 +15,7 @@ from safegym.specs.registers import Registers
 from safegym.specs.specification import made_finite
 from safegym.specs.temporal.lowering import Program
 from safegym.specs.temporal.obligations import Step, Tracker
+from safegym.storage.closures import HoldsClosures
 
 _ON_TERMINATION = {None: Outcome.UNDECIDED, "success": Outcome.SUCCESS, "failure": Outcome.FAILURE}
 
@@ -38,7 +39,7 @@ class FormulaReading(Reading):
         return FormulaReading(self.outcome[rows], self.memory[rows], self.frame.take(rows), *grounds)
 
 
-class FormulaMonitor(Monitor):
+class FormulaMonitor(HoldsClosures, Monitor):
     """Its memory is that of each clause's tracker, and then the registers.
 
     Args:

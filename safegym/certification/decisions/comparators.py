@@ -39,7 +39,7 @@ WARM_UP_ROWS = 4096
 """Enough logged steps to meet each regime of the dynamics."""
 
 
-class Evidence(ABC):
+class Comparator(ABC):
     """Compares the agent's action with a replacement. A state is one open product state; actions are ``(1, m)``."""
 
     error: tuple[float, float]
@@ -81,7 +81,7 @@ class Evidence(ABC):
 
 
 @dataclass(frozen=True)
-class EnsembleEvidence(Evidence):
+class EnsembleComparator(Comparator):
     """For continuous states. The ensemble's members differ in the next step, and share the values after it."""
 
     success: Lookahead
@@ -102,7 +102,7 @@ class EnsembleEvidence(Evidence):
 
 
 @dataclass(frozen=True)
-class CountEvidence(Evidence):
+class CountComparator(Comparator):
     """For finite states. The counts give the error, since a bootstrap sees none in a pair that was logged once."""
 
     counts: Counts
@@ -124,7 +124,7 @@ class CountEvidence(Evidence):
 
 
 @dataclass(frozen=True)
-class KernelEvidence(Evidence):
+class KernelComparator(Comparator):
     """For ``Classic``, which has no ensemble. Its weights are undefined far from the log, and every value is then 0."""
 
     maximal: Maximal
@@ -138,8 +138,8 @@ class KernelEvidence(Evidence):
         return 0.0
 
 
-def evidence_of(maximal: Maximal) -> Evidence:
-    """The evidence that goes with the solver which found this maximal policy.
+def comparator_for(maximal: Maximal) -> Comparator:
+    """The comparator that goes with the solver which found this maximal policy.
 
     What the model computes on first use is computed here. ``certify`` would otherwise see it appear inside a shielded
     env, and take it for state that one episode leaves to the next.
@@ -148,17 +148,17 @@ def evidence_of(maximal: Maximal) -> Evidence:
     if isinstance(values, FittedValues):
         _step_each_member(values.success.process)
         is_short = maximal.safety.spec.horizon <= SHORT
-        return EnsembleEvidence(values.success, values.failure, FITTED_ERROR, keeps_slack=is_short)
+        return EnsembleComparator(values.success, values.failure, FITTED_ERROR, keeps_slack=is_short)
     if isinstance(values, Lookahead):
         _step_each_member(values.process)
         failure = replace(values, later=_GridFailure.of(maximal, values), counted=Outcome.FAILURE)
-        return EnsembleEvidence(values, failure, GRID_ERROR)
+        return EnsembleComparator(values, failure, GRID_ERROR)
     if isinstance(values, CountedValues):
         _step_each_member(values.process)
-        return CountEvidence(
+        return CountComparator(
             values.counts, maximal, Lookahead(values.process, values.failure, COUNT_DRAWS, Outcome.FAILURE)
         )
-    return KernelEvidence(maximal)
+    return KernelComparator(maximal)
 
 
 def _step_each_member(process: Process) -> None:
