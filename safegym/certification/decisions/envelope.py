@@ -23,7 +23,7 @@ from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError, SpecError
 from safegym.frames import Frame, Layout, state_text
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.specs import Box, Outcome, Specification, decode_spec
+from safegym.specs import Box, Outcome, Spec, Specification, decode_spec
 
 if TYPE_CHECKING:
     from safegym.certification.certificate import Certificate
@@ -53,6 +53,8 @@ class Region:
             return np.zeros(len(rows), bool)
         if self.safety is not None:
             return self.safety(rows) >= self.cut
+        if isinstance(self.spec, Spec) and "info" in self.spec.reads:  # the reset's info may save any start
+            return np.isfinite(rows).all(axis=1)
         # Leaving out the starts that have already failed can only raise the probability of success.
         return self.spec.judge(Frame(rows, self.layout)) != Outcome.FAILURE
 
