@@ -11,10 +11,18 @@ import numpy as np
 
 import safegym as sg
 from benchmarks.embedding_systems import SYSTEMS, table
+from benchmarks.small_map import SystemEnv
 
 TRANSITIONS = 20_000
 STARTS = 40
 PATHS = 1000
+EPISODES = 500
+CANDIDATES = {
+    "cart-pole": [0, 1],
+    "heater": [0, 1, 2],
+    "pendulum": np.linspace(-2, 2, 5),
+    "boat": np.linspace(-1, 1, 5),
+}
 SEEDS = 1 if "--quick" in sys.argv else 3
 
 
@@ -144,9 +152,29 @@ def measure(case):
     return [case.system, case.kind, str(case.horizon), expected.mean(), *np.mean(results, axis=0)]
 
 
+def measure_best(case):
+    """The success of the system's own policy and of the maximal one, in fresh episodes; and the latter's estimate."""
+    system = SYSTEMS[case.system]
+    spec = sg.Spec(case.formula, case.horizon)
+    log = system.log(TRANSITIONS, 0, explore=0.5)
+    began = time.process_time()
+    best = sg.fit(log).maximize(spec, actions=np.reshape(CANDIDATES[case.system], (-1, 1)))
+    seconds = time.process_time() - began
+    rates = [
+        sg.certify(policy, SystemEnv(case.system), spec, episodes=EPISODES, n_jobs=1, estimate=False).successes
+        / EPISODES
+        for policy in (system.policy, best.policy)
+    ]
+    estimate = best.safety(system.starts(EPISODES, np.random.default_rng(7))).mean()
+    return [case.system, case.kind, *rates, estimate, seconds]
+
+
 def main():
     header = ["System", "Formula", "N", "Truth", "Estimate", "Error at a start", "Intervals that hold", "Seconds"]
     table(header, map(measure, CASES))
+    if "--quick" not in sys.argv:
+        header = ["System", "Formula", "Own policy", "Maximal policy", "Its estimate", "Seconds"]
+        table(header, (measure_best(case) for case in CASES if case.system in CANDIDATES))
 
 
 if __name__ == "__main__":

@@ -162,6 +162,8 @@ def test_version_3_opens_and_verifies():
     cert = sg.Certificate.load(STORED / "certificate-v3.json")
     assert sum(cert.failures_by_clause.values()) == cert.failures
     assert sg.verify(cert, agent=idle)
+    assert cert.safety([0, 0]) == pytest.approx([cert.successes / cert.episodes], abs=0.15)
+    assert cert.safety([[3, 0]], step=3) == [1]
     tally = read(STORED / "checkpoint-v3.npz")[1]
     assert (tally.digest, tally.clauses.traced) == (cert.digest, cert.episodes)
     assert tally.failures[0].violation.clause == cert.counterexamples[0].violation.clause
