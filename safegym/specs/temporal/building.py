@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 from safegym.specs.temporal.core import All, Delay, Node, Not, Until, is_immediate, lookahead, negation
-from safegym.specs.temporal.obligations import Awaiting, Delayed, Each, Guarded, Immediate, Keeping, Refuting, Tracker
+from safegym.specs.temporal.obligations import (
+    WORD,
+    Awaiting,
+    Delayed,
+    Dwelling,
+    Each,
+    Guarded,
+    Immediate,
+    Keeping,
+    Refuting,
+    Tracker,
+)
 from safegym.specs.temporal.overlapping import History, Pool
 
 _MAX_ENTRY = 8
 """The most numbers for one obligation in a pool. Pools of pools would grow with the square of the window."""
+_MAX_BOUNDED_ENTRY = 4
+"""The same where every window is bounded. On four nested windows of 20, a history took a quarter of a pool's time."""
 _MAX_POOL = 4096
 """The most numbers in a pool. A history of the same steps takes a bit where a pool takes a float."""
 
@@ -28,7 +41,8 @@ def build(node: Node, horizon: int, *, once: bool) -> Tracker:
         if once:
             return single
         capacity = int(min(lifetime, single.memories))
-        if single.width <= _MAX_ENTRY and capacity * single.width <= _MAX_POOL:
+        largest = _MAX_BOUNDED_ENTRY if lifetime < horizon else _MAX_ENTRY
+        if single.width <= largest and capacity * single.width <= _MAX_POOL:
             return Pool(single, capacity)
     return History(node, lifetime)
 
@@ -50,6 +64,10 @@ def _conjunctive(node: Node, horizon: int, once: bool) -> Tracker | None:
             return Delayed(build(negation(part), horizon, once=once), steps, strong=not strong, once=once)
         case Until(hold, goal, within) if is_immediate(goal):
             return Awaiting(None if hold is None else build(hold, horizon, once=False), goal, within)
+        case Until(None, Not(Until(None, lapse, int(stay))), within) if (
+            not once and is_immediate(lapse) and stay < WORD
+        ):
+            return Dwelling(negation(lapse), stay, within)
         case Not(Until(hold, goal, within)) if hold is None or is_immediate(hold):
             releases = None if hold is None else negation(hold)
             return Keeping(build(negation(goal), horizon, once=False), within, releases)
