@@ -38,6 +38,7 @@ nav:
       - benchmarks/tails.md
       - benchmarks/embedding.md
       - benchmarks/learned-step.md
+      - benchmarks/temporal.md
       - benchmarks/decisions.md
       - benchmarks/tabular.md
       - benchmarks/logs.md

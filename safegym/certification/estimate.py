@@ -15,7 +15,7 @@ from safegym.rollouts import Job
 from safegym.rollouts.samples import Samples
 from safegym.rollouts.seeds import stream
 from safegym.rollouts.threads import one_thread
-from safegym.specs import Outcome, ReachAvoid
+from safegym.specs import Outcome, Specification
 from safegym.stats.binomial import clopper_pearson_lower, clopper_pearson_upper
 from safegym.transitions import Transitions
 
@@ -55,7 +55,7 @@ class Evidence:
         is_markov: Whether the agent's action depends on the state and the step alone, as a learned step needs.
     """
 
-    spec: ReachAvoid
+    spec: Specification
     layout: Layout
     starts: np.ndarray
     outcomes: np.ndarray
@@ -107,12 +107,15 @@ class Evidence:
 
     def _learned_step(self) -> tuple[Safety | None, np.ndarray]:
         """Where one may pay: its safety function, and the numbers of the episodes that it was fitted to."""
+        from safegym.embedding.solvers.choice import quick_steps
+        from safegym.embedding.solvers.fitted import FEWEST_PATHS
         from safegym.embedding.solvers.process import SHORT
 
         log = self.log
         most_columns = _STEP_COLUMNS_IF_SHORT if self.spec.horizon <= SHORT else _STEP_COLUMNS
         may_pay = self.is_markov and self.layout.size <= most_columns and self.spec.horizon <= _STEP_HORIZON
-        if log is None or log.episode is None or not may_pay:
+        is_affordable = FEWEST_PATHS * self.spec.horizon <= quick_steps(self.policy)
+        if log is None or log.episode is None or not (may_pay and is_affordable):
             return None, np.empty(0)
         held_out = min(len(self.outcomes) // _HELD_OUT_EVERY, _ENOUGH_HELD_OUT)
         is_kept = log.episode < len(self.outcomes) - held_out
@@ -204,9 +207,8 @@ class Estimate:
 
         most = most_queries(evidence.layout)
         starts = evidence.starts[: 10 * most]
-        value = safety(starts)
-        low, high = safety.interval(starts[:most])
-        unknown = safety.unknown(starts[:most])
+        value, *others = safety.answer(starts)
+        low, high, unknown = (part[:most] for part in others)
         order = riskiest_rows(starts[:most], value[:most], unknown)
         order = order[np.isfinite(starts[order]).all(axis=1)][:5]
         riskiest = tuple(RiskyStart(starts[row].astype(float).tolist(), float(value[row])) for row in order)

@@ -41,7 +41,7 @@ def test_failures_are_counted_by_name_and_repeat(tmp_path):
     assert shares == pytest.approx({"early": 0.2, "late": 0.288, "idle": 0}, abs=0.03)
     assert cert.lower < 0.8**3 < cert.upper
     assert not cert.untested
-    assert "memory" in cert.skipped
+    assert cert.lower < cert.estimate.mean < cert.upper
     cert.save(tmp_path / "cert.json")
     assert sg.verify(tmp_path / "cert.json", agent=idle)
     kept = next(failure for failure in cert.counterexamples if failure.violation.clause == "late")
@@ -192,6 +192,8 @@ def test_version_3_opens_and_verifies():
     cert = sg.Certificate.load(STORED / "certificate-v3.json")
     assert sum(cert.failures_by_clause.values()) == cert.failures
     assert sg.verify(cert, agent=idle)
+    assert cert.safety([0, 0]) == pytest.approx([cert.successes / cert.episodes], abs=0.15)
+    assert cert.safety([[3, 0]], step=3) == [1]
     tally = read(STORED / "checkpoint-v3.npz")[1]
     assert (tally.digest, tally.clauses.traced) == (cert.digest, cert.episodes)
     assert tally.failures[0].violation.clause == cert.counterexamples[0].violation.clause
