@@ -109,11 +109,9 @@ class ResidualModel(Model):
     @cached_property
     @one_thread()
     def _history_gain(self) -> float:
-        return (
-            history_gain(self.dynamics, self._chains, self._rng("history"))
-            if isinstance(self.dynamics, Smooth)
-            else 0.0
-        )
+        if not isinstance(self.dynamics, Smooth):
+            return 0.0
+        return history_gain(self.dynamics, self._chains, self._rng("history"))
 
     @cached_property
     def _history(self) -> History | None:
@@ -135,9 +133,9 @@ class ResidualModel(Model):
 
     @cached_property
     def _obstacles(self) -> list[Block | Wall]:
-        return (
-            find_obstacles(self.dynamics, self.log, self._rng("obstacles")) if isinstance(self.dynamics, Smooth) else []
-        )
+        if not isinstance(self.dynamics, Smooth):
+            return []
+        return find_obstacles(self.dynamics, self.log, self._rng("obstacles"))
 
     def _process(self, spec: Specification, with_network: bool = False) -> Process:
         near = None if isinstance(self.dynamics, Counts) else focused(self.log, spec)

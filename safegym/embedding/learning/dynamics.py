@@ -23,6 +23,8 @@ REGIME_ROWS = 50
 """For each input. With fewer, a regime is better off sharing what the others show."""
 NETWORK_COLUMNS = range(5, 21)
 """With fewer, a kernel and its neighbourhoods do as well. With more, the covariance has too many entries."""
+NETWORK_ROWS = 300
+"""For each input. On fewer, a network learns the noise by heart."""
 NETWORK_HANDICAP = 1.1
 """The network's energy score may be this many times the kernel's. One step hardly shows the direction of the noise."""
 CONTEST_ROWS = 4000
@@ -132,6 +134,8 @@ class Smooth:
         motion = self.motions[0]
         continuous = not len(self.states.categories) and not len(self.actions.categories)
         if self.kernel is not None or not continuous or len(self.states.numeric) not in NETWORK_COLUMNS:
+            return None
+        if len(self.groups) < NETWORK_ROWS * len(self.inputs):
             return None
         if not isinstance(motion, Motion) or not (is_misfit or len(motion.means) > 1):
             return None
