@@ -24,8 +24,7 @@ from safegym.rollouts.seeds import seeded_globals, stream
 BATCH = 16_384
 FEWEST_PATHS = 1500
 MOST_PATHS = 200_000
-NETWORK_ERROR = 0.06
-"""At a budget of 8 million steps, in units of ``0.08 + √(V (1 − V))``. It falls as the budget to the power 0.3."""
+PROBE_PATHS = 16
 
 
 class FittedSafety(SimulatedSafety):
@@ -40,6 +39,7 @@ class FittedSafety(SimulatedSafety):
         self.columns = walker.process.dynamics.states
         self._direct = DirectSafety(walker, 256, 0.02)
         self._networks: dict[int, Network] = {}
+        self._errors: dict[int, float] = {}
 
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
         if step and self.memory_width:
@@ -51,8 +51,22 @@ class FittedSafety(SimulatedSafety):
             return self._direct._ends(states, step)
         shares = self._members(states, step)
         value = shares[0, SUCCESS]
-        slack = NETWORK_ERROR * (8e6 / self.budget) ** 0.3 * (0.08 + np.sqrt(value * (1 - value)))
+        if step not in self._errors:
+            self._errors[step] = self._error(step)
+        slack = _unsureness(value) * np.hypot(0.06 * (8e6 / self.budget) ** 0.3, 2 * self._errors[step])
         return ends(shares, self.walker.process, step, slack)
+
+    def _error(self, step: int) -> float:
+        """The network's error against fresh paths, in units of ``_unsureness``, less what chance explains."""
+        rng = np.random.default_rng(stream(self.walker.seed, "probes", step))
+        count = int(np.clip(self.budget / 8 / PROBE_PATHS / (self.spec.horizon - step), 16, 512))
+        states = anchors(self.walker.process, count, step, rng, self._covered)
+        frame = Frame(np.repeat(states, PROBE_PATHS, axis=0), self.layout, step)
+        won = self.walker.run(frame, np.zeros(len(frame), np.intp), self.spec.horizon)[0][SUCCESS]
+        seen, value = won.reshape(count, -1).mean(axis=1), self._members(states, step)[0, SUCCESS]
+        # The cap keeps a few states on a sharp edge from widening every interval.
+        excess = np.minimum((seen - value) ** 2 - seen * (1 - seen) / (PROBE_PATHS - 1), 0.1)
+        return float(np.sqrt(max(excess.mean() - 2 * excess.std() / count**0.5, 0) / (_unsureness(value) ** 2).mean()))
 
     def _members(self, states: np.ndarray, step: int) -> np.ndarray:
         if step not in self._networks:
@@ -112,3 +126,8 @@ class FittedSafety(SimulatedSafety):
         if np.ptp(shares, axis=1).max() > 1e-3:
             network.train(self._inputs(states), shares, members, int(np.clip(len(states) // 25, 500, 4000)), rng)
         return network
+
+
+def _unsureness(value: np.ndarray) -> np.ndarray:
+    """How a fitted probability's error varies with that probability."""
+    return 0.08 + np.sqrt(value * (1 - value))
