@@ -29,7 +29,7 @@ _CENTRES = 256
 _MOST_COLUMNS = 32
 _BINS = 6
 _FEWEST_EPISODES = 20
-_RIDGES = (0.005, 0.1)
+_RIDGE = 0.02
 """For each sample of an episode, since the samples of one episode share its outcome."""
 _WIDTH = 2.0
 _METRIC_ROUNDS = 2
@@ -168,12 +168,12 @@ def _fit_window(
     plain, *learned = (
         Ridge(basis(inputs, columns, metric, _WIDTH, _CENTRES, rng), inputs, folds) for metric in (None, *metrics)
     )
-    ridges = [ridge * rows_each for ridge in _RIDGES]
-    gains = np.zeros((FOLDS, len(outcomes), 4 * len(ridges)))
+    ridge = _RIDGE * rows_each
+    gains = np.zeros((FOLDS, len(outcomes), 4))  # two kernels, each with two targets
     for fold in np.unique(folds):
         its_targets = np.column_stack([outcomes, returns[fold]])
         fits = (plain, learned[1 - fold % 2])
-        gains[fold] = np.hstack([fit.without(fold, its_targets, ridge) for fit in fits for ridge in ridges])
+        gains[fold] = np.hstack([fit.without(fold, its_targets, ridge) for fit in fits])
     held_out = _own(gains, folds)
     for fold in np.unique(folds):
         others = folds != fold
@@ -181,14 +181,12 @@ def _fit_window(
         values[fold] = _stretched(rates[fold] + gains[fold] @ weights, stretch)
 
     weights, stretch = _stack(held_out, outcomes, rates[folds], rows_each)
-    plain_weights, learned_weights = weights.reshape(2, len(ridges), 2)
+    plain_weights, learned_weights = weights.reshape(2, 2)
     terms = []
     for fit, shares in zip([plain, *learned], [plain_weights, learned_weights / 2, learned_weights / 2], strict=True):
-        parts = [
-            fit.weights(targets, ridge) @ share for ridge, share in zip(ridges, shares, strict=True) if share.any()
-        ]
-        if parts:
-            terms.append(replace(fit.function, weights=np.sum(parts, axis=0)[:, None].astype(np.float32)))
+        if shares.any():
+            combined = fit.weights(targets, ridge) @ shares
+            terms.append(replace(fit.function, weights=combined[:, None].astype(np.float32)))
     return replace(constant, terms=tuple(terms), stretch=stretch), values
 
 
