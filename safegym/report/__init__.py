@@ -1,12 +1,12 @@
 """One self-contained page for a result. Each of its plots is also a call that draws on a matplotlib axis."""
 
 from safegym.report.plots.bounds import plot_bounds, plot_calibration
+from safegym.report.plots.by_step import plot_failures, plot_horizon
+from safegym.report.plots.finite_mdp import plot_course, plot_risk
 from safegym.report.plots.maps import plot_map
 from safegym.report.plots.margins import plot_margins
+from safegym.report.plots.means import plot_mean_bounds, plot_totals
 from safegym.report.plots.signals import plot_signals
-from safegym.report.plots.states import plot_course, plot_risk
-from safegym.report.plots.steps import plot_failures, plot_horizon
-from safegym.report.plots.totals import plot_mean_bounds, plot_totals
 from safegym.report.plots.trajectories import plot_trajectories
 from safegym.report.writing import write_report
 

@@ -1,10 +1,11 @@
-"""From a result to its file."""
+"""``write_report``, which chooses the page for a result and writes it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from safegym.certification.certificate import Certificate
 from safegym.certification.means.bound import MeanBound
@@ -13,32 +14,36 @@ from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError
 from safegym.report.pages.certificates import certificate_page
 from safegym.report.pages.estimates import safety_page, survey_page
-from safegym.report.pages.finite import frontier_page, result_page, satisfaction_page
+from safegym.report.pages.finite_mdp import frontier_page, result_page, satisfaction_page
 from safegym.report.pages.means import mean_page
 from safegym.storage.files import PathLike, writable, write_text
 from safegym.tabular import Frontier, Result, Satisfaction
 
 
 def write_report(
-    result: Any,
+    result: Certificate | MeanBound | Survey | Safety | Result | Satisfaction | Frontier,
     path: PathLike,
     *,
-    states: Any = None,
+    states: ArrayLike | None = None,
     command: Sequence[str] | None = None,
     policy_name: str = "",
     log_name: str = "",
 ) -> None:
-    """Write one HTML page that needs no network and no other file.
+    """Write a result as one HTML page, which needs no network and no other file.
 
     Args:
         result: A certificate, a mean bound, a survey, a safety function, or an answer about a finite MDP.
-        path: The file to write.
-        states: For a bare safety function, the states that it is asked about; by default, those of its log.
+        path: The file to write. An existing one is replaced.
+        states: For a bare safety function, the ``(n, d)`` states to evaluate it at; by default, those of its log.
         command: The words of the command that gave the result. The page shows it where it cannot work one out.
         policy_name: What the page of a survey or a safety function calls the policy. A survey has its own.
         log_name: The same for the log. A survey has one if it was given the log's path.
+
+    Raises:
+        ArgumentError: If there is no page for this kind of result, or an option does not go with it.
+        SafeGymError: If the file cannot be written, as when its folder does not exist.
     """
-    writable(path)
+    writable(path)  # Fail before the plots are drawn.
     if states is not None and not isinstance(result, Safety):
         raise ArgumentError("states= goes with a bare safety function. This result has its own; leave them out.")
     if (policy_name or log_name) and not isinstance(result, Survey | Safety):

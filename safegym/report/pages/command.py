@@ -1,4 +1,4 @@
-"""The ``safegym certify`` command that repeats a certificate's run."""
+"""Works out the ``safegym certify`` command that repeats a certificate's run. It is the inverse of ``cli.parsing``."""
 
 from __future__ import annotations
 
@@ -14,130 +14,168 @@ from safegym.errors import SafeGymError
 from safegym.policies.functions import FunctionPolicy
 from safegym.rollouts.sources.recipes import arguments_of
 
-LONGEST_WORD = 20_000
+_MAX_WORD_LENGTH = 20_000
+"""Well within what an operating system allows one argument, which on Linux is 128 kB."""
+_RESERVED_IN_CLAUSE_NAMES = set(":[]\"'")
+"""With one of these in its name, ``--require "NAME: FORMULA"`` would be split wrongly."""
 
 
 class NoCommand(Exception):
-    """The command line cannot say it. The message ends a sentence that begins with "because"."""
+    """No command gives this run. The message ends a sentence that begins with "because"."""
 
 
 def certify_command(cert: Certificate) -> list[str]:
-    """Its words, not yet quoted."""
+    """Return the words of the command that repeats a certificate's run, not yet quoted for a shell.
+
+    Raises:
+        NoCommand: If the run had an argument that cannot be typed, such as a lambda or an environment object.
+    """
     run = cert.run
     if run.stream != "certify":
-        raise NoCommand(f"it drew its chance from the stream {run.stream!r}")
-    words = ["safegym", "certify", *_agent(cert), *_env(cert), *_spec(cert), *_starts(cert)]
-    words += ["--threshold", repr(cert.threshold)] * (cert.threshold is not None)
-    words += ["--confidence", repr(cert.confidence), "--episodes" if run.fixed else "--max-episodes", str(run.planned)]
+        raise NoCommand(f"it drew its random numbers from the stream {run.stream!r}")
+    words = ["safegym", "certify", *_agent_words(cert), *_env_words(cert), *_spec_words(cert), *_start_words(cert)]
+    if cert.threshold is not None:
+        words += ["--threshold", repr(cert.threshold)]
+    words += ["--confidence", repr(cert.confidence)]
+    words += ["--episodes" if run.fixed else "--max-episodes", str(run.planned)]
     words += ["--seed", str(run.seed)]
     if run.schedule is not None and run.schedule.episode_timeout is not None:
         words += ["--episode-timeout", repr(run.schedule.episode_timeout)]
-    words += ["--no-estimate"] * (cert.estimate is None and cert.skipped is None and cert.stopped != "interrupted")
-    if max(map(len, words)) > LONGEST_WORD:
+    # An estimate that was asked for is missing only with a reason, or after an interruption.
+    if cert.estimate is None and cert.skipped is None and cert.stopped != "interrupted":
+        words.append("--no-estimate")
+    if max(map(len, words)) > _MAX_WORD_LENGTH:
         raise NoCommand("its arguments are too long for a shell")
     return words
 
 
-def file_holds(cert: Certificate) -> bool:
-    """Whether its JSON alone is enough for ``safegym verify``."""
+def is_verifiable_from_file(cert: Certificate) -> bool:
+    """Whether the certificate's JSON alone is enough for ``safegym verify``."""
     run = cert.run
-    functions = '{"function":' in json.dumps(run.spec) or {"sampler", "count"} & set(run.starts or {}) or run.set_state
-    saved = run.agent.get("path") and not _loose_statistics(run.agent)
-    return bool(saved and run.env.get("id") and not functions and cert.stopped != "interrupted")
+    spec_has_function = '{"function":' in json.dumps(run.spec)
+    starts_were_not_stored = bool({"sampler", "count"} & set(run.starts or {}))
+    if spec_has_function or starts_were_not_stored or run.set_state or cert.stopped == "interrupted":
+        return False
+    return bool(run.agent.get("path") and run.env.get("id")) and not _has_unsaved_statistics(run.agent)
 
 
-def _agent(cert: Certificate) -> list[str]:
-    agent, policy = cert.run.agent, cert.live and cert.live.arguments.get("agent")
-    if type(policy) is FunctionPolicy:
+def _agent_words(cert: Certificate) -> list[str]:
+    policy = cert.live and cert.live.arguments.get("agent")
+    if type(policy) is FunctionPolicy:  # A subclass takes other arguments, which module:function cannot say.
         return [_import_name(policy.function, "the agent")]
-    if not isinstance(path := agent.get("path"), str):
+    agent = cert.run.agent
+    path = agent.get("path")
+    if not isinstance(path, str):
         raise NoCommand("the agent was not a file")
-    options = agent.get("options", {})
-    words = ["./" * path.startswith("-") + path] + ["--stochastic"] * (cert.run.deterministic is False)
-    if (statistics := options.get("vecnormalize")) is not None:
-        words += ["--vecnormalize", str(statistics)] if statistics else ["--no-vecnormalize"]
-    if _loose_statistics(agent):
+    if _has_unsaved_statistics(agent):
         raise NoCommand("the agent's statistics were not a file")
-    words += ["--frame-stack", str(options.get("frame_stack"))] * bool(options.get("frame_stack"))
-    return words + ["--trust"] * bool(options.get("trust"))
+    words = [f"./{path}" if path.startswith("-") else path]  # Or it would be read as an option.
+    if cert.run.deterministic is False:
+        words.append("--stochastic")
+    options = agent.get("options", {})
+    statistics = options.get("vecnormalize")
+    if statistics is not None:
+        words += ["--vecnormalize", str(statistics)] if statistics else ["--no-vecnormalize"]
+    if options.get("frame_stack"):
+        words += ["--frame-stack", str(options["frame_stack"])]
+    if options.get("trust"):
+        words.append("--trust")
+    return words
 
 
-def _loose_statistics(agent: dict[str, Any]) -> bool:
+def _has_unsaved_statistics(agent: dict[str, Any]) -> bool:
+    """Whether the agent normalised its observations with statistics that came from no file."""
     return bool(agent.get("normalized") and not agent.get("options", {}).get("vecnormalize"))
 
 
-def _import_name(function: Any, what: str) -> str:
+def _import_name(function: Any, role: str) -> str:
+    """The ``module:name`` under which another process can import ``function``. ``role`` names it in the error."""
     name = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
     with suppress(ImportError, AttributeError, ValueError):
         if not name.startswith("__main__:") and pkgutil.resolve_name(name) is function:
             return name
-    raise NoCommand(f"{what} is a Python function that cannot be imported")
+    raise NoCommand(f"{role} is a Python function that cannot be imported")
 
 
-def _env(cert: Certificate) -> list[str]:
+def _env_words(cert: Certificate) -> list[str]:
     env = cert.run.env
     if not isinstance(env.get("id"), str):
         raise NoCommand("the environment was not an id with plain arguments")
-    (kwargs, wrappers), spell = arguments_of(env), repr if "literal" in env else json.dumps
-    words = ["--env", env["id"]] + ["--env-kwargs", spell(kwargs)] * bool(kwargs)
+    env_kwargs, wrappers = arguments_of(env)
+    to_text = repr if "literal" in env else json.dumps  # JSON would turn a tuple into a list.
+    words = ["--env", env["id"]]
+    if env_kwargs:
+        words += ["--env-kwargs", to_text(env_kwargs)]
     for name, keywords in wrappers:
-        words += ["--wrapper", f"{name} {spell(keywords)}" if keywords else name]
+        words += ["--wrapper", f"{name} {to_text(keywords)}" if keywords else name]
     return words
 
 
-def _spec(cert: Certificate) -> list[str]:
+def _spec_words(cert: Certificate) -> list[str]:
     spec = cert.run.spec
     if "formula" in spec:
-        return _requirements(spec)
-    given = {key: spec[key] for key in ("horizon", "hitting", "on_termination") if spec[key] is not None}
-    for key in ("target", "safe"):
-        if "text" in (spec[key] or {}):
-            given = {key: spec[key]["text"], **given}
-    if "safe" not in given or (spec["target"] is not None and "target" not in given):
-        given.pop("safe", None)
-        if not _is_own_spec(cert, given):
+        return _formula_words(spec)
+    options = {key: spec[key]["text"] for key in ("safe", "target") if "text" in (spec[key] or {})}
+    options |= {key: spec[key] for key in ("horizon", "hitting", "on_termination") if spec[key] is not None}
+    sets_are_text = "safe" in options and (spec["target"] is None or "target" in options)
+    if not sets_are_text:
+        options.pop("safe", None)
+        if not _env_supplies_spec(cert, options):
             raise NoCommand("its sets are not conditions written as text")
-    elif given["hitting"] == "first":
-        del given["hitting"]
-    return [word for key, value in given.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+    elif options["hitting"] == "first":  # The default.
+        del options["hitting"]
+    words = []
+    for key, value in options.items():
+        words += [f"--{key.replace('_', '-')}", str(value)]
+    return words
 
 
-def _requirements(spec: dict[str, Any]) -> list[str]:
+def _formula_words(spec: dict[str, Any]) -> list[str]:
     formula = spec["formula"]
-    texts = [formula]
-    if isinstance(formula, dict):
-        if any(set(name) & set(":[]\"'") or name != name.strip() for name, text in formula.items() if name != text):
+    clauses = formula if isinstance(formula, dict) else {formula: formula}
+    words = []
+    for name, text in clauses.items():
+        if name == text:  # A clause with no name of its own.
+            words += ["--require", text]
+        elif set(name) & _RESERVED_IN_CLAUSE_NAMES or name != name.strip():
             raise NoCommand("the name of a clause holds a colon, a bracket or a quote")
-        texts = [text if name == text else f"{name}: {text}" for name, text in formula.items()]
-    words = [word for text in texts for word in ("--require", text)]
-    return [*words, "--horizon", str(spec["horizon"])] + ["--on-termination", spec["on_termination"]] * bool(
-        spec["on_termination"]
-    )
+        else:
+            words += ["--require", f"{name}: {text}"]
+    words += ["--horizon", str(spec["horizon"])]
+    if spec["on_termination"]:
+        words += ["--on-termination", spec["on_termination"]]
+    return words
 
 
-def _is_own_spec(cert: Certificate, changes: dict[str, Any]) -> bool:
-    """Whether the environment supplies these sets when ``--safe`` is left out."""
+def _env_supplies_spec(cert: Certificate, changes: dict[str, Any]) -> bool:
+    """Whether the run's spec is the environment's own with ``changes``, as it is when ``--safe`` is left out."""
     env = cert.run.env
-    name, keywords = env["id"].removeprefix("safegym:"), dict(env.get("kwargs") or {})
-    for key in ("max_episode_steps", "render_mode"):
-        keywords.pop(key, None)
-    if name not in entries() or env.get("wrappers"):
+    env_id = env["id"].removeprefix("safegym:")
+    if env_id not in entries() or env.get("wrappers"):
         return False
-    with suppress(SafeGymError):
-        return bool(make_system(name, **keywords).adapted_spec(**changes).encode() == cert.run.spec)
-    return False
+    constants = dict(env.get("kwargs") or {})
+    for gymnasium_option in ("max_episode_steps", "render_mode"):
+        constants.pop(gymnasium_option, None)
+    try:
+        return bool(make_system(env_id, **constants).adapted_spec(**changes).encode() == cert.run.spec)
+    except SafeGymError:
+        return False
 
 
-def _starts(cert: Certificate) -> list[str]:
-    setter = cert.live and cert.live.arguments.get("set_state")
-    words = ["--set-state", _import_name(setter, "set_state")] if cert.run.set_state else []
+def _start_words(cert: Certificate) -> list[str]:
+    set_state_words = []
+    if cert.run.set_state:
+        set_state = cert.live and cert.live.arguments.get("set_state")
+        set_state_words = ["--set-state", _import_name(set_state, "set_state")]
     match cert.run.starts:
         case None:
             return []
         case {"states": [state]}:
-            return ["--start", ",".join(map(repr, state)), *words]
+            start = ",".join(map(repr, state))
         case {"box": [list(low), list(high)]}:
-            return ["--start", json.dumps([low, high]), *words]
+            start = json.dumps([low, high])
         case {"box": [low, high]}:
-            return ["--start", f"{low!r}:{high!r}", *words]
-    raise NoCommand("its starts were neither one state nor a box")
+            start = f"{low!r}:{high!r}"
+        case _:
+            raise NoCommand("its starts were neither one state nor a box")
+    return ["--start", start, *set_state_words]

@@ -1,127 +1,156 @@
-"""The page of an estimate from a log. Nothing on it is certified."""
+"""The pages of estimates from a log: a survey, or a bare safety function. Nothing on them is certified."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safegym.certification.record import versions
 from safegym.embedding import Safety
 from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.embedding.survey import Survey
 from safegym.frames import state_text
-from safegym.report.pages import sections
-from safegym.report.pages.page import Block, Page, Section, Table, Text
-from safegym.report.plots.scene import CONTRADICTED, Scene, log_of, scene_of
+from safegym.report.pages import sections, terms
+from safegym.report.pages.page import Element, LabelledText, Page, PageTable, Paragraph, Section
+from safegym.report.plots.plot_data import CONTRADICTED, PlotData, log_of, plot_data_of
 from safegym.transitions import Transitions
 
-MOST_STATES = 50
-_CAVEAT = "This is an estimate, with no guarantee. For a bound, run certify on fresh episodes."
+_MAX_STATE_ROWS = 50
 
 
 def survey_page(survey: Survey, command: Sequence[str] | None) -> Page:
-    scene, count = scene_of(survey), len(survey.states)
-    who = "the policy that made the log" if survey.closed_loop else "the policy"
-    over = f"the {count:,} {survey.over}"
-    over = state_text(survey.states[0]) if count == 1 else over
+    """Build the page of a survey. ``command`` has the words of the command that gave it, if one did."""
+    data = plot_data_of(survey)
+    n_states = len(survey.states)
+    policy_phrase = "the policy that made the log" if survey.closed_loop else "the policy"
+    starts_phrase = state_text(survey.states[0]) if n_states == 1 else f"the {n_states:,} {survey.over}"
     answers = np.array([survey.value, survey.low, survey.high, survey.unknown])
-    rows = np.arange(min(count, MOST_STATES)) if survey.chosen else survey.riskiest()
-    caption = f"The first {len(rows)} given states" if len(rows) < count else "The given states"
-    caption = caption if survey.chosen else f"The riskiest {survey.over.split()[1]}"
-    table = _table(scene, survey.states[rows], answers[:, rows], caption)
-    table += sections.unanswered_note(survey.unknown, survey.over, ranked=not survey.chosen)
-    policy = survey.policy_name or who
-    claim = [("Policy", policy), ("Starts", over), ("Log", _log_text(survey.log, survey.log_name))]
-    source = _short(survey.log_name) or f"{len(survey.log):,} transitions"
-    return _page(scene, f"{_short(policy)}, from {source}", who, over, answers, claim, table, command)
+
+    if survey.chosen:
+        listed = np.arange(min(n_states, _MAX_STATE_ROWS))
+        caption = f"The first {len(listed)} given states" if len(listed) < n_states else "The given states"
+    else:
+        listed = survey.riskiest()
+        noun = survey.over.split()[1]  # From "logged starts" or "logged states".
+        caption = f"The riskiest {noun}"
+    beside_map = _answer_table(data, survey.states[listed], answers[:, listed], caption)
+    beside_map += sections.unanswered_note(survey.unknown, survey.over, ranked=not survey.chosen)
+
+    policy_name = survey.policy_name or policy_phrase
+    log_name = _file_name(survey.log_name) or f"{len(survey.log):,} transitions"
+    return _estimate_page(
+        data,
+        answers,
+        subject=f"{_file_name(policy_name)}, from {log_name}",
+        policy_phrase=policy_phrase,
+        starts_phrase=starts_phrase,
+        claim=[("Policy", policy_name), ("Starts", starts_phrase), ("Log", _log_text(survey.log, survey.log_name))],
+        beside_map=beside_map,
+        command=command,
+    )
 
 
-def safety_page(safety: Safety, states: Any, command: Sequence[str] | None, policy_name: str, log_name: str) -> Page:
-    scene = scene_of(safety, states)
-    starts, total = scene.starts, len(scene.visited)
-    over = "a sample of the logged states where the question is open"
-    if states is not None:
-        over = f"{len(starts):,} of " * (len(starts) < total) + f"the {total:,} given states"
-    over = state_text(starts[0]) if total == 1 else over
-    answers = np.array(safety.answer(starts))
-    rows = [("Policy", policy_name), ("Starts", over), ("Log", _log_text(log_of(safety), log_name))]
-    claim = [(label, text) for label, text in rows if text]
-    subject = f"{_short(policy_name) or 'a policy'}, from {_short(log_name) or 'an embedding'}"
-    note = sections.unanswered_note(answers[3], "states", ranked=False)
-    return _page(scene, subject, "the policy", over, answers, claim, note, command)
+def safety_page(
+    safety: Safety, states: ArrayLike | None, command: Sequence[str] | None, policy_name: str, log_name: str
+) -> Page:
+    """Build the page of a bare safety function. The arguments are those of ``write_report``."""
+    data = plot_data_of(safety, states)
+    n_states = len(data.visited)
+    if n_states == 1:
+        starts_phrase = state_text(data.starts[0])
+    elif states is None:
+        starts_phrase = "a sample of the logged states where the question is open"
+    elif len(data.starts) < n_states:
+        starts_phrase = f"{len(data.starts):,} of the {n_states:,} given states"
+    else:
+        starts_phrase = f"the {n_states:,} given states"
+    answers = np.array(safety.answer(data.starts))
+    *_, unknown = answers
+    claim = [("Policy", policy_name), ("Starts", starts_phrase), ("Log", _log_text(log_of(safety), log_name))]
+    return _estimate_page(
+        data,
+        answers,
+        subject=f"{_file_name(policy_name) or 'a policy'}, from {_file_name(log_name) or 'an embedding'}",
+        policy_phrase="the policy",
+        starts_phrase=starts_phrase,
+        claim=[(label, text) for label, text in claim if text],
+        beside_map=sections.unanswered_note(unknown, "states", ranked=False),
+        command=command,
+    )
 
 
-def _short(name: str) -> str:
+def _file_name(name: str) -> str:
+    """A name without its folders, if it is a path."""
     return PurePath(name).name
 
 
 def _log_text(log: Transitions | None, name: str) -> str:
-    """Its name, if it has one, and what it holds."""
+    """The log's name, if it has one, then its contents and its notes."""
     if log is None:
         return name
     contents, *notes = repr(log).splitlines()
     contents = contents.removeprefix("Transitions(").removesuffix(")")
-    return " ".join([f"{name}: {contents}." if name else f"{contents}.", *map(str.strip, notes)])
+    summary = f"{name}: {contents}." if name else f"{contents}."
+    return " ".join([summary, *map(str.strip, notes)])
 
 
-def _page(
-    scene: Scene,
-    subject: str,
-    who: str,
-    over: str,
+def _estimate_page(
+    data: PlotData,
     answers: np.ndarray,
-    claim: list[tuple[str, str]],
-    table: list[Block],
+    *,
+    subject: str,
+    policy_phrase: str,
+    starts_phrase: str,
+    claim: list[LabelledText],
+    beside_map: list[Element],
     command: Sequence[str] | None,
 ) -> Page:
-    """``answers`` is ``(4, n)``: values, the ends of their intervals, and the unknown shares."""
-    value, low, high, unknown = answers.mean(axis=1)
-    figures = [("Estimate", f"{value:.3f}"), ("Interval", f"{low:.3f} to {high:.3f}"), ("Unknown", f"{unknown:.1%}")]
-    sentence = f"{'On average over' if answers.shape[1] > 1 else 'From'} {over}, "
-    sentence += f"{who} succeeds with an estimated probability of {value:.3f}."
-    opening: list[Block] = [Text(_CAVEAT, "warning")]
-    curve = [sections.horizon_section(scene)]
-    if scene.warning == CONTRADICTED:
-        opening.insert(
-            0, Text("The log's own episodes contradict this estimate. The state may lack a column.", "warning")
-        )
+    """``answers`` is ``(4, n)``: for each start, the estimate, its interval's two ends, and the unknown probability."""
+    estimate, low, high, unknown = answers.mean(axis=1)
+    key_numbers = [("Interval", f"{low:.3f} to {high:.3f}"), ("Unknown", f"{unknown:.1%}")]
+    beside_map = beside_map + sections.map_notes(data)
+    parts = [Section(sections.RISK_TITLE, [sections.map_selector(data)], beside_map, [terms.RISK, terms.EMBEDDING])]
+    warnings = []
     if unknown > MOST_UNKNOWN:
-        sentence, figures = (
-            f"The log cannot answer: {unknown:.0%} of the probability leaves what it covers.",
-            figures[1:],
-        )
-        opening = [Text("Collect a log that covers the states and actions that this policy meets.", "warning")]
-        curve = []
-    claim = [
-        ("Success", str(scene.spec)),
-        *claim,
-        (
-            "Unknown",
-            "The probability that leaves the states and actions that the log covers. It counts as failure "
-            "in the estimate and the interval's low end, and as success in its high end.",
-        ),
-    ]
-    parts = [
-        Section("Where the risk lies", [sections.map_choice(scene)], table + sections.map_key(scene)),
-        *curve,
-        *sections.failure_sections(scene, " in the log"),
-        Section("Repeat this run", sections.command_blocks(command)),
-    ]
-    return Page("estimate", subject, sentence, figures, claim, opening, parts, versions())
+        headline = f"The log cannot answer: {unknown:.0%} of the probability leaves what it covers."
+        warnings.append("Collect a log that covers the states and actions that this policy meets.")
+    else:
+        preposition = "On average over" if answers.shape[1] > 1 else "From"
+        headline = f"{preposition} {starts_phrase}, {policy_phrase} succeeds with an estimated probability of "
+        headline += f"{estimate:.3f}."
+        key_numbers.insert(0, ("Estimate", f"{estimate:.3f}"))
+        if data.warning == CONTRADICTED:
+            warnings.append("The log's own episodes contradict this estimate. The state may lack a column.")
+        warnings.append("This is an estimate, with no guarantee. For a bound, run certify on fresh episodes.")
+        parts.append(sections.horizon_section(data))
+    parts += sections.failure_sections(data, " in the log")
+    parts.append(Section(sections.REPEAT_TITLE, sections.command_paragraphs(command)))
+    return Page(
+        kind="estimate",
+        subject=subject,
+        headline=headline,
+        key_numbers=key_numbers,
+        opening=[Paragraph(warning, "warning") for warning in warnings],
+        claim=[("Success", str(data.spec)), *claim],
+        terms=[terms.ESTIMATE, terms.INTERVAL, terms.UNKNOWN, terms.BOUND, terms.START, terms.LOG],
+        sections=parts,
+        versions=versions(),
+    )
 
 
-def _table(scene: Scene, states: np.ndarray, answers: np.ndarray, caption: str) -> list[Block]:
-    rows = [
-        [
-            state_text(state),
-            "no answer" if unknown > MOST_UNKNOWN else f"{value:.3f}",
-            f"{low:.3f} to {high:.3f}",
-            f"{unknown:.1%}",
-        ]
-        for state, (value, low, high, unknown) in zip(states, answers.T, strict=True)
+def _answer_table(data: PlotData, states: np.ndarray, answers: np.ndarray, caption: str) -> list[Element]:
+    """A table of ``(n, d)`` states and their ``(4, n)`` answers, or nothing if n is 0."""
+    rows = []
+    for state, (estimate, low, high, unknown) in zip(states, answers.T, strict=True):
+        estimate_text = "no answer" if unknown > MOST_UNKNOWN else f"{estimate:.3f}"
+        rows.append([state_text(state), estimate_text, f"{low:.3f} to {high:.3f}", f"{unknown:.1%}"])
+    headings = [
+        sections.state_heading(data),
+        sections.ESTIMATE_HEADING,
+        sections.INTERVAL_HEADING,
+        "Probability of leaving the data",
     ]
-    head = [sections.state_heading(scene), sections.ESTIMATE, sections.INTERVAL, "Probability of leaving the data"]
-    return [Table(head, rows, caption)] if rows else []
+    return [PageTable(headings, rows, caption)] if rows else []

@@ -10,33 +10,53 @@ from typing import Any
 from safegym.certification.means import wording
 from safegym.certification.means.bound import MeanBound
 from safegym.certification.wording import env_lines, percent, starts_text
-from safegym.report.pages.page import Block, Page, Plot, Section, Text
-from safegym.report.pages.sections import command_blocks
-from safegym.report.plots.totals import plot_mean_bounds, plot_totals
+from safegym.report.pages import terms
+from safegym.report.pages.page import Element, LabelledText, Page, Paragraph, Plot, Section
+from safegym.report.pages.sections import (
+    ACTION_MODES,
+    BOUNDS_PLOT_HEIGHT,
+    NOT_REPEATABLE,
+    REPEAT_TITLE,
+    command_paragraphs,
+)
+from safegym.report.plots.means import plot_mean_bounds, plot_totals
 
-_MODES = {True: ", deterministic", False: ", sampling its actions", None: ""}
 _ARGUMENTS = ("horizon", "minimum", "maximum", "at_least", "budget", "tail", "episodes", "confidence")
+"""The attributes of a ``MeanBound`` that are also arguments of ``certify_mean``."""
 
 
 def mean_page(bound: MeanBound, command: Sequence[str] | None) -> Page:
-    """The page of what ``certify_mean`` returned. ``command`` has the words of the command that gave it, if one did."""
+    """Build the page of what ``certify_mean`` returned. ``command`` has the words of its command, if it had one."""
     run = bound.run
     lower, upper = wording.rounded_bounds(bound)
-    opening: list[Block] = [Plot("The bounds and the limits", partial(plot_mean_bounds, bound), height=1.25)]
-    opening += [Text(note, "warning") for note in bound.notes]
+    opening: list[Element] = [
+        Plot("The bounds and the limits", partial(plot_mean_bounds, bound), height=BOUNDS_PLOT_HEIGHT)
+    ]
+    opening += [Paragraph(note, "warning") for note in bound.notes]
     return Page(
         kind=bound.verdict or "bounds",
         subject=bound.term if run is None else f"{PurePath(run.agent_name).name} on {run.env['name']}",
         headline=wording.claim(bound),
-        figures=[("Lower bound", lower), ("Upper bound", upper), ("Episodes", f"{bound.episodes:,}")],
+        key_numbers=[("Lower bound", lower), ("Upper bound", upper), ("Episodes", f"{bound.episodes:,}")],
         claim=[*_question_rows(bound), *_run_rows(bound), *_method_rows(bound)],
         opening=opening,
-        sections=[_totals(bound), Section("Repeat this run", _repeat(bound, command))],
+        terms=_opening_terms(bound),
+        sections=[_totals_section(bound), Section(REPEAT_TITLE, _how_to_repeat(bound, command))],
         versions={} if run is None else run.versions,
     )
 
 
-def _question_rows(bound: MeanBound) -> list[tuple[str, str]]:
+def _opening_terms(bound: MeanBound) -> list[terms.Term]:
+    used = []
+    if bound.verdict is not None:
+        used.append(terms.MEAN_VERDICTS[bound.verdict])
+    used += [terms.BOUND, terms.CONFIDENCE, terms.BETTING_BOUNDS]
+    if bound.tail is not None:
+        used.append(terms.TAIL)
+    return used
+
+
+def _question_rows(bound: MeanBound) -> list[LabelledText]:
     rows = []
     if bound.verdict is not None:
         rows.append(("Verdict", f"{bound.verdict.capitalize()} for {wording.limits_text(bound)}"))
@@ -48,29 +68,30 @@ def _question_rows(bound: MeanBound) -> list[tuple[str, str]]:
     return rows
 
 
-def _run_rows(bound: Any) -> list[tuple[str, str]]:
+def _run_rows(bound: Any) -> list[LabelledText]:
     """Worded as for a certificate, which has the same ``run``."""
     if bound.run is None:
         return []
     return [
-        ("Agent", bound.run.agent_name + _MODES[bound.run.deterministic]),
+        ("Agent", bound.run.agent_name + ACTION_MODES[bound.run.deterministic]),
         ("Env", "; ".join(env_lines(bound))),
         ("Starts", starts_text(bound)),
     ]
 
 
-def _method_rows(bound: MeanBound) -> list[tuple[str, str]]:
-    method = f"Betting bounds. Each is wrong with probability at most {percent(1 - bound.confidence)}."
+def _method_rows(bound: MeanBound) -> list[LabelledText]:
+    alpha = 1 - bound.confidence
+    method = f"Betting bounds. Each is wrong with probability at most {percent(alpha)}."
     if bound.undecided:
         method += " An episode that was cut short counts as the minimum in the lower, and the maximum in the upper."
     return [("Sample", wording.sample_text(bound)), ("Bounds", method)]
 
 
-def _totals(bound: MeanBound) -> Section:
+def _totals_section(bound: MeanBound) -> Section:
     title = "The episodes' totals"
     if bound.histogram is None:
-        return Section(title, [])
-    text = Text(
+        return Section(title)
+    text = Paragraph(
         f"These are counts of the {bound.episodes - bound.undecided:,} decided episodes, whose mean was "
         f"{bound.mean:.6g}. The bounds also allow for totals that are too rare to have been seen, anywhere in the "
         "assumed range. More episodes or a narrower range make them tighter."
@@ -78,12 +99,12 @@ def _totals(bound: MeanBound) -> Section:
     return Section(title, [Plot(title, partial(plot_totals, bound))], [text])
 
 
-def _repeat(bound: MeanBound, command: Sequence[str] | None) -> list[Block]:
+def _how_to_repeat(bound: MeanBound, command: Sequence[str] | None) -> list[Element]:
     run = bound.run
     if run is not None and not run.repeatable:
-        return [Text("The seed does not fix these episodes, so no command repeats them.")]
+        return [NOT_REPEATABLE]
     if command is not None or run is None:
-        return command_blocks(command)
+        return command_paragraphs(command)
     given = [f"{name}={getattr(bound, name)}" for name in _ARGUMENTS if getattr(bound, name) is not None]
     call = f"safegym.certify_mean(agent, env, {bound.term!r}, {', '.join(given)}, seed={run.seed}, **options)"
-    return [Text("In Python, with the same agent, environment and other options:"), Text(call, "code")]
+    return [Paragraph("In Python, with the same agent, environment and other options:"), Paragraph(call, "code")]

@@ -2,64 +2,88 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from safegym.certification.certificate import Certificate
 from safegym.errors import ArgumentError
-from safegym.report.plots.style import BLUE, GREEN, GREY, ORANGE, RED, legend, own_or_new
+from safegym.report.plots.style import BLUE, GREY, ORANGE, add_legend, draw_interval_bar, prepare_axes
 
-VERDICT_COLOURS = {"certified": GREEN, "refuted": RED, "inconclusive": ORANGE, None: BLUE}
+_BOUNDS_PADDING = 0.6
+"""The space on either side of the bounds and the threshold, as a share of their span."""
+_MIN_PADDING = 1e-9
+"""Keeps the axis from collapsing where the two bounds are equal."""
+_HIGHEST_AXIS_START = 0.95
+"""The calibration plot shows at least this to 1, so that tiny differences near 1 do not look large."""
 
 
 def plot_bounds(cert: Certificate, ax: Axes | None = None) -> Axes:
-    """Draw the two bounds beside the threshold."""
+    """Draw the interval between a certificate's two bounds, beside its threshold.
+
+    Args:
+        cert: What ``certify`` or ``certify_log`` returned, or ``Certificate.load`` read.
+        ax: The axis to draw on; by default, that of a new pyplot figure.
+
+    Returns:
+        The axis that was drawn on.
+
+    Raises:
+        ArgumentError: If ``cert`` is not a certificate.
+    """
     _require_certificate(cert)
-    ax, threshold = own_or_new(ax), cert.threshold
-    ax.barh(
-        0,
-        cert.upper - cert.lower,
-        0.8,
-        cert.lower,
-        color=VERDICT_COLOURS[cert.verdict],
-        edgecolor=VERDICT_COLOURS[cert.verdict],
-        label="between the bounds",
-    )
-    marks = [cert.lower, cert.upper, *([] if threshold is None else [threshold])]
-    if threshold is not None:
-        ax.axvline(threshold, color=GREY, linestyle="--", linewidth=2, label=f"threshold {threshold}")
-    margin = max(0.6 * (max(marks) - min(marks)), 1e-9)
-    ax.set_xlim(max(min(marks) - margin, 0), min(max(marks) + margin, 1))
-    ax.set(ylim=(-1, 1), yticks=[], xlabel="probability of success")
-    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    ax.ticklabel_format(axis="x", useOffset=False)
-    ax.spines["left"].set_visible(False)
-    legend(ax)
+    ax = prepare_axes(ax)
+    draw_interval_bar(ax, cert.lower, cert.upper, cert.verdict)
+    shown = [cert.lower, cert.upper]
+    if cert.threshold is not None:
+        ax.axvline(cert.threshold, color=GREY, linestyle="--", linewidth=2, label=f"threshold {cert.threshold}")
+        shown.append(cert.threshold)
+    padding = max(_BOUNDS_PADDING * (max(shown) - min(shown)), _MIN_PADDING)
+    ax.set_xlim(max(min(shown) - padding, 0), min(max(shown) + padding, 1))
+    ax.set_xlabel("probability of success")
+    add_legend(ax)
     return ax
 
 
 def plot_calibration(cert: Certificate, ax: Axes | None = None) -> Axes:
-    """Group the starts by their estimate, and draw each group's mean against the share that succeeded."""
+    """Draw the reliability diagram of a certificate's estimate.
+
+    Held-out starts are grouped by their estimated probability of success. Each group is a point: its mean estimate
+    against the share of its episodes that succeeded. A calibrated estimate lies on the diagonal.
+
+    Args:
+        cert: A certificate that has an estimate.
+        ax: The axis to draw on; by default, that of a new pyplot figure.
+
+    Returns:
+        The axis that was drawn on.
+
+    Raises:
+        ArgumentError: If ``cert`` is not a certificate, or has no estimate.
+    """
     _require_certificate(cert)
     if cert.estimate is None:
         raise ArgumentError(f"This certificate has no estimate to check. {cert.skipped or 'Run it with one.'}")
-    ax, bins = own_or_new(ax), cert.estimate.calibration
-    estimates, shares = [b.estimate for b in bins], [b.successes / b.episodes for b in bins]
-    lower, upper = np.array([b.bounds() for b in bins]).T
+    ax = prepare_axes(ax)
+    groups = cert.estimate.calibration
+    estimates = [group.estimate for group in groups]
+    estimate_lows = [group.low for group in groups]
+    estimate_highs = [group.high for group in groups]
+    success_rates = [group.successes / group.episodes for group in groups]
+    rate_lowers, rate_uppers = np.array([group.bounds() for group in groups]).T
+
     ax.plot([0, 1], [0, 1], ":", color=GREY, label="perfect agreement")
-    ax.hlines(shares, [b.low for b in bins], [b.high for b in bins], color=ORANGE, label="interval of the estimate")
-    ax.vlines(estimates, lower, upper, color=BLUE, label="bounds from the episodes")
-    ax.plot(estimates, shares, "o", color=BLUE, markersize=5, label="a group of starts")
-    low = min(lower.min(), min(b.low for b in bins), 0.95)
-    limits = (low - 0.04 * (1 - low), 1 + 0.04 * (1 - low))
+    ax.hlines(success_rates, estimate_lows, estimate_highs, color=ORANGE, label="interval of the estimate")
+    ax.vlines(estimates, rate_lowers, rate_uppers, color=BLUE, label="bounds from the episodes")
+    ax.plot(estimates, success_rates, "o", color=BLUE, markersize=5, label="a group of starts")
+
+    lowest = min(rate_lowers.min(), min(estimate_lows), _HIGHEST_AXIS_START)
+    padding = 0.04 * (1 - lowest)
+    limits = (lowest - padding, 1 + padding)
     ax.set(xlim=limits, ylim=limits, xlabel="estimated probability of success", ylabel="share that succeeded")
-    legend(ax)
+    add_legend(ax)
     return ax
 
 
-def _require_certificate(cert: Any) -> None:
+def _require_certificate(cert: object) -> None:
     if not isinstance(cert, Certificate):
         raise ArgumentError(f"This plot takes a certificate, not a {type(cert).__name__}. Give what certify returned.")

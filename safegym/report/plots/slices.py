@@ -1,171 +1,285 @@
-"""A line or a plane through the state space, and what the sets and the embedding say on it."""
+"""A line or a plane through the state space, and the values of the sets and the safety function on it."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from scipy import ndimage
 
 from safegym.frames import Frame
-from safegym.report.plots.scene import Scene
+from safegym.report.plots.plot_data import PlotData
 from safegym.specs import Outcome
 from safegym.specs.sets import Doubt
 
-FINE = 300
-"""Points a side for the sets, which are cheap to test."""
-SIDES = (61, 41, 29, 21, 15, 11, 7)
-"""Points a side for the embedding: the first that the time allows."""
-ZOOM_BELOW = 0.4
+Limits = tuple[float, float]
+BatchFunction = Callable[[np.ndarray], np.ndarray]
+"""From ``(n, d)`` states to ``(k, n)`` numbers."""
+
+_PLANE_POINTS = 300
+_LINE_POINTS = 1200
+"""The points a side of the fine grid, on which the sets are drawn. They are cheap to evaluate."""
+_MAX_GRID_ENTRIES = 2**24
+_MIN_FINE_POINTS = 15
+"""With many columns the fine grid shrinks to fit in that many numbers (128 MB), down to this many points a side."""
+_COARSE_POINTS = (61, 41, 29, 21, 15, 11, 7)
+"""The points a side for the safety function: the first that the time allows. Each halves the work of the last."""
+_TRIAL_SIZES = (2, 16, 128, 1024)
+"""The batches that measure a function's speed."""
+_CLOCK_RESOLUTION = 1e-4
+
+_MAX_COLUMNS_FOR_SETS = 100
+"""With more columns, fitting the limits to the sets would take too long."""
+_PADDING = 0.06
+"""The space around the states seen, as a share of their range."""
+_UNSAFE_PADDING = 0.1
+"""How much of the unsafe set stays in view, as a share of the safe set's range."""
+_TARGET_PADDING = 0.04
+_ZOOM_PADDING = 0.15
+_ZOOM_BELOW = 0.4
 """Starts that span less than this share of an axis hide each other. Wider ones are better seen with the sets."""
-ZOOM_MARGIN = 0.15
-"""Of the starts' range, on either side."""
-FEWEST_STARTS = 10
+_MIN_STARTS_TO_ZOOM = 10
 """Fewer distinct values do not outline a region to zoom to."""
 
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    """``columns`` vary, and the others keep their values in ``through``. Grids are indexed by column, in order."""
+    """The states in which one or two columns vary, and the others are fixed.
 
-    scene: Scene
+    A *grid* is an array over the slice's fine grid, with one axis for each of ``columns``, in order.
+
+    Attributes:
+        data: The result that is drawn.
+        columns: The indices of the columns that vary.
+        through: ``(d,)`` the state that gives the other columns their values.
+        limits: The range of each of ``columns``.
+    """
+
+    data: PlotData
     columns: tuple[int, ...]
     through: np.ndarray
-    limits: list[tuple[float, float]]
+    limits: list[Limits]
 
     @classmethod
-    def of(cls, scene: Scene, columns: tuple[int, ...], through: np.ndarray) -> Slice:
-        """It spans the states seen, without the far reaches of the unsafe set, and with a target that lies near."""
-        seen = [_limits(scene.seen[:, column], scene.whole[column]) for column in columns]
-        if scene.sets is None or scene.whole[list(columns)].any() or scene.layout.size > 100:
-            return cls(scene, columns, through, seen)
-        around = cls(scene, columns, through, [(2 * low - high, 2 * high - low) for low, high in seen])
-        ends = np.vstack([scene.starts, *(failure.end for failure in scene.failures)])
+    def spanning(cls, data: PlotData, columns: tuple[int, ...], through: np.ndarray) -> Slice:
+        """The slice over the states seen, without the far reaches of the unsafe set, and with a nearby target."""
+        seen_limits = [_padded_range(data.sample[:, column], data.is_integer[column]) for column in columns]
+        seen = cls(data, columns, through, seen_limits)
+        if data.reach_avoid is None or data.is_integer[list(columns)].any() or data.layout.size > _MAX_COLUMNS_FOR_SETS:
+            return seen
+        # Look for the sets in a region three times as wide.
+        wide = replace(seen, limits=[(2 * low - high, 2 * high - low) for low, high in seen_limits])
         try:
-            safe, target, limits = around.inside("safe"), around.inside("target"), []
-        except Exception:  # a user's function need not hold far from the episodes
-            return cls(scene, columns, through, seen)
-        for axis, (low, high) in enumerate(seen):
-            places = np.meshgrid(*around.ticks, indexing="ij")[axis]
-            if safe.any():
-                kept = np.append(places[safe], ends[:, columns[axis]].clip(low, high))
-                first, last = np.nanmin(kept), np.nanmax(kept)
-                low, high = max(low, first - 0.1 * (last - first)), min(high, last + 0.1 * (last - first))
-            goal, margin = places[target], 0.04 * (high - low)
-            if len(goal) and goal.min() > places.min() and goal.max() < places.max():
-                low, high = min(low, goal.min() - margin), max(high, goal.max() + margin)
-            limits.append((low, high) if low < high else seen[axis])
-        return cls(scene, columns, through, limits)
+            safe = wide.inside("safe")
+            target = wide.inside("target")
+        except Exception:  # A user's function may raise at states far from the episodes.
+            return seen
+        endpoints = np.vstack([data.starts, *(failure.end for failure in data.failures)])
+        limits = [
+            _fit_to_sets(seen_range, coordinates, safe, target, endpoints[:, column])
+            for column, seen_range, coordinates in zip(columns, seen_limits, wide.coordinates(), strict=True)
+        ]
+        return replace(seen, limits=limits)
 
     def zoomed(self) -> Slice:
         """The same slice, with each axis cut to the starts where they fill little of it."""
         limits = list(self.limits)
         for axis, column in enumerate(self.columns):
-            starts = self.scene.starts[:, column].astype(float)
-            if self.scene.whole[column] or len(np.unique(starts)) < FEWEST_STARTS:
+            starts = self.data.starts[:, column].astype(float)
+            if self.data.is_integer[column] or len(np.unique(starts)) < _MIN_STARTS_TO_ZOOM:
                 continue
-            low, high = _limits(starts, False, ZOOM_MARGIN)
-            if np.ptp(starts.clip(low, high)) < ZOOM_BELOW * np.ptp(limits[axis]):
+            low, high = _padded_range(starts, is_integer=False, padding=_ZOOM_PADDING)
+            if np.ptp(starts.clip(low, high)) < _ZOOM_BELOW * np.ptp(limits[axis]):
                 limits[axis] = (low, high)
         return replace(self, limits=limits)
 
+    @property
+    def is_plane(self) -> bool:
+        return len(self.columns) == 2
+
+    @property
+    def extent(self) -> tuple[float, float, float, float]:
+        """A plane's left, right, bottom and top, as ``imshow`` takes them."""
+        return (*self.limits[0], *self.limits[1])
+
     @cached_property
-    def ticks(self) -> list[np.ndarray]:
-        """The centres of the fine grid's cells."""
-        side = FINE if len(self.columns) == 2 else 4 * FINE
-        return self._ticks(int(np.clip((2**24 / self.scene.layout.size) ** (1 / len(self.columns)), 15, side)))
+    def centres(self) -> list[np.ndarray]:
+        """For each of ``columns``, the centres of the fine grid's cells."""
+        wanted = _PLANE_POINTS if self.is_plane else _LINE_POINTS
+        affordable = (_MAX_GRID_ENTRIES / self.data.layout.size) ** (1 / len(self.columns))
+        return self._cell_centres(int(np.clip(affordable, _MIN_FINE_POINTS, wanted)))
 
-    def _ticks(self, side: int) -> list[np.ndarray]:
-        return [
-            np.linspace(low + 0.5, high - 0.5, min(side, round(high - low))).round()
-            if self.scene.whole[column]
-            else np.linspace(low, high, 2 * side + 1)[1::2]
-            for column, (low, high) in zip(self.columns, self.limits, strict=True)
-        ]
+    def coordinates(self) -> list[np.ndarray]:
+        """For each of ``columns``, the grid of its values."""
+        return list(np.meshgrid(*self.centres, indexing="ij"))
 
-    def _states(self, ticks: list[np.ndarray]) -> np.ndarray:
-        grids, dtype = np.meshgrid(*ticks, indexing="ij"), self.scene.visited.dtype
-        states = np.tile(
-            self.through.astype(dtype if self.scene.whole.all() else np.result_type(dtype, "f")), (grids[0].size, 1)
+    def inside(self, name: Literal["safe", "target"]) -> np.ndarray:
+        """The boolean grid of a set, at the first step at which the spec tests it.
+
+        A formula has no sets. Its starts are safe unless they violate it, and in the target if they meet it at once.
+        """
+        is_safe_set = name == "safe"
+        spec = self.data.reach_avoid
+        if spec is None and self.data.spec is not None:
+            return self.outcomes != Outcome.FAILURE if is_safe_set else self.outcomes == Outcome.SUCCESS
+        region = None if spec is None else getattr(spec, name)
+        if spec is None or region is None:  # With no safe set all is safe, and with no target nothing is in it.
+            return np.full(_shape_of(self.centres), is_safe_set)
+        step = spec.horizon if name == "target" and spec.hitting == "terminal" else 0
+        frame = Frame(self._fine_states, self.data.layout, step)
+        # A test that a state alone cannot decide, such as one on the reward, counts as safe and as no target.
+        return region.holds(frame, Doubt(skipped=is_safe_set)).reshape(_shape_of(self.centres))
+
+    @cached_property
+    def outcomes(self) -> np.ndarray:
+        """The grid of the spec's ``Outcome`` at step 0. It is ``OPEN`` where the start alone decides nothing."""
+        return self._judge(self._fine_states).reshape(_shape_of(self.centres))
+
+    def evaluate(self, function: BatchFunction, seconds: float) -> np.ndarray | None:
+        """Evaluate a costly function at the open states of a coarse grid, and interpolate it to the fine grid.
+
+        Args:
+            function: From ``(n, d)`` states to ``(k, n)`` numbers.
+            seconds: About how much processor time to spend. It sets the coarse grid.
+
+        Returns:
+            ``k`` grids, or ``None`` if no grid that the time allows holds an open state.
+        """
+        open_states = self._fine_states[self.outcomes.ravel() == Outcome.OPEN]
+        if not len(open_states):
+            n_outputs = len(function(self._fine_states[:1]))
+            return np.zeros((n_outputs, *self.outcomes.shape))
+        # Only open states cost time, so the grid may have more points than can be evaluated.
+        max_points = _affordable_states(function, open_states, seconds) * len(self._fine_states) / len(open_states)
+        coarse = self._finest_centres(max_points)
+        if coarse is None:
+            return None
+        states = self._states_at(coarse)
+        shape = _shape_of(coarse)
+        is_decided = self._judge(states) != Outcome.OPEN
+        if is_decided.all():
+            return None
+        values = function(states[~is_decided])
+
+        # A decided point takes its nearest open neighbour's value, so that no 0 or 1 leaks across a set's edge.
+        nearest_open = ndimage.distance_transform_edt(
+            is_decided.reshape(shape), return_distances=False, return_indices=True
         )
+        index_among_open = (np.cumsum(~is_decided) - 1).reshape(shape)
+        value_index = index_among_open[tuple(nearest_open)]
+
+        # Where each fine centre lies on the coarse grid, as a fractional index.
+        fractional = [
+            np.interp(fine_axis, coarse_axis, np.arange(len(coarse_axis)))
+            for fine_axis, coarse_axis in zip(self.centres, coarse, strict=True)
+        ]
+        positions = np.meshgrid(*fractional, indexing="ij")
+        return np.array(
+            [
+                ndimage.map_coordinates(output[value_index], positions, output=float, order=1, mode="nearest")
+                for output in values
+            ]
+        )
+
+    def _finest_centres(self, max_points: float) -> list[np.ndarray] | None:
+        """The cell centres of the finest coarse grid that has at most ``max_points`` points."""
+        candidates = _COARSE_POINTS if self.is_plane else (_LINE_POINTS, _PLANE_POINTS, *_COARSE_POINTS)
+        for points in candidates:
+            centres = self._cell_centres(points)
+            if math.prod(_shape_of(centres)) <= max_points:
+                return centres
+        return None
+
+    def _cell_centres(self, points: int) -> list[np.ndarray]:
+        centres = []
+        for column, (low, high) in zip(self.columns, self.limits, strict=True):
+            if self.data.is_integer[column]:  # The limits lie half a cell beyond the first and the last integer.
+                count = min(points, round(high - low))
+                centres.append(np.linspace(low + 0.5, high - 0.5, count).round())
+            else:
+                edges_and_centres = np.linspace(low, high, 2 * points + 1)
+                centres.append(edges_and_centres[1::2])
+        return centres
+
+    def _states_at(self, centres: list[np.ndarray]) -> np.ndarray:
+        """``(n, d)`` full states, one for each point of the grid with these centres."""
+        dtype = self.data.visited.dtype
+        if not self.data.is_integer.all():
+            dtype = np.result_type(dtype, np.float32)
+        grids = np.meshgrid(*centres, indexing="ij")
+        states = np.tile(self.through.astype(dtype), (grids[0].size, 1))
         states[:, self.columns] = np.column_stack([grid.ravel() for grid in grids])
         return states
 
     @cached_property
-    def _fine(self) -> np.ndarray:
-        return self._states(self.ticks)
-
-    def _shaped(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape([len(ticks) for ticks in self.ticks])
-
-    def inside(self, name: str) -> np.ndarray:
-        """Where ``"safe"`` or ``"target"`` holds, at the first step that asks for it.
-
-        A formula has no sets. Its starts are safe unless they violate it, and in the target if they meet it at once.
-        """
-        spec = self.scene.sets
-        if spec is None and self.scene.spec is not None:
-            return self.outcomes != Outcome.FAILURE if name == "safe" else self.outcomes == Outcome.SUCCESS
-        if spec is None or (region := getattr(spec, name)) is None:
-            return self._shaped(np.full(len(self._fine), name == "safe"))
-        step = spec.horizon if name == "target" and spec.hitting == "terminal" else 0
-        return self._shaped(region.holds(Frame(self._fine, self.scene.layout, step), Doubt(skipped=name == "safe")))
-
-    @cached_property
-    def outcomes(self) -> np.ndarray:
-        return self._shaped(self._judge(self._fine))
+    def _fine_states(self) -> np.ndarray:
+        return self._states_at(self.centres)
 
     def _judge(self, states: np.ndarray) -> np.ndarray:
-        assert self.scene.spec is not None
-        return self.scene.spec.judge(Frame(states, self.scene.layout))
-
-    def sample(self, function: Callable[[np.ndarray], np.ndarray], seconds: float) -> np.ndarray | None:
-        """``function`` maps states to ``(k, n)`` numbers. They are taken where the question is open, on the finest grid
-        that about ``seconds`` of processor time allow, and interpolated to ``(k, *fine)``. ``None`` if none does.
-        """
-        undone = self._fine[self.outcomes.ravel() == Outcome.OPEN]
-        if not len(undone):
-            return np.zeros((len(function(self._fine[:1])), *self.outcomes.shape))
-        count = _affordable(function, undone, seconds) * len(self._fine) / len(undone)
-        sides = SIDES if len(self.columns) == 2 else (4 * FINE, FINE, *SIDES)
-        ticks = next((t for t in map(self._ticks, sides) if np.prod([len(part) for part in t]) <= count), None)
-        if ticks is None:
-            return None
-        states, shape = self._states(ticks), [len(part) for part in ticks]
-        decided = self._judge(states) != Outcome.OPEN
-        if decided.all():
-            return None
-        answers = function(states[~decided])
-        # A decided point takes its nearest open neighbour's answer, so that no 0 or 1 leaks across a set's edge.
-        nearest = ndimage.distance_transform_edt(decided.reshape(shape), return_distances=False, return_indices=True)
-        source = (np.cumsum(~decided) - 1).reshape(shape)[tuple(nearest)]
-        places = [np.interp(fine, part, np.arange(len(part))) for fine, part in zip(self.ticks, ticks, strict=True)]
-        where = np.meshgrid(*places, indexing="ij")
-        return np.array([ndimage.map_coordinates(row[source], where, float, 1, "nearest") for row in answers])
+        assert self.data.spec is not None
+        return self.data.spec.judge(Frame(states, self.data.layout))
 
 
-def _affordable(function: Callable[[np.ndarray], np.ndarray], states: np.ndarray, seconds: float) -> float:
-    """How many states fit in the time. Embeddings differ in cost a millionfold, and only a trial can tell."""
-    rng, rate = np.random.default_rng(0), 0.0
-    function(states[:1])  # the first call may solve or compile
-    for count in (2, 16, 128, 1024):
-        start = time.process_time()
-        function(states[rng.integers(len(states), size=count)])
-        spent = max(time.process_time() - start, 1e-4)
-        rate = max(rate, count / spent)
-        if spent > seconds / 8:
+def _shape_of(centres: list[np.ndarray]) -> tuple[int, ...]:
+    return tuple(len(axis) for axis in centres)
+
+
+def _fit_to_sets(
+    seen: Limits, coordinates: np.ndarray, safe: np.ndarray, target: np.ndarray, endpoints: np.ndarray
+) -> Limits:
+    """Narrow one axis to the safe set and the episodes' ``endpoints``, then widen it to a target that lies near.
+
+    ``coordinates`` is the grid of this axis's values, and ``safe`` and ``target`` are boolean grids.
+    """
+    low, high = seen
+    if safe.any():
+        kept = np.append(coordinates[safe], endpoints.clip(low, high))
+        first = np.nanmin(kept)
+        last = np.nanmax(kept)
+        padding = _UNSAFE_PADDING * (last - first)
+        low = max(low, first - padding)
+        high = min(high, last + padding)
+    in_target = coordinates[target]
+    is_bounded = len(in_target) and in_target.min() > coordinates.min() and in_target.max() < coordinates.max()
+    if is_bounded:
+        padding = _TARGET_PADDING * (high - low)
+        low = min(low, in_target.min() - padding)
+        high = max(high, in_target.max() + padding)
+    return (low, high) if low < high else seen
+
+
+def _affordable_states(function: BatchFunction, states: np.ndarray, seconds: float) -> float:
+    """How many states ``function`` can take in the time. Embeddings differ in cost a millionfold, so it is timed."""
+    rng = np.random.default_rng(0)
+    function(states[:1])  # The first call may solve or compile.
+    states_per_second = 0.0
+    for size in _TRIAL_SIZES:
+        began = time.process_time()
+        function(states[rng.integers(len(states), size=size)])
+        spent = max(time.process_time() - began, _CLOCK_RESOLUTION)
+        states_per_second = max(states_per_second, size / spent)
+        if spent > seconds / 8:  # The next trial is eight times as large, and would use up the time.
             break
-    return rate * seconds
+    return states_per_second * seconds
 
 
-def _limits(values: np.ndarray, whole: bool, share: float = 0.06) -> tuple[float, float]:
-    """All the values with a margin, but for those so far out that they would squeeze the rest into a corner."""
-    inner = np.quantile(values, [0.01, 0.99])
-    if (reach := np.ptp(inner)) and not whole:
-        values = values[(values >= inner[0] - reach) & (values <= inner[1] + reach)]
-    low, high = float(values.min()), float(values.max())
-    margin = 0.5 if whole else share * (high - low) or 0.1 * abs(low) or 0.1
-    return low - margin, high + margin
+def _padded_range(values: np.ndarray, is_integer: bool, padding: float = _PADDING) -> Limits:
+    """The range of the values with some space around it, less the outliers that would squeeze the rest together."""
+    inner_low, inner_high = np.quantile(values, [0.01, 0.99])
+    inner_span = inner_high - inner_low
+    if inner_span and not is_integer:
+        values = values[(values >= inner_low - inner_span) & (values <= inner_high + inner_span)]
+    low = float(values.min())
+    high = float(values.max())
+    if is_integer:
+        space = 0.5
+    elif high > low:
+        space = padding * (high - low)
+    else:  # A single value has no range to take a share of.
+        space = 0.1 * abs(low) or 0.1
+    return low - space, high + space
