@@ -1,4 +1,4 @@
-"""The command that shows the main job from end to end."""
+"""The command that shows the main job from end to end. Its steps are in ``safegym.demo``."""
 
 from __future__ import annotations
 
@@ -8,47 +8,44 @@ from typing import Annotated
 import typer
 from typer import Option
 
-import safegym
-from safegym.cli import options as o
+from safegym.cli import options
 from safegym.cli.output import emit
 from safegym.errors import DataError
-from safegym.storage.models import save_model
 
-ENV = "safegym/Integrator-v0"
+_DEFAULT_FOLDER = Path("safegym-demo")
 
 
 def demo(
-    steps: Annotated[int, Option(metavar="N", min=1, help="Time steps of training.")] = 100_000,
-    out: Annotated[Path, Option(metavar="FOLDER", help="For the agent, certificate and report.")] = Path(
-        "safegym-demo"
-    ),
-    seed: o.Seed = 0,
+    steps: Annotated[int, Option(metavar="N", min=1, help="Time steps of training.")] = 4096,
+    out: Annotated[Path, Option(metavar="FOLDER", help="For the agent, certificates and reports.")] = _DEFAULT_FOLDER,
+    seed: options.Seed = 0,
 ) -> None:
-    """Train a PPO agent, then certify it."""
+    """Train a PPO agent, refute it, show why it fails, fix it, and certify the fix."""
+    from safegym.demo import ENV, THRESHOLD, certify_agent, train_agent
+
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise DataError(f"Cannot make the folder {out}: {error}. Choose another with --out.") from error
-    typer.echo(f"Training PPO for {steps:,} steps to park a noisy cart ({ENV}).", err=True)
-    _train(steps, seed, out / "agent.zip")
-    spec = safegym.ReachAvoid("abs(position) <= 1 and abs(velocity) <= 1", "hypot(position, velocity) <= 0.3", 20)
-    typer.echo("Certifying it on fresh episodes.\n", err=True)
-    cert = safegym.certify(out / "agent.zip", ENV, spec, threshold=0.75, episodes=4000, seed=seed, progress=True)
+    agent = out / "agent.zip"
+    _narrate(f"1. Training PPO for {steps:,} steps to keep a noisy cart between two walls ({ENV}).")
+    train_agent(agent, steps=steps, seed=seed)
+
+    _narrate(f"\n2. Is it safe in at least {THRESHOLD:.0%} of episodes?")
+    cert = certify_agent(agent, seed=seed)
     emit(cert, str(out / "certificate.json"), str(out / "report.html"))
-    typer.echo(f"Next: safegym replay {out / 'certificate.json'} --gif failure.gif", err=True)
+    if cert.certified:
+        _narrate("\nThis agent needs no fix. Train for fewer --steps to see one that does.")
+        return
+
+    _narrate("\n3. Why not? See Causes and Riskiest above, and the report's map: the cart brakes too late for a wall.")
+    _narrate("   The fix is a wrapper that brakes fully when the cart is heading too near one.")
+    _narrate("\n4. The same agent with the brake, on fresh episodes:")
+    fixed = certify_agent(agent, seed=seed, with_brake=True)
+    emit(fixed, str(out / "fixed-certificate.json"), str(out / "fixed-report.html"))
+    _narrate(f"\nTo watch a failure: safegym replay {out / 'certificate.json'} --gif failure.gif")
 
 
-def _train(steps: int, seed: int, path: Path) -> None:
-    import torch
-    from rich.console import Console
-    from rich.progress import track
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-
-    torch.set_num_threads(1)  # the network is too small for more
-    model = PPO(
-        "MlpPolicy", make_vec_env(ENV, 8, seed), n_steps=256, batch_size=256, gamma=0.9, seed=seed, device="cpu"
-    )
-    for _ in track(range(0, steps, 2048), "Training", console=Console(stderr=True), transient=True):
-        model.learn(2048, reset_num_timesteps=False)
-    save_model(model, path)
+def _narrate(text: str) -> None:
+    """To standard error, so that standard output holds the results alone."""
+    typer.echo(text, err=True)

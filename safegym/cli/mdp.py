@@ -17,7 +17,7 @@ from safegym.errors import ArgumentError
 
 app = typer.Typer(help="Exact safety, safe policies and learned bounds for a finite MDP.", no_args_is_help=True)
 
-Source = Annotated[sources.Source, sources.source]
+ModelArgument = Annotated[sources.ModelOptions, sources.source]
 Rewards = Annotated[bool, Option("--rewards", help="The cost is minus the env's reward, not 1 a step.")]
 Policy = Annotated[
     Text, Option(metavar="POLICY", help="uniform, a CSV file of state and action, a .json result, or an SB3 zip.")
@@ -41,7 +41,7 @@ def _spec(require: options.Texts, horizon: int | None, on_termination: Text) -> 
 @app.command()
 @spread
 def safety(
-    model: Source,
+    model: ModelArgument,
     policy: Policy = None,
     horizon: options.Horizon = None,
     require: options.Require = None,
@@ -71,7 +71,7 @@ def safety(
 @app.command()
 @spread
 def safest(
-    model: Source,
+    model: ModelArgument,
     reach: Annotated[bool, Option("--reach", help="Find the likeliest way to a goal instead.")] = False,
     horizon: Annotated[int | None, Option(metavar="N", help="With --reach or --require: the steps.")] = None,
     require: options.Require = None,
@@ -99,7 +99,7 @@ def safest(
 @app.command()
 @spread
 def solve(
-    model: Source,
+    model: ModelArgument,
     max_risk: MaxRisk = 0.05,
     min_goal: MinGoal = None,
     unsafe_cost: UnsafeCost = 0.0,
@@ -126,7 +126,7 @@ def solve(
 @app.command()
 @spread
 def learn(
-    model: Source,
+    model: ModelArgument,
     steps: Annotated[int, Option(metavar="N", help="How many steps to explore.")] = 200_000,
     policy: Policy = None,
     max_risk: Annotated[

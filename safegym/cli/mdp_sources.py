@@ -28,15 +28,15 @@ def source(
     goal: Annotated[Texts, Option(metavar="STATES", help="The goal states, between commas.")] = None,
     start: Annotated[Texts, Option("--start", "--initial", metavar="STATES", help="Equally likely starts.")] = None,
     slip: Annotated[
-        float | None, Option(metavar="P", help="On a map, the chance of moving another way; 0.15 by default.")
+        float | None, Option(metavar="P", help="On a map, the probability of moving another way; 0.15 by default.")
     ] = None,
     env_kwargs: EnvKwargs = None,
-) -> Source:
-    return Source(model, unsafe, goal, _listed(start), slip, parsing.keywords(env_kwargs or []))
+) -> ModelOptions:
+    return ModelOptions(model, unsafe, goal, _listed(start), slip, parsing.keywords(env_kwargs or []))
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelOptions:
     """The group of options that names a model."""
 
     text: str

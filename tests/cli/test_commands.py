@@ -127,10 +127,17 @@ def hear_sigint():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell ignores it for a job in the background
 
 
-def test_the_demo_trains_certifies_and_reports(command, tmp_path):
-    result = command("demo", "--steps", 2048, "--out", tmp_path)
+def test_the_demo_refutes_explains_fixes_and_certifies(command, tmp_path):
+    result = command("demo", "--out", tmp_path)
     assert result.status == 0
+    assert result.out.startswith("REFUTED") and "\nCERTIFIED" in result.out
     assert "by the embedding" in result.out
+    refuted = sg.Certificate.load(tmp_path / "certificate.json")
+    fixed = sg.Certificate.load(tmp_path / "fixed-certificate.json")
+    assert refuted.upper < 0.99 <= fixed.lower
+    position, velocity = refuted.estimate.riskiest[0].state
+    assert position * velocity > 0  # it starts off towards the nearer wall
+    assert "<html" in (tmp_path / "fixed-report.html").read_text()
     assert sg.verify(tmp_path / "certificate.json")
     assert "<html" in (tmp_path / "report.html").read_text()
 

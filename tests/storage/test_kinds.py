@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from safegym.cli.mdp_sources import Source
+from safegym.cli.mdp_sources import ModelOptions
 from safegym.embedding import stored
 from safegym.errors import DataError
 from safegym.mdp import MDP
@@ -48,7 +48,7 @@ READERS = {
     "table": lambda path: MDP.from_csv(path, unsafe=[], goal=[]),
     "map": MDP.from_map,
     "model": stored.read,
-    "mdp command": lambda path: Source(str(path), None, None, None, None, {}).read(),
+    "mdp command": lambda path: ModelOptions(str(path), None, None, None, None, {}).read(),
 }
 
 
@@ -88,5 +88,5 @@ def test_arrays_and_logs_are_no_models(tmp_path):
 
 def test_a_gzipped_table_of_an_mdp(tmp_path):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"state,next state,probability\na,b,0.25\na,c,0.75\n"))
-    mdp = Source(str(tmp_path / "t.csv.gz"), ["b"], ["c"], None, None, {}).read()
+    mdp = ModelOptions(str(tmp_path / "t.csv.gz"), ["b"], ["c"], None, None, {}).read()
     assert mdp.unsafe.tolist() == [False, True, False]
