@@ -25,11 +25,11 @@ def plain_ridge(gram, cross, linear, ridge, noise):
 
 
 WITHOUT = {
-    "modes": ("learning.motion._modes_win", lambda *_: False),
+    "modes": ("learning.residual_model._modes_win", lambda *_: False),
     "neighbourhoods": ("learning.trees._split", lambda *_: None),
     "shrinkage": ("learning.mean._sparse_solve", plain_ridge),
-    "member-trees": ("learning.motion._member_pools", lambda *_: []),
-    "outlier-weights": ("learning.motion._outlier_weights", lambda residuals: None),
+    "member-trees": ("learning.residual_model._ensemble_pools", lambda *_: []),
+    "outlier-weights": ("learning.residual_model._outlier_weights", lambda residuals: None),
 }
 """For each heuristic, a name in ``safegym.embedding`` and what stands in for it."""
 

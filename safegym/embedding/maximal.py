@@ -20,22 +20,24 @@ from safegym.specs import Monitor, Specification
 from safegym.transitions import Transitions
 
 Choice = Callable[[np.ndarray, int], np.ndarray]
-"""From n product states and a step to ``(n,)`` indices of candidates."""
+"""Maps ``(n, d + w)`` product states and a step to ``(n,)`` indices of candidate actions."""
 ActionValues = Callable[[np.ndarray, int, np.ndarray], np.ndarray]
-"""From n open product states, a step and actions ``(k, m)`` to ``(k, n)`` probabilities."""
+"""Maps ``(n, d + w)`` open product states, a step and ``(k, m)`` actions to ``(k, n)`` probabilities of success."""
+HASHED_STATES = 64
+"""The policy's hash includes its choices at this many logged states."""
 
 
 class MaximalPolicy(Policy):
-    """Takes one of the ``candidates``. Past the horizon it acts as at the last step.
+    """Takes the candidate action that the solver found safest. Past the horizon it acts as at the last step.
 
-    For a spec with memory it runs the spec's monitor, whose memory it keeps as its own.
+    For a spec with memory it runs the spec's monitor, and keeps the monitor's memory as its own.
 
     Args:
-        log: What the model was fitted to.
-        spec: The question.
+        log: The transitions that the model was fitted to.
+        spec: The spec whose probability of success it maximises.
         candidates: ``(k, m)`` actions.
-        choose: The solver's choice.
-        monitor: The solver's, which has all its columns; ``None`` if the spec has no memory.
+        choose: The solver's map from product states to candidates.
+        monitor: The solver's monitor, whose memory already has its full width; ``None`` if the spec has no memory.
     """
 
     time_varying = True
@@ -51,28 +53,35 @@ class MaximalPolicy(Policy):
         assert log.action_layout is not None
         self.layout: Layout = log.layout
         self.action_layout = log.action_layout
-        self.last = spec.horizon - 1
+        self.last_step = spec.horizon - 1
         self.candidates = candidates
         self.choose = choose
         self.monitor = monitor
         self.remembers = monitor is not None
-        self._examples = self.starting(thinned(log.states, 64))
+        self._examples = self.starting(thinned(log.states, HASHED_STATES))
         origin = hashlib.sha256(json.dumps([spec.encode(), candidates.tolist()]).encode())
         for values in log.columns().values():
             origin.update(np.ascontiguousarray(values).data)
-        self._origin = origin.hexdigest()
+        self._source_hash = origin.hexdigest()
 
     @one_thread()
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
-        chosen = self.choose(self._product_states(frame, memory), min(frame.step, self.last))
+        chosen = self.choose(self._product_states(frame, memory), min(frame.step, self.last_step))
         return self.action_layout.unflatten(self.candidates[chosen])
 
     def in_product(self, frame: Frame, rng: np.random.Generator) -> np.ndarray:
-        """``(n, m)`` actions for a frame of product states."""
+        """``(n, m)`` actions for a frame that already holds product states, as the simulator's do. ``rng`` is unused."""
         return self.candidates[self.choose(frame.states, frame.step)]
 
     def starting(self, states: np.ndarray) -> np.ndarray:
-        """The product states of ``(n, d)`` starts as the model knows them: with no info from the reset."""
+        """The product states of episodes at step 0. As in the model, the reset gives no ``info``.
+
+        Args:
+            states: ``(n, d)`` start states.
+
+        Returns:
+            ``(n, d + w)`` product states.
+        """
         if self.monitor is None:
             return states
         return product(states, self.monitor.start(Frame(states, self.layout)).memory, self.monitor.width)
@@ -97,35 +106,60 @@ class MaximalPolicy(Policy):
             )
 
     def describe(self) -> dict[str, Any]:
-        """Its solver holds caches, so the hash is of what it was made from and of some of its choices."""
+        """The kind and a hash, for a certificate.
+
+        The solver fills caches as it is used, so hashing the object would not be stable. The hash covers the log, the
+        spec, the candidates and a sample of the choices.
+        """
         with one_thread():
-            choices = [self.choose(self._examples, step).tolist() for step in (0, self.last)]
-        return {"kind": "maximal policy", "sha256": hashlib.sha256(f"{self._origin} {choices}".encode()).hexdigest()}
+            choices = [self.choose(self._examples, step).tolist() for step in (0, self.last_step)]
+        return {
+            "kind": "maximal policy",
+            "sha256": hashlib.sha256(f"{self._source_hash} {choices}".encode()).hexdigest(),
+        }
 
 
 @dataclass(frozen=True, repr=False)
 class Maximal:
-    """The policy that the embedding takes to be safest among those that choose from ``actions``, and its safety."""
+    """The result of ``Model.maximize``.
+
+    Attributes:
+        policy: The policy that the model takes to be safest among those that choose from ``actions``.
+        safety: That policy's estimated safety function.
+        values: The solver's form of ``action_values``, which takes product states and checks nothing.
+    """
 
     policy: MaximalPolicy
     safety: Safety
     values: ActionValues
-    """The solver's own form of ``action_values``, which checks nothing."""
 
     @property
     def actions(self) -> np.ndarray:
-        """``(k, m)`` candidates."""
+        """The ``(k, m)`` candidate actions that the policy chooses among."""
         return self.policy.candidates
 
     def action_values(self, states: Any, step: int = 0, actions: Any = None, *, memory: Any = None) -> np.ndarray:
-        """``(n, k)`` probabilities of success of taking each action now, and the maximal policy afterwards.
+        """Q_k(x, u): the probability of success of taking an action now, and the maximal policy afterwards.
 
-        ``actions`` is ``(k, m)``, by default the candidates. An action that the log does not cover has the value 0.
-        ``memory`` is as for ``Safety``.
+        Args:
+            states: ``(n, d)`` states.
+            step: The step at which the episodes are in these states.
+            actions: ``(k, m)`` actions, by default the candidates.
+            memory: The spec's memory, as for calling a ``Safety``.
+
+        Returns:
+            ``(n, k)`` probabilities. An action that the log does not cover has the value 0.
+
+        Raises:
+            SafeGymError: If a shape is wrong, or the step is outside 0 to the horizon.
         """
         rows = self.actions if actions is None else self.policy.action_layout.from_user(actions, "actions")
-        ones = [1.0] * len(rows)
-        return self.safety.where_open(states, step, memory, lambda open_: self.values(open_, step, rows), ones).T
+        on_success = [1.0] * len(rows)
+
+        def solve(open_states: np.ndarray) -> np.ndarray:
+            return self.values(open_states, step, rows)
+
+        return self.safety.where_open(states, step, memory, solve, on_success).T
 
     def __repr__(self) -> str:
         return f"Maximal(the best of {len(self.actions)} actions to {self.safety.spec})"

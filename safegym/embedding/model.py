@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from safegym.embedding import stored
 from safegym.embedding.maximal import Maximal
+from safegym.embedding.method import Estimator, Method
+from safegym.embedding.residual import Residual
 from safegym.embedding.safety import Safety
 from safegym.errors import ArgumentError, PolicyError, SpecError
 from safegym.frames import Frame
@@ -21,21 +23,30 @@ from safegym.transitions import Transitions
 from safegym.transitions.episodes import unexplained_ends
 
 MAX_CANDIDATES = 1024
-FEW_ENDS = 2
-"""So many episodes may have been cut by the start and the end of the recording."""
-
-
-class Method(ABC):
-    """A way to fit a log."""
-
-    @abstractmethod
-    def fit(self, log: Transitions, seed: int) -> Model: ...
+"""The most actions that ``maximize`` chooses among. Its work grows in proportion."""
+MAX_UNEXPLAINED_ENDS = 2
+"""The start and the end of a recording can each cut one episode short."""
+TRIAL_STATES = 3
+"""A policy and a spec are tried on this many logged states, so that a mismatch is reported before any long work."""
 
 
 @one_thread()
 def fit(log: Transitions, *, method: Method | None = None, seed: int | None = 0) -> Model:
-    """An embedding of the log's dynamics. The default method, ``Residual()``, needs no tuning."""
-    from safegym.embedding.residual import Residual
+    """Learn a system's dynamics from logged transitions.
+
+    Args:
+        log: Transitions (x, u, x′), from any policy or mix of policies.
+        method: ``Residual()``, the default, which needs no tuning; or ``Classic()``.
+        seed: Fixes the fit and every answer of the model. ``None`` draws a seed.
+
+    Returns:
+        A model that can ``evaluate`` any policy against any spec, or ``maximize`` safety.
+
+    Raises:
+        ArgumentError: If ``log`` or ``method`` has the wrong type.
+        DataError: If the log has too few finite transitions, or values too large to square.
+        LimitError: If the fit would need too much memory, or a given kernel too many inputs.
+    """
 
     if not isinstance(log, Transitions):
         raise ArgumentError(
@@ -44,37 +55,51 @@ def fit(log: Transitions, *, method: Method | None = None, seed: int | None = 0)
         )
     if method is not None and not isinstance(method, Method):
         raise ArgumentError(f"The method is {method!r}. Give Residual() or Classic(), or leave it out.")
-    return (method or Residual()).fit(log, resolve_seed(seed))
+    return Model((method or Residual()).fit(log, resolve_seed(seed)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(ABC):
-    """The law of the next state given a state and an action, as estimated from ``log``."""
+class Model:
+    """The distribution of the next state given a state and an action, as estimated from a log. ``fit`` makes one."""
 
-    log: Transitions
-    seed: int
+    estimator: Estimator
+
+    @property
+    def log(self) -> Transitions:
+        """The transitions that the model was fitted to."""
+        return self.estimator.log
+
+    @property
+    def seed(self) -> int:
+        """The seed of the fit and of every answer."""
+        return self.estimator.seed
+
+    def __repr__(self) -> str:
+        return f"Model({self.estimator.summary()})"
 
     @one_thread()
     def evaluate(self, policy: Any, spec: Specification, *, quick: bool = False, episodes: bool = True) -> Safety:
-        """The safety function of a policy. With ``None``, the log is taken as a closed loop.
+        """Estimate a policy's probability of success from every state.
 
         Args:
-            policy: Any agent whose action depends on the state and the step alone.
+            policy: Any agent whose action depends on the state and the step alone. Give ``None`` for a log without
+                actions, which is then taken as a closed loop.
             spec: What success means: a ``ReachAvoid`` or a ``Spec``.
             quick: Caps the work at about a second, however many states are asked for, and gives up some precision.
             episodes: Where the log's own episodes follow this policy over a long horizon, regress on them too.
 
-        Raises:
-            SafeGymError: If the policy or the spec does not fit the log.
-        """
-        self._check(spec)
-        checked = self._checked_policy(policy)
-        safety = self._evaluate(checked, spec, quick)
-        return self._with_episodes(safety, checked) if episodes else safety
+        Returns:
+            The safety function. Call it with ``(n, d)`` states for ``(n,)`` probabilities.
 
-    def _with_episodes(self, safety: Safety, policy: Policy | None) -> Safety:
-        """The answer once the log's own episodes are weighed. By default a method's answer stays as it is."""
-        return safety
+        Raises:
+            PolicyError: If the policy does not fit the log, has memory or needs action masks.
+            SpecError: If the spec reads something that the log lacks.
+            LimitError: If the solver would need too much memory.
+        """
+        self._check_spec(spec)
+        checked = self._checked_policy(policy)
+        safety = self.estimator.evaluate(checked, spec, quick)
+        return self.estimator.with_episodes(safety, checked) if episodes else safety
 
     def _checked_policy(self, policy: Any) -> Policy | None:
         if policy is None:
@@ -84,7 +109,7 @@ class Model(ABC):
                     "that made the log, fit Transitions(states, None, next_states)."
                 )
             return None
-        self._need_actions("cannot tell what a policy would change", "Give None as the policy")
+        self._require_actions("cannot tell what a policy would change", "Give None as the policy")
         policy = as_policy(policy)
         if policy.remembers:
             raise PolicyError(
@@ -97,43 +122,63 @@ class Model(ABC):
                 "Use certify, or wrap the policy in a function that works out the mask from the state."
             )
         policy.check(self.log.layout, self.log.action_layout)
-        self.act(policy, Frame(self.log.states[:3], self.log.layout), np.random.default_rng(self.seed))
+        trial = Frame(self.log.states[:TRIAL_STATES], self.log.layout)
+        self.estimator.act(policy, trial, np.random.default_rng(self.seed))
         return policy
 
     @one_thread()
     def maximize(self, spec: Specification, *, actions: Any = None) -> Maximal:
-        """The safest policy that chooses among the candidates ``(k, m)``; by default, every discrete action."""
-        self._check(spec)
-        self._need_actions("leaves nothing to choose", "Evaluate it with None as the policy")
+        """Find the policy with the highest estimated probability of success.
+
+        It solves V_k(x) = max_u E[V_{k+1}(x′) | x, u] in the learned system, with u among the candidates.
+
+        Args:
+            spec: What success means. Its horizon must be at least 1.
+            actions: ``(k, m)`` candidate actions, with k at most 1,024. By default, every logged discrete action.
+
+        Returns:
+            The policy, its safety function and its action values.
+
+        Raises:
+            ArgumentError: If the actions are continuous and there are no candidates, or the candidates are invalid.
+            PolicyError: If the log has no actions.
+            SpecError: If the spec does not fit the log, or its horizon is 0.
+            LimitError: If the state is too wide or the horizon too long.
+        """
+        self._check_spec(spec)
+        self._require_actions("leaves nothing to choose", "Evaluate it with None as the policy")
         if not spec.horizon:
             raise SpecError("The horizon is 0, which leaves nothing to choose. Give one of 1 or more.")
-        return self._maximize(spec, self._candidates(actions))
-
-    def act(self, policy: Policy | None, frame: Frame, rng: np.random.Generator) -> np.ndarray:
-        """``(n, m)`` actions; a closed loop has no columns."""
-        if policy is None or self.log.action_layout is None:
-            return np.empty((len(frame), 0), np.float32)
-        return policy.actions(frame, self.log.action_layout, rng, {})
+        return self.estimator.maximize(spec, self._candidates(actions))
 
     def save(self, path: PathLike) -> None:
-        """Write a versioned ``.npz`` that holds no pickle. It includes the log."""
-        from safegym.embedding import stored
+        """Write the log, the seed and the method's settings to a versioned ``.npz`` that holds no pickle.
 
-        stored.write(self, path)
+        Args:
+            path: The file to write.
+
+        Raises:
+            ArgumentError: If the model uses your own kernel or method, since a model file holds no code.
+        """
+        stored.write(self.estimator, path)
 
     @staticmethod
     def load(path: PathLike) -> Model:
-        from safegym.embedding import stored
+        """Read a model file and fit it again, which takes as long as the first fit.
 
-        return stored.read(path)
+        Args:
+            path: A file that ``save`` wrote, in this release or an earlier one.
 
-    @abstractmethod
-    def _evaluate(self, policy: Policy | None, spec: Specification, quick: bool) -> Safety: ...
+        Returns:
+            The model of the saved log, method and seed.
 
-    @abstractmethod
-    def _maximize(self, spec: Specification, actions: np.ndarray) -> Maximal: ...
+        Raises:
+            DataError: If the file is damaged or is not a model.
+        """
+        log, method, seed = stored.read(path)
+        return fit(log, method=method, seed=seed)
 
-    def _check(self, spec: Specification) -> None:
+    def _check_spec(self, spec: Specification) -> None:
         if not isinstance(spec, Specification):
             raise SpecError(f"The spec is {spec!r:.80}. Give ReachAvoid(safe=..., horizon=...) or Spec(...).")
         if spec.reads_actions and self.log.actions is None:
@@ -141,19 +186,21 @@ class Model(ABC):
                 "The formula reads `action`, which an estimate with no policy cannot predict. Give a log with actions "
                 "and the policy; or certify the log's own episodes, with certify_log or --independent."
             )
-        spec.check(self.log.layout, self.log.states[:3], self.log.action_layout)
-        if "terminated" in spec.reads and (early := unexplained_ends(self.log)) > FEW_ENDS:
+        spec.check(self.log.layout, self.log.states[:TRIAL_STATES], self.log.action_layout)
+        if "terminated" in spec.reads and (early := unexplained_ends(self.log)) > MAX_UNEXPLAINED_ENDS:
             raise SpecError(
                 f"The spec reads `terminated`. The log marks no end, yet {early:,} of its episodes stop early. Name "
                 "its flag with terminated=; or if none terminated, leave that out of the spec."
             )
 
-    def _need_actions(self, effect: str, remedy: str) -> None:
+    def _require_actions(self, effect: str, remedy: str) -> None:
         if self.log.actions is None:
             raise PolicyError(f"The log has no actions, so it {effect}. {remedy}, or log the actions too.")
 
     def _candidates(self, actions: Any) -> np.ndarray:
-        layout, logged = self.log.action_layout, self.log.actions
+        """The validated ``(k, m)`` candidates: those given, or else the distinct logged actions."""
+        layout = self.log.action_layout
+        logged = self.log.actions
         assert layout is not None and logged is not None
         if actions is None:
             if not (layout.discrete.all() or logged.dtype.kind in "biu"):

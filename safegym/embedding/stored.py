@@ -6,37 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from safegym.embedding.classic import Classic, ClassicModel
-from safegym.embedding.model import Method, Model, fit
-from safegym.embedding.residual import Residual, ResidualModel
+from safegym.embedding.classic import Classic, ClassicEstimator
+from safegym.embedding.method import Estimator, Method
+from safegym.embedding.residual import Residual, ResidualEstimator
 from safegym.errors import ArgumentError, DataError
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
+from safegym.transitions import Transitions
 from safegym.transitions.files import npz
 
 FORMAT = Format("safegym model", 2)
 METHODS: dict[str, type[Method]] = {"residual": Residual, "classic": Classic}
-"""By their names in a file."""
+"""The methods, by their names in a file."""
 
 
-def write(model: Model, path: PathLike) -> None:
+def write(estimator: Estimator, path: PathLike) -> None:
     """Save what ``fit`` needs to give this model again."""
-    header, arrays = npz.encode(model.log)
-    FORMAT.save(path, {**_method_of(model), "seed": model.seed, **header}, arrays)
+    header, arrays = npz.encode(estimator.log)
+    FORMAT.save(path, {**_method_of(estimator), "seed": estimator.seed, **header}, arrays)
 
 
-def _method_of(model: Model) -> dict[str, Any]:
-    if isinstance(model, ClassicModel):
-        return {"method": "classic", "settings": {"sigma": model.sigma, "regularization": model.regularization}}
-    if isinstance(model, ResidualModel) and not callable(model.kernel):
-        return {"method": "residual", "settings": {"kernel": model.kernel}}
+def _method_of(estimator: Estimator) -> dict[str, Any]:
+    if isinstance(estimator, ClassicEstimator):
+        settings = {"sigma": estimator.sigma, "regularization": estimator.regularization}
+        return {"method": "classic", "settings": settings}
+    if isinstance(estimator, ResidualEstimator) and not callable(estimator.kernel):
+        return {"method": "residual", "settings": {"kernel": estimator.kernel}}
     raise ArgumentError(
         "The model holds your own kernel or method, and a model file holds no code. Save the log, and fit it again."
     )
 
 
-def read(path: PathLike) -> Model:
-    """Fit the model that a file of any version describes."""
+def read(path: PathLike) -> tuple[Transitions, Method, int]:
+    """The log, the method and the seed in a model file of any version. Raises ``DataError`` if it is damaged."""
     header, arrays = FORMAT.load(path)
     try:
         if header["version"] == 1:
@@ -46,11 +48,11 @@ def read(path: PathLike) -> Model:
         seed = int(header["seed"])
     except npz.DECODING_ERRORS as error:
         raise DataError(f"The model {path} is damaged ({error!r}). Save or copy it again.") from error
-    return fit(log, method=method, seed=seed)
+    return log, method, seed
 
 
 def _from_version_1(outline: Any, arrays: dict[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and arrays of version 2."""
+    """Convert to the header and arrays of version 2. Version 1 stored the whole fitted model as a nested outline."""
     model = _resolve(outline, arrays)
     log = model["log"]
     info = dict(log.pop("info"))
@@ -70,7 +72,7 @@ def _from_version_1(outline: Any, arrays: dict[str, np.ndarray]) -> tuple[dict[s
 
 def _kernel_of(dynamics: dict[str, Any]) -> str | None:
     """Version 1 did not record ``kernel=``. Where all of its regressions had one kernel, the new fit keeps that."""
-    bases = [mean["basis"] for motion in dynamics.get("motions", ()) for mean in motion["means"]]
+    bases = [mean["basis"] for residual_model in dynamics.get("motions", ()) for mean in residual_model["means"]]
     kernels = {basis["kernel"] if basis["centres"].size else "linear" for basis in bases}
     return kernels.pop() if len(kernels) == 1 else None
 

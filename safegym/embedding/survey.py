@@ -1,4 +1,4 @@
-"""One question put to a log, with the answer in a form that prints and saves."""
+"""``survey``: fit a log and estimate one policy's safety over its starts, with a result that prints and saves."""
 
 from __future__ import annotations
 
@@ -21,11 +21,28 @@ from safegym.transitions.episodes import first_rows
 
 FORMAT = Format("safegym estimate", 1)
 MAX_STARTS = 1000
+"""By default the estimate is made at no more than this many of the log's starts."""
+SMALLEST_UNKNOWN_SHOWN = 0.005
+"""A smaller unknown share is left out of the printed line."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Survey:
-    """Estimated probabilities of success at ``states`` ``(n, d)``; the other arrays are ``(n,)``."""
+    """The result of ``survey``: estimated probabilities of success at n states.
+
+    Attributes:
+        states: ``(n, d)`` states.
+        value: ``(n,)`` estimates.
+        low: ``(n,)`` lower ends of their intervals.
+        high: ``(n,)`` upper ends.
+        unknown: ``(n,)`` probabilities of leaving the states and actions that the log covers.
+        over: ``"given states"``, ``"logged starts"``, or in a log that shows no starts, ``"logged states"``.
+        safety: The safety function, for questions about other states.
+        log: The transitions that were fitted.
+        closed_loop: Whether the question is about the policy that made the log.
+        policy_name: The policy's file, or the name of its function or algorithm; empty for a closed loop.
+        log_name: The log's file or dataset; empty for one that was given as an object.
+    """
 
     states: np.ndarray
     value: np.ndarray
@@ -33,28 +50,34 @@ class Survey:
     high: np.ndarray
     unknown: np.ndarray
     over: str
-    """``"given states"``, ``"logged starts"``, or in a log that shows no starts, ``"logged states"``."""
     safety: Safety
     log: Transitions
     closed_loop: bool
     policy_name: str = ""
-    """The policy's file, or the name of its function or algorithm; empty for a closed loop."""
     log_name: str = ""
-    """The log's file or dataset; empty for one that was given as an object."""
 
     @property
     def chosen(self) -> bool:
+        """Whether the user chose the states, with ``at``."""
         return self.over == "given states"
 
     def riskiest(self, count: int = 5) -> np.ndarray:
-        """Indices of the states that are known to be riskiest; none where the log cannot answer."""
+        """Find the states with the highest known probability of failure.
+
+        Args:
+            count: The most states to return.
+
+        Returns:
+            Indices into ``states``, riskiest first. States at which the log cannot answer are left out.
+        """
         return riskiest_rows(self.states, self.value, self.unknown)[:count]
 
     def to_dict(self) -> dict[str, Any]:
+        """The result as JSON data in the ``safegym estimate`` format: the means, and the given or the riskiest states."""
         answers = {"estimate": self.value, "low": self.low, "high": self.high, "unknown": self.unknown}
         rows = [
             {"state": self.states[row].tolist(), **{key: float(values[row]) for key, values in answers.items()}}
-            for row in self._shown()
+            for row in self._shown_rows()
         ]
         return {
             **FORMAT.stamp(),
@@ -66,48 +89,80 @@ class Survey:
             "spec": self.safety.spec.encode(),
         }
 
-    def _shown(self) -> np.ndarray:
+    def _shown_rows(self) -> np.ndarray:
         return np.arange(len(self.states)) if self.chosen else self.riskiest()
 
-    def _answer(self, rows: Any) -> str:
+    def _answer_text(self, rows: Any) -> str:
         value, low, high, unknown = (np.mean(part[rows]) for part in (self.value, self.low, self.high, self.unknown))
         if unknown > MOST_UNKNOWN:
             return f"the log cannot answer: {unknown:.0%} of the probability leaves the states and actions it covers"
-        return f"{value:.3f} ({low:.3f} to {high:.3f})" + f", {unknown:.1%} unknown" * bool(unknown >= 0.005)
+        text = f"{value:.3f} ({low:.3f} to {high:.3f})"
+        if unknown >= SMALLEST_UNKNOWN_SHOWN:
+            text += f", {unknown:.1%} unknown"
+        return text
 
     def __repr__(self) -> str:
         who = "the policy that made the log" if self.closed_loop else "the policy"
         lines = [f"ESTIMATE from {len(self.log):,} transitions: the probability that {who} will {self.safety.spec}"]
         if not self.chosen:
-            lines.append(f"  mean over {len(self.states):,} {self.over}: {self._answer(slice(None))}")
+            lines.append(f"  mean over {len(self.states):,} {self.over}: {self._answer_text(slice(None))}")
             if unanswered := int((self.unknown > MOST_UNKNOWN).sum()):
                 lines.append(f"  no answer at {unanswered:,} of them, which are not ranked")
-            lines += [f"  riskiest {self.over.split()[1]}:"] * bool(len(self._shown()))
-        lines += [f"  at {state_text(self.states[row])}: {self._answer(row)}" for row in self._shown()]
+            if len(self._shown_rows()):
+                lines.append(f"  riskiest {self.over.split()[1]}:")
+        lines += [f"  at {state_text(self.states[row])}: {self._answer_text(row)}" for row in self._shown_rows()]
         return "\n".join(lines)
 
 
 def survey(
     log: Transitions | PathLike, policy: Any, spec: Specification, *, at: Any = None, seed: int | None = 0
 ) -> Survey:
-    """Fit the log, and estimate the policy's safety ``at`` some states, by default where the log's episodes began.
+    """Fit a log and estimate a policy's probability of success, in one call.
 
-    With no policy, the question is about whatever acted in the log.
+    Args:
+        log: Transitions, or anything that ``Transitions.load`` reads.
+        policy: Any agent that ``Model.evaluate`` takes. With ``None``, the question is about whatever acted in the log.
+        spec: What success means.
+        at: ``(n, d)`` start states. By default, up to 1,000 of those at which the log's episodes began.
+        seed: Fixes the answer. ``None`` draws a seed.
+
+    Returns:
+        The estimates with their intervals. Printing it gives the mean and the riskiest states.
+
+    Raises:
+        SafeGymError: If the log cannot be read or fitted, or the policy, the spec or ``at`` does not fit it.
     """
     log_name = os.fspath(log) if isinstance(log, str | os.PathLike) else ""
     log = Transitions.load(log)
     spec.check(log.layout, log.states[:3], log.action_layout)
-    states, over = _unchosen(log, spec) if at is None else (log.layout.from_user(at), "given states")
-    policy = None if policy is None else as_policy(policy)
-    safety = fit(log if policy is not None else without_actions(log), seed=seed).evaluate(policy, spec)
-    policy_name = "" if policy is None else name_in(policy.describe())
+    if at is None:
+        states, over = _default_states(log, spec)
+    else:
+        states = log.layout.from_user(at)
+        over = "given states"
+    if policy is None:
+        safety = fit(without_actions(log), seed=seed).evaluate(None, spec)
+        policy_name = ""
+    else:
+        policy = as_policy(policy)
+        safety = fit(log, seed=seed).evaluate(policy, spec)
+        policy_name = name_in(policy.describe())
     return Survey(states, *safety.answer(states), over, safety, log, policy is None, policy_name, log_name)
 
 
 def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-    """Indices of distinct states, riskiest first; none where the log cannot answer.
+    """Rank states by their known probability of failure, 1 − value − unknown.
 
     A state whose value is low only because the log does not cover it is not known to be risky.
+
+    Args:
+        states: ``(n, d)`` states.
+        value: ``(n,)`` estimated probabilities of success.
+        unknown: ``(n,)`` unknown shares.
+
+    Returns:
+        Indices of distinct states, riskiest first. A state that is mostly unknown is left out, and so are all if the
+        mean is.
     """
     known = np.flatnonzero((unknown <= MOST_UNKNOWN) & (unknown.mean() <= MOST_UNKNOWN))
     known = known[np.unique(states[known], axis=0, return_index=True)[1]] if len(known) else known
@@ -115,13 +170,13 @@ def riskiest_rows(states: np.ndarray, value: np.ndarray, unknown: np.ndarray) ->
 
 
 def without_actions(log: Transitions) -> Transitions:
-    """The log as a closed loop."""
+    """A copy of ``log`` with no actions, so that a fit takes the logging policy as part of the dynamics."""
     columns = {**log.columns(), "actions": None}
     return Transitions.from_columns(columns, info=log.info_columns(), layout=log.layout, partial=log.partial)
 
 
-def _unchosen(log: Transitions, spec: Specification) -> tuple[np.ndarray, str]:
-    """The first state of each episode; where the log does not show those, its states at which the question is open."""
+def _default_states(log: Transitions, spec: Specification) -> tuple[np.ndarray, str]:
+    """The first state of each episode; where the log does not show those, its states at which the spec is open."""
     if len(rows := first_rows(log)):
         return thinned(log.states[rows], MAX_STARTS), "logged starts"
     return thinned(spec.open_among(log.states, log.layout), MAX_STARTS), "logged states"

@@ -17,7 +17,8 @@ def test_the_gridded_truth_gives_the_published_values():
 
 @pytest.mark.parametrize("hitting", SPECS)
 def test_double_integrator_has_a_fifth_of_the_thesis_error(hitting):
-    truth, errors = gridded(GRID, hitting), []
+    truth = gridded(GRID, hitting)
+    errors = []
     for seed in range(4):
         models = (sg.fit(thesis_log(seed=seed), method=method) for method in (None, sg.Classic()))
         errors.append([np.abs(m.evaluate(no_input, SPECS[hitting])(GRID) - truth).mean() for m in models])
@@ -59,7 +60,8 @@ def test_long_horizons_from_a_short_log(name):
 
 @pytest.mark.parametrize("name", OTHER_CONTROLLERS)
 def test_a_log_of_one_controller_claims_nothing_false_of_another(name):
-    system, other = SYSTEMS[name], OTHER_CONTROLLERS[name]
+    system = SYSTEMS[name]
+    other = OTHER_CONTROLLERS[name]
     model = sg.fit(system.log(20_000, 0, explore=0))
     own = scores(model.evaluate(system.policy, system.spec, quick=True), *starts_and_truth(system, count=60, paths=600))
     another = scores(model.evaluate(other, system.spec, quick=True), *starts_and_truth(system, other, 60, 300))
@@ -73,7 +75,8 @@ def test_cwh_open_loop_at_the_published_start():
 
 def test_a_thousand_dimensions():
     states = wide_states(1000, 10)
-    truth, safety = wide_truth(states), sg.fit(thesis_log(dim=1000)).evaluate(no_input, SPECS["terminal"])
+    truth = wide_truth(states)
+    safety = sg.fit(thesis_log(dim=1000)).evaluate(no_input, SPECS["terminal"])
     assert truth.min() < 0.2 < 0.95 < truth.max()
     error, held, width, _ = scores(safety, states, truth)
     assert error < 0.05
@@ -88,7 +91,8 @@ def test_where_cart_pole_terminates_is_learned():
     spec = sg.ReachAvoid("not terminated", horizon=150)
     fresh = sg.collect("CartPole-v1", wobbly, 200_000, episode_length=150, seed=1)
     episodes = fresh.episodes()[:-1]
-    starts, won = fresh.states[[e[0] for e in episodes]], ~fresh.terminated[[e[-1] for e in episodes]]
+    starts = fresh.states[[e[0] for e in episodes]]
+    won = ~fresh.terminated[[e[-1] for e in episodes]]
     log = sg.collect("CartPole-v1", wobbly, 30_000, episode_length=150, explore=0.1)
     assert 0.3 < won.mean() < 0.95
     assert sg.fit(log).evaluate(wobbly, spec, quick=True)(starts).mean() == pytest.approx(won.mean(), abs=0.03)

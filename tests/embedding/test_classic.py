@@ -9,7 +9,8 @@ from benchmarks.embedding_integrator import GRID, SPECS, no_input, thesis_log
 
 
 def thesis(log, states, hitting, sigma, regularization, options):
-    points, size = np.hstack([log.states, log.actions]), len(log)
+    points = np.hstack([log.states, log.actions])
+    size = len(log)
     inverse = np.linalg.inv(
         np.exp(-cdist(points, points, "sqeuclidean") / (2 * sigma**2)) + regularization * size * np.eye(size)
     )
@@ -34,13 +35,16 @@ def test_it_follows_the_thesis(hitting, sigma, regularization):
     def policy(x):
         return -0.5 * x[:, 1:]
 
-    log, states = thesis_log(400, policy=None), GRID[::9]
+    log = thesis_log(400, policy=None)
+    states = GRID[::9]
     safety = sg.fit(log, method=sg.Classic(sigma, regularization)).evaluate(policy, SPECS[hitting])
     assert safety(states) == pytest.approx(thesis(log, states, hitting, sigma, regularization, [policy]), abs=1e-5)
 
 
 def test_its_maximal_policy_follows_the_thesis():
-    log, states, inputs = thesis_log(400, policy=None), GRID[::50], [-1.0, 0.0, 1.0]
+    log = thesis_log(400, policy=None)
+    states = GRID[::50]
+    inputs = [-1.0, 0.0, 1.0]
     best = sg.fit(log, method=sg.Classic()).maximize(SPECS["terminal"], actions=inputs)
     expected = thesis(log, states, "terminal", 0.1, 1.0, [lambda x, u=u: no_input(x) + u for u in inputs])
     assert best.safety(states) == pytest.approx(expected, abs=1e-5)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import safegym as sg
-from safegym.embedding.learning.members import MEMBERS
+from safegym.embedding.learning.ensemble import ENSEMBLE_SIZE
 
 KINDS = {
     "smooth": lambda path, rng: rng.normal(size=len(path)).cumsum(),
@@ -34,10 +34,12 @@ def test_any_finite_log_gives_probabilities(columns, copies, rows, seed):
     path = rng.normal(size=rows + 1).cumsum()
     states = np.tile(np.column_stack([scale * KINDS[kind](path, rng) for kind, scale in columns]), copies)
     log = sg.Transitions(states[:-1], states[:-1, -1:], states[1:])
-    members = np.arange(MEMBERS)
+    member_ids = np.arange(ENSEMBLE_SIZE)
 
     model = sg.fit(log, seed=seed)
-    after, _ = model.dynamics.step(log.states[members].T, log.actions[members].T, rng.random((MEMBERS, 4)), members)
+    after, _ = model.estimator.dynamics.step(
+        log.states[member_ids].T, log.actions[member_ids].T, rng.random((ENSEMBLE_SIZE, 4)), member_ids
+    )
     safety = model.evaluate(lambda x: x[:, -1:], sg.ReachAvoid("total(x[0]) >= 0", horizon=2))
 
     assert np.isfinite(after).all()

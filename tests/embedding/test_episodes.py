@@ -1,4 +1,4 @@
-"""The regression on episodes, against a random walk whose chance of ending above 0 is a normal integral."""
+"""The regression on episodes, against a random walk whose probability of ending above 0 is a normal integral."""
 
 import numpy as np
 from scipy.special import ndtr
@@ -11,7 +11,7 @@ SIGMA = 0.25
 
 
 def walks(count, rng):
-    """Samples, outcomes and each start's true chance. Two of the three columns tell the episodes apart and no more."""
+    """Samples, outcomes and each start's true probability. Two of the three columns only identify the episode."""
     starts = rng.uniform(-1, 1, (count, 3))
     paths = np.cumsum(rng.normal(0, SIGMA, (count, STEPS)), axis=1)
     states = np.repeat(starts[:, None], STEPS, axis=1)

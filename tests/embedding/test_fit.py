@@ -56,7 +56,8 @@ def test_a_deterministic_system_gets_a_sharp_answer():
 @pytest.mark.parametrize("horizon", [3, 30])
 def test_a_tiny_log_gives_a_wide_interval_that_holds(size, horizon):
     safety = sg.fit(walk_log(size)).evaluate(still, SPEC.replace(horizon=horizon), quick=True)
-    (low, high), truth = safety.interval(STATES), walk_truth(STATES, horizon)
+    (low, high) = safety.interval(STATES)
+    truth = walk_truth(STATES, horizon)
     assert ((low <= truth) & (truth <= high)).mean() >= 0.9
 
 
@@ -67,7 +68,8 @@ def test_nothing_ever_changes():
 
 
 def test_dict_states_with_a_category():
-    log, rng = walk_log(), np.random.default_rng(1)
+    log = walk_log()
+    rng = np.random.default_rng(1)
     layout = Layout.of(spaces.Dict({"gear": spaces.Discrete(3), "x": spaces.Box(-9, 9, (1,))}))
     gear = rng.integers(3, size=(len(log), 1))
     after = log.next_states + np.array([0, 0.2, -0.1])[gear]
@@ -79,7 +81,8 @@ def test_dict_states_with_a_category():
 
 def test_many_columns_that_all_matter():
     rng = np.random.default_rng(0)
-    x, A = rng.uniform(-1, 1, (4000, 80)), rng.choice([-0.1, 0.1], (80, 80))
+    x = rng.uniform(-1, 1, (4000, 80))
+    A = rng.choice([-0.1, 0.1], (80, 80))
     model = sg.fit(sg.Transitions(x, None, x @ A.T + 0.2 * rng.normal(size=x.shape)))
     starts = x[:20][x[:20, 0] <= 0.3]
     values = model.evaluate(None, sg.ReachAvoid("x[0] <= 0.3", horizon=1))(starts)
@@ -109,7 +112,8 @@ def wide_log():
 )
 def test_save_and_load(make, method, tmp_path):
     log = make()
-    model, policy = sg.fit(log, method=method), None if log.actions is None else still
+    model = sg.fit(log, method=method)
+    policy = None if log.actions is None else still
     model.save(tmp_path / "model.npz")
     spec = sg.ReachAvoid("not terminated and x[0] <= 0.9", horizon=2)
     before, after = (m.evaluate(policy, spec) for m in (model, Model.load(tmp_path / "model.npz")))
@@ -188,8 +192,10 @@ def test_refusals(call, error, words):
 
 
 def test_counts_reach_the_users_functions_as_integers():
-    rng, reorder = np.random.default_rng(0), np.where(np.arange(1000) < 100, 14, 6)
-    x, u = rng.integers(0, 300, (3000, 1)), rng.integers(0, 21, (3000, 1))
+    rng = np.random.default_rng(0)
+    reorder = np.where(np.arange(1000) < 100, 14, 6)
+    x = rng.integers(0, 300, (3000, 1))
+    u = rng.integers(0, 21, (3000, 1))
     model = sg.fit(sg.Transitions(x, u, x + u - rng.poisson(10, x.shape)))
     safety = model.evaluate(lambda stock: reorder[stock], sg.ReachAvoid("x[0] >= 92", horizon=2))
     truth = sum(poisson.pmf(k, 10) * poisson.cdf(109 - k + reorder[109 - k] - 92, 10) for k in range(18))

@@ -7,7 +7,7 @@ from scipy.special import ndtr
 import safegym as sg
 from benchmarks.embedding_systems import QUADROTOR
 from safegym.embedding.learning import location_scale
-from safegym.embedding.learning.members import MEMBERS
+from safegym.embedding.learning.ensemble import ENSEMBLE_SIZE
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def test_constant_and_duplicate_columns_stay_so(monkeypatch):
     changes = np.array([noise, noise, 0 * noise], np.float32)
     step = location_scale.LocationScale.fit(inputs, changes, np.arange(300), rng)
 
-    draws, _, _ = step(inputs[:, :MEMBERS], rng.random((MEMBERS, 50)), np.arange(MEMBERS))
+    draws, _, _ = step(inputs[:, :ENSEMBLE_SIZE], rng.random((ENSEMBLE_SIZE, 50)), np.arange(ENSEMBLE_SIZE))
 
     assert draws[0] == pytest.approx(draws[1], abs=1e-4)
     assert draws[2] == pytest.approx(0, abs=1e-4)

@@ -15,7 +15,8 @@ INPUTS = np.linspace(-1, 1, 5)
 
 @pytest.mark.parametrize("hitting", SPECS)
 def test_it_is_close_to_dynamic_programming(hitting):
-    best, states = sg.fit(thesis_log(policy=None)).maximize(SPECS[hitting], actions=INPUTS), GRID[::23]
+    best = sg.fit(thesis_log(policy=None)).maximize(SPECS[hitting], actions=INPUTS)
+    states = GRID[::23]
     achieved = gridded(states, hitting, policy=pickle.loads(pickle.dumps(best.policy)))
     assert (gridded(states, hitting, inputs=INPUTS) - achieved).max() < 0.03
     assert np.abs(best.safety(states) - achieved).mean() < 0.02
@@ -31,7 +32,8 @@ def test_the_value_of_any_action():
 
 
 def test_three_columns_and_certify():
-    arguments, spec = {"dim": 3}, sg.ReachAvoid(sg.Box(-1, 1), horizon=3)
+    arguments = {"dim": 3}
+    spec = sg.ReachAvoid(sg.Box(-1, 1), horizon=3)
     best = sg.fit(thesis_log(3000, policy=None, **arguments)).maximize(spec, actions=[-1, 0, 1])
 
     def success(policy):
@@ -78,7 +80,8 @@ def test_pairs_that_the_log_lacks_are_unknown():
 
 
 def test_the_hash_of_the_policy_stays_as_it_is_used():
-    log, spec = sg.collect("CartPole-v1", None, 500), sg.ReachAvoid("not terminated", horizon=1)
+    log = sg.collect("CartPole-v1", None, 500)
+    spec = sg.ReachAvoid("not terminated", horizon=1)
     best = sg.fit(log).maximize(spec)
     cert = sg.certify(best.policy, "CartPole-v1", spec, episodes=10, estimate=False)
     best.safety.interval(log.states[:3])

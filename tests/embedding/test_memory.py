@@ -16,14 +16,14 @@ from safegym.frames import Frame
 from tests.oracles.walks import SIGMA, still, walk_log
 
 HIGH = 0.6
-"""The chance that a ``Lamp`` is lit after the action 1; after 0 it is ``LOW``."""
+"""The probability that a ``Lamp`` is lit after the action 1; after 0 it is ``LOW``."""
 LOW = 0.2
 RESPONSE = sg.Spec("always(implies(x[0] == 0, eventually(x[0] == 1, within=2)), within=8)", horizon=10)
 THRIFTY = sg.Spec({"lit": "eventually(total(x[0]) >= 4)", "thrift": "always(total(action) <= 4)"}, horizon=8)
 
 
 class Lamp(gym.Env):
-    """Each step is lit or dark by chance, whatever came before. So all that matters is in the spec's memory."""
+    """Each step is lit or dark at random, whatever came before. So all that matters is in the spec's memory."""
 
     observation_space = spaces.Discrete(2)
     action_space = spaces.Discrete(2)
@@ -52,7 +52,7 @@ def walk_model():
 
 
 def responds(dark, step):
-    """The chance of ``RESPONSE`` under ``press``, after so many dark steps in a row: that none makes it three."""
+    """The probability of ``RESPONSE`` under ``press``, after ``dark`` dark steps in a row: that no run reaches three."""
     if dark == 3 or step == 10:
         return float(dark < 3)
     return HIGH * responds(0, step + 1) + (1 - HIGH) * responds(dark + 1, step + 1)

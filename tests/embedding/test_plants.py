@@ -5,7 +5,7 @@ import pytest
 
 import safegym as sg
 from benchmarks.embedding_plants import PLANTS
-from safegym.embedding.learning.sensors import Angle, Grid
+from safegym.embedding.learning.sensors import Angle, Quantiser
 
 
 @pytest.fixture(autouse=True)
@@ -87,5 +87,5 @@ def test_jumps_that_are_no_wraps():
 
 def test_a_grid_gives_back_the_logged_digits():
     readings = np.random.default_rng(0).normal(0, 0.3, 2000).round(1)
-    assert Grid.find(readings).snap(np.array([0.31, -0.68])).tolist() == [0.3, -0.7]
-    assert Grid.find(np.repeat([0.0, 0.1, 0.27, 0.3], 50)) is None
+    assert Quantiser.find(readings).snap(np.array([0.31, -0.68])).tolist() == [0.3, -0.7]
+    assert Quantiser.find(np.repeat([0.0, 0.1, 0.27, 0.3], 50)) is None

@@ -30,7 +30,8 @@ def staying(horizon):
 def test_every_step(horizon, steps):
     safety = model().evaluate(pull, staying(horizon), quick=True)
     for step in steps:
-        truth, (low, high) = walk_truth(STATES, horizon - step, pull), safety.interval(STATES, step)
+        truth = walk_truth(STATES, horizon - step, pull)
+        (low, high) = safety.interval(STATES, step)
         assert np.abs(safety(STATES, step) - truth).mean() < 0.025
         assert ((low <= truth) & (truth <= high)).all()
     assert safety([[0.9], [1.1], [np.nan]], horizon).tolist() == [1, 0, 0]
@@ -51,11 +52,11 @@ def test_tubes_and_time_varying_policies(horizon):
 
 
 def test_a_random_function_is_averaged_and_the_seed_fixes_it():
-    def coin(x):
+    def random_push(x):
         return np.random.choice([-0.4, 0.4], (len(x), 1))
 
     truth = (walk_truth(STATES, 1, lambda x, _: 0.4) + walk_truth(STATES, 1, lambda x, _: -0.4)) / 2
-    first, second = (model().evaluate(coin, staying(1))(STATES) for _ in range(2))
+    first, second = (model().evaluate(random_push, staying(1))(STATES) for _ in range(2))
     assert np.abs(first - truth).max() < 0.04
     assert np.array_equal(first, second)
 
@@ -144,12 +145,24 @@ def test_a_round_region_of_termination():
 
 
 def test_the_logs_own_episodes_correct_a_model_that_drifts():
-    """Every episode ends at step 40, by a clock that the state hides. So a model takes it for a steady hazard."""
+    """Every episode ends at step 40, by a clock that the state hides. So a model takes it for a steady hazard.
+
+    In truth no episode terminates within 30 steps. With a hazard of 1/40, (39/40)^30 of them would survive.
+    """
     x = np.random.default_rng(0).normal(size=(200, 41, 1))
     ends = np.tile(np.arange(40) == 39, 200)
-    log = sg.Transitions(x[:, :-1].reshape(-1, 1), None, x[:, 1:].reshape(-1, 1), terminated=ends)
-    safety = sg.fit(log).evaluate(None, sg.ReachAvoid("not terminated", horizon=30), quick=True)
-    assert safety(x[:, 0]).mean() > 0.97
-    assert (safety.interval(x[:, 0])[1] == 1).all()
-    by_step = sg.fit(log).evaluate(None, sg.ReachAvoid("not terminated", horizon=30), quick=True, episodes=False)
-    assert by_step(x[:, 0]).mean() == pytest.approx((39 / 40) ** 30, abs=0.06)
+    model = sg.fit(sg.Transitions(x[:, :-1].reshape(-1, 1), None, x[:, 1:].reshape(-1, 1), terminated=ends))
+    starts = x[:, 0]
+
+    spec = sg.ReachAvoid("not terminated", horizon=30)
+    safety = model.evaluate(None, spec, quick=True)
+    assert safety(starts).mean() > 0.97
+    assert (safety.interval(starts)[1] == 1).all()
+    one_step_only = model.evaluate(None, spec, quick=True, episodes=False)
+    assert one_step_only(starts).mean() == pytest.approx((39 / 40) ** 30, abs=0.06)
+
+    # The states are independent standard normals, so a bound on them gives a closed form strictly between 0 and 1.
+    bounded = model.evaluate(None, sg.ReachAvoid("not terminated and x[0] <= 2", horizon=30), quick=True)
+    truth = ndtr(2) ** 30
+    standard_error = np.sqrt(truth * (1 - truth) / len(starts))
+    assert bounded(starts[starts[:, 0] <= 2]).mean() == pytest.approx(truth, abs=3 * standard_error)

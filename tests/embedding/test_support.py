@@ -18,7 +18,8 @@ def assert_unknown(safety, state):
 
 @pytest.mark.parametrize("horizon", [2, 40])
 def test_states_and_actions_out_of_range(horizon):
-    model, spec = sg.fit(walk_log()), sg.ReachAvoid(ANYWHERE, horizon=horizon)
+    model = sg.fit(walk_log())
+    spec = sg.ReachAvoid(ANYWHERE, horizon=horizon)
     safety = model.evaluate(lambda x: -0.3 * x, spec, quick=True)
     assert safety([0.0]) == pytest.approx([1], abs=0.01)
     assert_unknown(safety, [5.0])
@@ -38,14 +39,15 @@ def test_a_corner_of_the_box_that_the_log_never_visits():
 
 
 @pytest.mark.parametrize("dim", [1, 3, 100])
-@pytest.mark.parametrize("law", [lambda x: -0.5 * x[:, :1], lambda x: (x[:, :1] < 0).astype(int)])
-def test_an_action_that_the_controller_never_took_there(dim, law):
+@pytest.mark.parametrize("controller", [lambda x: -0.5 * x[:, :1], lambda x: (x[:, :1] < 0).astype(int)])
+def test_an_action_that_the_controller_never_took_there(dim, controller):
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (2000, dim))
-    model = sg.fit(sg.Transitions(x, law(x), 0.3 * x + 0.2 * law(x) + 0.05 * rng.normal(size=x.shape)))
-    spec, state = sg.ReachAvoid(ANYWHERE, horizon=1), np.append(0.7, np.zeros(dim - 1))
-    assert model.evaluate(law, spec)(state) == pytest.approx([1], abs=0.01)
-    assert_unknown(model.evaluate(lambda x: law(-x), spec), state)
+    model = sg.fit(sg.Transitions(x, controller(x), 0.3 * x + 0.2 * controller(x) + 0.05 * rng.normal(size=x.shape)))
+    spec = sg.ReachAvoid(ANYWHERE, horizon=1)
+    state = np.append(0.7, np.zeros(dim - 1))
+    assert model.evaluate(controller, spec)(state) == pytest.approx([1], abs=0.01)
+    assert_unknown(model.evaluate(lambda x: controller(-x), spec), state)
 
 
 def test_constant_columns_and_unseen_categories():
@@ -84,12 +86,14 @@ def test_a_jump_that_the_log_shows_only_at_its_edge():
 
 def test_episodes_that_run_away_do_not_blur_the_safe_set():
     rng = np.random.default_rng(0)
-    actions, paths = rng.uniform(-1, 1, (150, 130)), [rng.uniform(-1, 1, 130)]
+    actions = rng.uniform(-1, 1, (150, 130))
+    paths = [rng.uniform(-1, 1, 130)]
     for action in actions:
         paths.append(1.1 * paths[-1] + 0.3 * action + 0.1 * rng.normal(size=130))
     log = sg.Transitions(np.ravel(paths[:-1]), actions.ravel(), np.ravel(paths[1:]))
     assert log.states.max() > 1e5
-    states, safe = np.zeros(20_000), True
+    states = np.zeros(20_000)
+    safe = True
     for _ in range(20):
         states = 0.65 * states + 0.1 * rng.normal(size=len(states))
         safe &= np.abs(states) <= 0.4
@@ -127,7 +131,8 @@ def test_a_wall_does_not_leak(wall):
     rng = np.random.default_rng(0)
     x, u = rng.uniform(-1, 1, (2, 20_000, 2))
     free = ~WALLS[wall](x, x) | (x[:, 1] >= 0.6)
-    x, u = x[free], u[free]
+    x = x[free]
+    u = u[free]
     y = x + 0.1 * u + 0.02 * rng.normal(size=x.shape)
     model = sg.fit(sg.Transitions(x, u, np.where((WALLS[wall](x, y) & (y[:, 1] < 0.6))[:, None], x, y)))
     spec = sg.ReachAvoid("x[0] > -2", "x[0] > 0.6", horizon=24)

@@ -13,7 +13,7 @@ import numpy as np
 
 from safegym.embedding import Maximal
 from safegym.embedding.learning.counts import Counts
-from safegym.embedding.learning.members import MEMBERS
+from safegym.embedding.learning.ensemble import ENSEMBLE_SIZE
 from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN
 from safegym.embedding.solvers.finite import CountedValues
 from safegym.embedding.solvers.iteration import FittedValues
@@ -94,7 +94,7 @@ class EnsembleComparator(Comparator):
 
     def sampling_error(self, state: np.ndarray, step: int, action: np.ndarray, other: np.ndarray) -> float:
         gains = []
-        for member in range(MEMBERS):
+        for member in range(ENSEMBLE_SIZE):
             known = replace(self.failure, member=member)(state, step, action).item()
             success = replace(self.success, member=member)(state, step, other).item()
             gains.append(known - (1 - success))
@@ -116,7 +116,7 @@ class CountComparator(Comparator):
     def sampling_error(self, state: np.ndarray, step: int, action: np.ndarray, other: np.ndarray) -> float:
         """The error of a difference of proportions, with a success and a failure added to each (Agresti-Caffo)."""
         actions = np.vstack([action, other])
-        node = self.counts.nodes.find(self.failure.process.plain(state))
+        node = self.counts.nodes.find(self.failure.process.without_memory(state))
         pairs = node * len(self.counts.choices) + self.counts.choices.find(actions)
         rows = np.diff(self.counts.starts).take(pairs, mode="clip")
         rates = (rows * self.maximal.values(state, step, actions)[:, 0] + 1) / (rows + 2)
@@ -166,7 +166,7 @@ def _step_each_member(process: Process) -> None:
     assert log.actions is not None
     rows = thinned(np.arange(len(log)), WARM_UP_ROWS)
     frame = Frame(process.start(log.states[rows]), log.layout)
-    for member in range(MEMBERS):
+    for member in range(ENSEMBLE_SIZE):
         process.step(frame, log.actions[rows], np.full((2, 1, 1), 0.5), member)
 
 

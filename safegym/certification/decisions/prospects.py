@@ -41,11 +41,11 @@ def estimated_risk(job: Job, log: Transitions, states: np.ndarray) -> np.ndarray
     policy = policy_to_estimate(job)
     with seeded_globals(sequence := stream(job.seed, "search guide", len(log))):
         safety = Evidence(job.spec, log.layout, states, np.empty(0), log, policy, job.seed).learned_safety(log)
-        risk, walker = _risk(safety, states, UNKNOWN_WEIGHT), safety.walker  # type: ignore[attr-defined]
+        risk, simulator = _risk(safety, states, UNKNOWN_WEIGHT), safety.simulator  # type: ignore[attr-defined]
         paths = SIMULATED_NUMBERS // (job.spec.horizon * states.shape[1])
         rows = np.random.default_rng(sequence).permutation(len(states))[:paths]
-        rows = rows[_risk(DirectSafety(walker, 1, 1.0), states[rows], 0.0) > 0.5][: paths // PATHS]
-        risk[rows] = np.maximum(risk[rows], _risk(DirectSafety(walker, PATHS, 1.0), states[rows], 0.0))
+        rows = rows[_risk(DirectSafety(simulator, 1, 1.0), states[rows], 0.0) > 0.5][: paths // PATHS]
+        risk[rows] = np.maximum(risk[rows], _risk(DirectSafety(simulator, PATHS, 1.0), states[rows], 0.0))
     return risk
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safegym.embedding.episodes.learned_step import Live
+from safegym.embedding.episodes.learned_step import FromSafety
 from safegym.embedding.episodes.safety_map import EpisodeMap
 from safegym.embedding.episodes.weighing import weigh
 from safegym.embedding.safety import Safety
@@ -24,23 +24,33 @@ from safegym.transitions import Transitions
 
 Act = Callable[[Frame, np.random.Generator], np.ndarray]
 _FEWEST_EPISODES = 20
+"""With fewer episodes that reach a verdict, no regression is fitted."""
 _STANDARD_ERRORS = 3.0
 """A learned step is often nearer the truth than the rate of a few episodes, so it takes this many to overrule it."""
-_MOST_STRAYED = 0.05
+_MAX_OFF_POLICY = 0.05
+"""The largest share of episodes in which some logged action may differ from the policy's."""
 _MOST_CUT_SHORT = 0.02
-_AS_GOOD = 0.8
+"""The largest share of episodes, beyond one, that the log may cut off before the spec is decided."""
+_TRUSTED_WEIGHT = 0.8
 _LITTLE_UNKNOWN = 0.02
-"""A learned step with that weight and no more unknown than this is left as it is."""
+"""A learned step with ``_TRUSTED_WEIGHT``, and no more unknown than this, is used without the regression."""
+_MIN_MEAN_LENGTH = 4
+"""A log whose episodes are shorter than this on average holds single steps, not episodes."""
+_CHECKED_STARTS = 1000
+"""The unknown share is averaged over at most this many starts."""
 
 
 def with_episodes(learned: Safety, log: Transitions, act: Act, seed: int) -> Safety:
-    """The learned step's safety function, mixed with a regression on the log's episodes where those do better.
+    """Mix the one-step model's safety function with a regression on the log's episodes, where those do better.
 
     Args:
-        learned: The learned step's answer.
-        log: What it was fitted to.
-        act: The policy's ``(n, m)`` actions.
-        seed: The model's.
+        learned: The one-step model's safety function.
+        log: The transitions that it was fitted to.
+        act: Gives the policy's ``(n, m)`` actions, to check that the log follows that policy.
+        seed: The model's seed.
+
+    Returns:
+        The mixture; or ``learned`` itself, if the log has too few episodes of this policy or they confirm it.
     """
     with seeded_globals(sequence := stream(seed, "logged episodes")):
         rng = np.random.default_rng(sequence)
@@ -48,9 +58,9 @@ def with_episodes(learned: Safety, log: Transitions, act: Act, seed: int) -> Saf
         if found is None:
             return learned
         samples, outcomes = found
-        regression, _ = weigh(samples, outcomes, Live(learned), np.empty(0), _STANDARD_ERRORS, rng)
-        starts = samples.states[samples.steps == 0][:1000]
-        if regression.weight >= _AS_GOOD and learned.unknown(starts).mean() <= _LITTLE_UNKNOWN:
+        regression, _ = weigh(samples, outcomes, FromSafety(learned), np.empty(0), _STANDARD_ERRORS, rng)
+        starts = samples.states[samples.steps == 0][:_CHECKED_STARTS]
+        if regression.weight >= _TRUSTED_WEIGHT and learned.unknown(starts).mean() <= _LITTLE_UNKNOWN:
             return learned
     return EpisodeMap(learned.spec, log.layout, regression, log)
 
@@ -59,18 +69,19 @@ def _own_episodes(
     log: Transitions, spec: Specification, act: Act, rng: np.random.Generator
 ) -> tuple[Samples, np.ndarray] | None:
     """Samples and outcomes of the logged episodes. There are none unless nearly all ran this policy to a verdict."""
-    if log.episode is not None and len(np.unique(log.episode)) > len(log) / 4:
-        return None  # single steps, not episodes
+    if log.episode is not None and len(np.unique(log.episode)) > len(log) / _MIN_MEAN_LENGTH:
+        return None
     try:
         episodes = log.episodes()
     except DataError:  # shuffled rows are a fine log for all else
         return None
-    if not _FEWEST_EPISODES <= len(episodes) <= len(log) / 4:
+    if not _FEWEST_EPISODES <= len(episodes) <= len(log) / _MIN_MEAN_LENGTH:
         return None
     batch = LoggedBatch(log, episodes)
-    strayed = np.zeros(len(episodes), bool)
+    off_policy = np.zeros(len(episodes), bool)
     outcomes = np.zeros(len(episodes), np.int8)
     parts = []
+    # Replay the logged episodes through the spec's monitor.
     for moment in run_episodes(batch, Bystander(), spec.monitor(), np.zeros(len(episodes)), None, rng):
         if part := sample(moment, 0, spec.horizon):
             parts.append(part)
@@ -79,8 +90,9 @@ def _own_episodes(
             continue
         if log.actions is not None:
             logged = log.actions[batch.leaving(moment.rows, moment.before.step)]
-            strayed[moment.rows] |= ~np.isclose(act(moment.before, rng), logged, 1e-3, 1e-5).all(axis=1)
-        if strayed.mean() > _MOST_STRAYED:
+            matches = np.isclose(act(moment.before, rng), logged, rtol=1e-3, atol=1e-5)
+            off_policy[moment.rows] |= ~matches.all(axis=1)
+        if off_policy.mean() > _MAX_OFF_POLICY:
             return None
         ran_out = (moment.outcome == Outcome.UNDECIDED) & ~np.asarray(moment.frame.terminated)
         outcomes[moment.rows[ran_out]] = Outcome.OPEN

@@ -17,16 +17,37 @@ from safegym.frames import Layout
 from safegym.specs import decode_spec
 
 _TYPES = {"<f2", "<f4", "<f8", "<i8"}
+"""The only array types that a file may name."""
 _PARTS: dict[str, Any] = {"regression": Regression, "window": Window, "kernel": KernelFunction, "distilled": Distilled}
 """The names of these classes' fields are part of the certificate's format."""
 
 
 def encode(safety: EpisodeMap) -> dict[str, Any]:
+    """Turn a map into data for a certificate.
+
+    Args:
+        safety: A map whose learned step, if it has one, is ``Distilled``.
+
+    Returns:
+        JSON data with its spec, its layout and its regression.
+    """
     return {"spec": safety.spec.encode(), "layout": safety.layout.encode(), "regression": _encode(safety.regression)}
 
 
 def decode(data: Mapping[str, Any]) -> EpisodeMap:
-    """Raises ``SpecError`` if the spec holds a Python function, and ``KeyError`` or ``ValueError`` if it is damaged."""
+    """Rebuild a map from a certificate.
+
+    Args:
+        data: What ``encode`` returned.
+
+    Returns:
+        The map, with no log.
+
+    Raises:
+        SpecError: If the spec holds a Python function.
+        KeyError: If a part is missing.
+        ValueError: If an array is damaged.
+    """
     return EpisodeMap(decode_spec(data["spec"]), Layout.decode(data["layout"]), _decode(data["regression"]))
 
 

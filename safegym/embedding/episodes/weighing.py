@@ -13,17 +13,24 @@ from safegym.embedding.episodes.windows import fit_windows
 from safegym.rollouts.samples import Samples
 from safegym.specs import Outcome
 
-_BENEFIT_OF_DOUBT = 2.0
-"""Standard errors by which the learned step's weight is raised. It saw every step, a score only outcomes."""
-_LEAST_TRUST = 0.25
+_WEIGHT_MARGIN = 2.0
+"""Standard errors by which the learned step's weight is raised. It learned from every step, and a score sees only
+outcomes.
+"""
+_LEAST_WEIGHT = 0.25
 """A learned step with a lower weight, or whose mean is off by over ``_MOST_BIAS``, is not used at all."""
 _MOST_BIAS = 0.1
 _MOST_EPISODES = 4000
-"""So many starts are scored."""
+"""The most starts that are scored."""
 
 
 class Weighed(NamedTuple):
-    """A map's numbers, and for each episode the prediction at its start, by a map that did not see it; else NaN."""
+    """The result of ``weigh``.
+
+    Attributes:
+        regression: The fitted parts of the map.
+        held_out: ``(episodes,)`` predictions at each episode's start, by a map that did not see that episode; else NaN.
+    """
 
     regression: Regression
     held_out: np.ndarray
@@ -37,17 +44,21 @@ def weigh(
     standard_errors: float,
     rng: np.random.Generator,
 ) -> Weighed:
-    """Regress on the episodes, and mix in the learned step.
+    """Regress success on the episodes' states, and mix in the learned step.
 
-    The learned step gets the largest weight that the Brier score at the held-out starts does not refute.
+    The mixture is V = V_regression + a (V_learned − V_regression). The weight a is the largest within two standard
+    errors of the one that minimises the Brier score at held-out starts.
 
     Args:
-        samples: At least one, with every open start.
+        samples: At least one sampled state. They include every open start.
         outcomes: ``(episodes,)`` ``Outcome`` values, by the episodes' numbers.
-        learned_step: Or ``None``.
+        learned_step: The one-step model's answers, or ``None`` for the regression alone.
         learned_from: The numbers of the episodes that it was fitted to, which cannot score it.
         standard_errors: The most by which it may move the map's mean from the observed rate of success.
         rng: Chooses rows and centres.
+
+    Returns:
+        The mixture, and its held-out predictions.
     """
     success = outcomes == Outcome.SUCCESS
     windows, held_out = fit_windows(samples, success, rng)
@@ -57,27 +68,31 @@ def weigh(
         return Weighed(regression, held_out)
 
     truth = success[starts.episodes]
-    own = held_out[starts.episodes]
-    gains = answers[0] + answers[3] * own - own
-    scores = ~np.isin(starts.episodes, learned_from)
-    smoothed_rate = (truth.sum() + 1) / (len(truth) + 2)
-    weight = _unrefuted_weight(gains[scores], (truth - own)[scores])
+    regressed = held_out[starts.episodes]
+    value, _, _, unknown = answers
+    differences = value + unknown * regressed - regressed  # the regression values the learned step's unknown share
+    can_score = ~np.isin(starts.episodes, learned_from)
+    smoothed_rate = (truth.sum() + 1) / (len(truth) + 2)  # Laplace's rule, so that it is never 0 or 1
+    weight = _unrefuted_weight(differences[can_score], (truth - regressed)[can_score])
     allowed = standard_errors * np.sqrt(smoothed_rate * (1 - smoothed_rate) / len(truth))
-    bias = abs(np.mean(answers[0] + answers[3] * truth.mean()) - truth.mean())
-    if weight < _LEAST_TRUST or bias > allowed + _MOST_BIAS:
+    bias = abs(np.mean(value + unknown * truth.mean()) - truth.mean())
+    if weight < _LEAST_WEIGHT or bias > allowed + _MOST_BIAS:
         return Weighed(regression, held_out)
 
     weight = float(min(weight, 1.0, allowed / max(bias, 1e-12)))
     mixed = np.full(len(outcomes), np.nan)
-    mixed[starts.episodes[scores]] = (own + weight * gains)[scores]
+    mixed[starts.episodes[can_score]] = (regressed + weight * differences)[can_score]
     return Weighed(replace(regression, learned_step=learned_step, weight=weight), mixed)
 
 
-def _unrefuted_weight(gains: np.ndarray, residuals: np.ndarray) -> float:
-    """The least-squares weight of ``(n,)`` gains for ``(n,)`` residuals, plus its robust errors (White, 1980)."""
-    size = gains @ gains
+def _unrefuted_weight(differences: np.ndarray, residuals: np.ndarray) -> float:
+    """The least-squares slope of ``(n,)`` residuals on ``(n,)`` differences, raised by ``_WEIGHT_MARGIN``.
+
+    The standard error allows for unequal variances (White, 1980).
+    """
+    size = differences @ differences
     if size == 0:
         return 1.0
-    best = gains @ residuals / size
-    standard_error = np.linalg.norm(gains * (residuals - min(best, 1) * gains)) / size
-    return float(best + _BENEFIT_OF_DOUBT * standard_error)
+    best = differences @ residuals / size
+    standard_error = np.linalg.norm(differences * (residuals - min(best, 1) * differences)) / size
+    return float(best + _WEIGHT_MARGIN * standard_error)

@@ -30,14 +30,22 @@ class Filters:
     projection: np.ndarray
     """``(k, d)``, from residuals in the user's units to uncorrelated components of variance 1."""
     loadings: np.ndarray
-    """``(d, k)``, the way back."""
+    """``(d, k)``, from those components back to residuals."""
     inputs: int
+    """D, the number of encoded inputs."""
     actions: int
-    """D and m. The actions are the last inputs."""
+    """m, the number of those that are actions. They come last."""
 
     @classmethod
     def of(cls, residuals: np.ndarray, scales: np.ndarray, inputs: int, actions: int) -> Filters:
-        """For ``(d, n)`` residuals of changes whose sizes are ``scales``. A column of size 0 is left out."""
+        """Find the principal components of the residuals.
+
+        Args:
+            residuals: ``(d, n)`` residuals in the user's units.
+            scales: ``(d,)`` typical sizes of the changes of state. A column of size 0 is left out.
+            inputs: D.
+            actions: m.
+        """
         units = residuals.std(axis=1)
         columns = np.flatnonzero((units > NEGLIGIBLE * scales) & (scales > 0))
         standard = residuals[columns] / units[columns, None]
@@ -55,7 +63,7 @@ class Filters:
         components = len(self.projection)
         return (LAGS + len(RATES)) * (components + self.inputs) + (components + 1) * self.actions
 
-    def brief(self, filtered: np.ndarray) -> np.ndarray:
+    def short_summary(self, filtered: np.ndarray) -> np.ndarray:
         """``(2 k + D, n)``: the last residual and the slowest averages. So few regressors can show a weak effect."""
         components = len(self.projection)
         width = components + self.inputs
@@ -67,7 +75,20 @@ class Filters:
         return (self.projection @ residuals).astype(np.float32)
 
     def update(self, filtered: np.ndarray, residuals: np.ndarray, inputs: np.ndarray, age: int) -> np.ndarray:
-        """The ``(H, n)`` summaries after one more step, which followed ``age`` others."""
+        """Advance the summaries by one step.
+
+        With the signal s = (residuals, inputs), a summary stacks the last ``LAGS`` values of s, an average a ← a + rate
+        (s − a) for each of ``RATES``, and the running sums of residual × action and of action².
+
+        Args:
+            filtered: ``(H, n)`` summaries before the step.
+            residuals: ``(k, n)`` components of its residuals.
+            inputs: ``(D, n)`` its encoded states and actions.
+            age: The number of earlier steps.
+
+        Returns:
+            ``(H, n)`` summaries after it.
+        """
         actions = inputs[self.inputs - self.actions :]
         residuals = residuals.clip(-LARGEST, LARGEST)
         signal = np.vstack([residuals, inputs])
@@ -81,7 +102,7 @@ class Filters:
         sums = filtered[averaged:] + products
         return np.vstack([signal, filtered[: lagged - width], averages.reshape(-1, count), sums])
 
-    def along(self, residuals: np.ndarray, inputs: np.ndarray, ages: np.ndarray) -> np.ndarray:
+    def along_runs(self, residuals: np.ndarray, inputs: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """``(H, n)`` summaries before each of n logged steps. A row with an age above 0 follows the row before it."""
         filtered = np.zeros((len(ages), self.size), np.float32)
         by_age = np.split(np.argsort(ages, kind="stable"), np.bincount(ages).cumsum()[:-1])
@@ -96,5 +117,6 @@ class Filters:
         averaged = len(filtered) - (components + 1) * self.actions
         sums = filtered[averaged:].reshape(components + 1, self.actions, count)
         actions = inputs[self.inputs - self.actions :]
+        # Each gain is the ridge estimate Σ residual × action / (Σ action² + prior).
         gains = [(sums[:-1] * actions / (sums[-1] + prior)).reshape(-1, count) for prior in GAIN_PRIORS]
         return np.vstack([with_ones(inputs), filtered[:averaged], *gains])

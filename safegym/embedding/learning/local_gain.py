@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from safegym.embedding.learning.columns import with_ones
-from safegym.embedding.learning.members import MEMBERS, runs
+from safegym.embedding.learning.ensemble import ENSEMBLE_SIZE, member_slices
 
 NARROW = 0.3
 """A band that holds more than this share of the log has shaped the overall fit."""
@@ -30,10 +30,11 @@ class LocalGain:
     rows: np.ndarray
     """``(m,)`` indices of the continuous actions among the inputs."""
     centre: np.ndarray
+    """``(m, 1)`` centre of the box."""
     radius: np.ndarray
-    """``(m, 1)`` each."""
+    """``(m, 1)`` its half-widths."""
     weights: np.ndarray
-    """``(MEMBERS, d, 1 + m)``, in the user's units."""
+    """``(ENSEMBLE_SIZE, d, 1 + m)``, in the user's units."""
 
     @classmethod
     def fit(
@@ -57,29 +58,33 @@ class LocalGain:
         """
         low, high = np.quantile(taken, [TAIL, 1 - TAIL], axis=1, keepdims=True)
         centre = (low + high) / 2
+        # The extra 1% keeps actions at the very ends of the band inside it.
         radius = 1.01 * np.maximum(high - low, THINNEST * np.ptp(inputs[rows], axis=1, keepdims=True)) / 2
         offsets = (inputs[rows] - centre) / radius
         inside = (np.abs(offsets) <= 1).all(axis=0)
         if (np.abs(offsets) <= 1).mean(axis=1).min() > NARROW:
             return None
         gains = np.linalg.lstsq(with_ones(inputs).T.astype(float), changes.T)[0][1 + rows]
-        effects = np.abs(gains * radius)
+        overall_effects = np.abs(gains * radius)
         design = with_ones(offsets[:, inside])
-        weights = np.zeros((MEMBERS, len(changes), len(design)))
-        for column in np.flatnonzero((noise := residuals.std(axis=1, dtype=float)) > 0):
-            prior = np.append(np.linalg.norm(effects[:, column]), effects[:, column])
+        weights = np.zeros((ENSEMBLE_SIZE, len(changes), len(design)))
+        noise = residuals.std(axis=1, dtype=float)
+        for column in np.flatnonzero(noise > 0):
+            # Bayesian linear regression in units of the prior and the noise, where the posterior precision is I + XXᵀ.
+            prior = np.append(np.linalg.norm(overall_effects[:, column]), overall_effects[:, column])
             scaled = design * (prior / noise[column])[:, None]
             values, vectors = np.linalg.eigh(scaled @ scaled.T)
             values = 1 + np.maximum(values, 0)
-            pull = vectors.T @ scaled @ residuals[column, inside] / noise[column]
-            log_odds = PRIOR_LOG_ODDS + (pull**2 / values - np.log(values)).sum() / 2
-            draws = pull / values + rng.normal(size=(MEMBERS, len(values))) / np.sqrt(values)
-            draws[0] = pull / values * (1 + np.tanh(log_odds / 2)) / 2
+            projected = vectors.T @ scaled @ residuals[column, inside] / noise[column]
+            log_odds = PRIOR_LOG_ODDS + (projected**2 / values - np.log(values)).sum() / 2
+            draws = projected / values + rng.normal(size=(ENSEMBLE_SIZE, len(values))) / np.sqrt(values)
+            # The estimate is the posterior mean times sigmoid(log_odds), the probability that the band differs at all.
+            draws[0] = projected / values * (1 + np.tanh(log_odds / 2)) / 2
             weights[:, column] = draws @ vectors.T * prior
         return cls(rows, centre, radius, weights)
 
-    def __call__(self, inputs: np.ndarray, members: np.ndarray | int) -> np.ndarray:
+    def __call__(self, inputs: np.ndarray, member_ids: np.ndarray | int) -> np.ndarray:
         """``(d, n)`` corrections at ``(D, n)`` inputs."""
         offsets = (inputs[self.rows] - self.centre) / self.radius
         design = with_ones(offsets) * (np.abs(offsets) <= 1).all(axis=0)
-        return np.hstack([self.weights[member] @ design[:, part] for member, part in runs(members)])
+        return np.hstack([self.weights[member] @ design[:, part] for member, part in member_slices(member_ids)])

@@ -18,17 +18,20 @@ from functools import partial
 import numpy as np
 
 from safegym.embedding.learning.columns import with_ones
-from safegym.embedding.learning.members import MEMBERS, runs
+from safegym.embedding.learning.ensemble import ENSEMBLE_SIZE, member_slices
 from safegym.embedding.learning.perceptron import Perceptron
-from safegym.embedding.learning.trees import Pool, grow, location_and_size
+from safegym.embedding.learning.trees import ResidualPool, grow_tree, residual_targets
 
 WIDTHS = (96, 96)
+"""The units in each hidden layer."""
 FEWEST_UPDATES = 2500
 MOST_UPDATES = 6000
 """Between these, there is one gradient step for every four logged transitions."""
-RATE = 0.005
+LEARNING_RATE = 0.005
 INPUT_NOISE = 0.03
-"""Simulated states lie a little off the logged manifold, as with a tiny contact force. They must not jolt the fit."""
+"""Noise on the training inputs. Simulated states lie a little off the logged manifold, as with a tiny contact force,
+and the fit must be smooth there.
+"""
 MEMBER_UPDATES = 100
 MEMBER_RATE = 0.002
 """A member is the network trained on for this long, under a Bayesian bootstrap of the episodes (Rubin, 1981)."""
@@ -36,13 +39,15 @@ DEGREES_OF_FREEDOM = 8.0
 """Of the Student likelihood, so that an impact does not drag the mean."""
 LEAST_SPREAD = 1e-3
 MOST_LOG_SPREAD = 3.0
+"""Each s_j is exp(min(output, ``MOST_LOG_SPREAD``)) + ``LEAST_SPREAD``, so it neither vanishes nor overflows."""
 SMALLEST_LEAF = 100
 TREE_ROWS = 50_000
+"""The most rows on which the tree of neighbourhoods is grown. A leaf has at least ``SMALLEST_LEAF``."""
 
 
 @dataclass(frozen=True, eq=False)
 class LocationScale:
-    """Works like ``Motion``, on inputs ``(D, n)`` and changes of state ``(d, n)`` of unit scale.
+    """Works like ``ResidualModel``, on inputs ``(D, n)`` and changes of state ``(d, n)`` of unit scale.
 
     Attributes:
         linear: ``(d, 1 + D)`` least-squares fit. The network models what that leaves.
@@ -56,49 +61,57 @@ class LocationScale:
     linear: np.ndarray
     loadings: np.ndarray
     networks: tuple[Perceptron, ...]
-    pool: Pool
+    pool: ResidualPool
     innovations: np.ndarray
     residuals: np.ndarray
 
     @classmethod
     def fit(
-        cls, inputs: np.ndarray, changes: np.ndarray, groups: np.ndarray, rng: np.random.Generator
+        cls, inputs: np.ndarray, changes: np.ndarray, episode_ids: np.ndarray, rng: np.random.Generator
     ) -> LocationScale:
-        """``groups`` holds the ``(n,)`` numbers of the transitions' episodes."""
+        """Train the network and its ensemble.
+
+        Args:
+            inputs: ``(D, n)`` encoded states and actions.
+            changes: ``(d, n)`` changes of state, of unit scale.
+            episode_ids: ``(n,)`` episode numbers from 0. The bootstrap weighs whole episodes.
+            rng: For the initial weights, the batches and the bootstrap.
+        """
         design = with_ones(inputs)
         linear = np.linalg.lstsq(design.T.astype(float), changes.T)[0].T.astype(np.float32)
         white, loadings = _whiten(changes - linear @ design)
 
-        network = Perceptron([len(inputs), *WIDTHS, len(white) * (len(white) + 3) // 2], rng)
-        updates = int(np.clip(len(groups) // 4, FEWEST_UPDATES, MOST_UPDATES))
-        weights = np.ones(len(groups), np.float32)
-        network.train(inputs, partial(_loss_gradient, white, weights), updates, RATE, rng, INPUT_NOISE)
-        members = [copy.deepcopy(network) for _ in range(MEMBERS - 1)]
-        for member in members:
-            weights = rng.exponential(size=groups.max() + 1).astype(np.float32)[groups]
+        output_count = len(white) * (len(white) + 3) // 2  # k means, k scales and k (k - 1) / 2 slopes
+        network = Perceptron([len(inputs), *WIDTHS, output_count], rng)
+        updates = int(np.clip(len(episode_ids) // 4, FEWEST_UPDATES, MOST_UPDATES))
+        weights = np.ones(len(episode_ids), np.float32)
+        network.train(inputs, partial(_loss_gradient, white, weights), updates, LEARNING_RATE, rng, INPUT_NOISE)
+        ensemble = [copy.deepcopy(network) for _ in range(ENSEMBLE_SIZE - 1)]
+        for member in ensemble:
+            weights = rng.exponential(size=episode_ids.max() + 1).astype(np.float32)[episode_ids]
             member.train(inputs, partial(_loss_gradient, white, weights), MEMBER_UPDATES, MEMBER_RATE, rng, INPUT_NOISE)
 
         outputs = network(inputs)
         innovations, _ = _innovations(outputs, white)
         residuals = loadings @ (white - _components(outputs, np.zeros_like(white)[:, :, None])[:, :, 0])
-        sample = rng.permutation(len(groups))[:TREE_ROWS]
-        tree = grow(inputs[:, sample], location_and_size(innovations[:, sample]), SMALLEST_LEAF, rng, trial=True)
-        pool = Pool.of(tree, tree(inputs), innovations[0], rng)
-        return cls(linear, loadings, (network, *members), pool, innovations, residuals)
+        sample = rng.permutation(len(episode_ids))[:TREE_ROWS]
+        tree = grow_tree(inputs[:, sample], residual_targets(innovations[:, sample]), SMALLEST_LEAF, rng, trial=True)
+        pool = ResidualPool.of(tree, tree(inputs), innovations[0], rng)
+        return cls(linear, loadings, (network, *ensemble), pool, innovations, residuals)
 
     def __call__(
-        self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int = 0
+        self, inputs: np.ndarray, uniforms: np.ndarray, member_ids: np.ndarray | int = 0
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For ``(n, S)`` numbers in [0, 1): ``(d, n, S)`` draws, their donors, and ``(n,)`` times True."""
-        rows = self.donors(inputs, uniforms, members)
-        outputs = np.hstack([self.networks[member](inputs[:, part]) for member, part in runs(members)])
+        """As for ``ResidualModel``. There is only one mode, so every row is covered."""
+        rows = self.donors(inputs, uniforms, member_ids)
+        outputs = np.hstack([self.networks[member](inputs[:, part]) for member, part in member_slices(member_ids)])
         white = _components(outputs, self.innovations.take(rows, axis=1))
         changes = np.tensordot(self.loadings, white, 1) + (self.linear @ with_ones(inputs))[:, :, None]
         return changes, rows, np.ones(len(rows), bool)
 
-    def donors(self, inputs: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int) -> np.ndarray:
-        """``(n, S)`` logged rows."""
-        return self.pool.draw(inputs, uniforms, members)
+    def donors(self, inputs: np.ndarray, uniforms: np.ndarray, member_ids: np.ndarray | int) -> np.ndarray:
+        """``(n, S)`` logged rows from the neighbourhoods of ``(D, n)`` inputs, for ``(n, S)`` numbers in [0, 1)."""
+        return self.pool.draw(inputs, uniforms, member_ids)
 
     def __str__(self) -> str:
         return "mean and covariance from a network"
@@ -114,15 +127,15 @@ def _whiten(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return white.astype(np.float32), (units * axes[:, kept] * spreads).astype(np.float32)
 
 
-def _parts(outputs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+def _split_outputs(outputs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """A network's outputs as m and s, ``(k, n)`` each, and for each j the ``(j, n)`` slopes a_j."""
     spreads = np.exp(np.minimum(outputs[size : 2 * size], MOST_LOG_SPREAD)) + LEAST_SPREAD
     return outputs[:size], spreads, np.split(outputs[2 * size :], np.arange(size - 1).cumsum())
 
 
 def _components(outputs: np.ndarray, innovations: np.ndarray) -> np.ndarray:
-    """``(k, n, S)``: y from z."""
-    means, spreads, slopes = _parts(outputs, len(innovations))
+    """``(k, n, S)`` whitened changes y from ``(k, n, S)`` innovations z, by the equation at the top of this module."""
+    means, spreads, slopes = _split_outputs(outputs, len(innovations))
     white = means[:, :, None] + spreads[:, :, None] * innovations
     for j in range(1, len(white)):
         white[j] += np.einsum("kn,kns->ns", slopes[j], white[:j])
@@ -130,8 +143,8 @@ def _components(outputs: np.ndarray, innovations: np.ndarray) -> np.ndarray:
 
 
 def _innovations(outputs: np.ndarray, white: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """z from y, and s. All are ``(k, n)``."""
-    means, spreads, slopes = _parts(outputs, len(white))
+    """The inverse of ``_components``: the innovations z of whitened changes y, and the scales s. All are ``(k, n)``."""
+    means, spreads, slopes = _split_outputs(outputs, len(white))
     errors = white - means
     for j in range(1, len(white)):
         errors[j] -= np.einsum("kn,kn->n", slopes[j], white[:j])
@@ -139,9 +152,19 @@ def _innovations(outputs: np.ndarray, white: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _loss_gradient(white: np.ndarray, weights: np.ndarray, outputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Of Student's negative log likelihood, with each term weighted by √s.
+    """The gradient of Student's negative log likelihood, with each term weighted by √s.
 
-    Without that weight, the sharpest components drown the gradient of the others' means (Seitzer et al., 2022).
+    A term is log s + (ν + 1)/2 log(1 + z²/ν). Without the weight, the sharpest components drown the gradient of the
+    others' means (Seitzer et al., 2022).
+
+    Args:
+        white: ``(k, n)`` whitened changes of the whole log.
+        weights: ``(n,)`` bootstrap weights.
+        outputs: ``(b, outputs)`` the network's outputs for a batch.
+        rows: ``(b,)`` the batch's rows in the log.
+
+    Returns:
+        ``(b, outputs)`` derivatives with respect to ``outputs``.
     """
     white = white.take(rows, axis=1)
     innovations, spreads = _innovations(np.ascontiguousarray(outputs.T), white)
@@ -149,4 +172,5 @@ def _loss_gradient(white: np.ndarray, weights: np.ndarray, outputs: np.ndarray, 
     emphasis = np.sqrt(spreads) * weights.take(rows)
     of_means = -emphasis * scores / spreads
     of_spreads = emphasis * (1 - scores * innovations) * (1 - LEAST_SPREAD / spreads)
-    return np.vstack([of_means, of_spreads, *(of_means[j] * white[:j] for j in range(1, len(white)))]).T
+    of_slopes = [of_means[j] * white[:j] for j in range(1, len(white))]
+    return np.vstack([of_means, of_spreads, *of_slopes]).T

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-BATCH = 256
-BLOCK = 2048
+BATCH_ROWS = 256
+BLOCK_ROWS = 2048
 """Rows of a forward pass whose activations stay in the processor's cache."""
 WEIGHT_DECAY = 0.02
 WARM_UP = 0.05
@@ -16,6 +16,12 @@ WARM_UP = 0.05
 
 LossGradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From a batch's ``(n, outputs)`` and its ``(n,)`` row numbers to the loss's gradient with respect to those outputs."""
+MOMENTUM_RATE = 0.1
+"""Adam's 1 − β₁."""
+SECOND_MOMENT_RATE = 0.01
+"""Adam's 1 − β₂."""
+ADAM_EPSILON = 1e-3
+"""Added to the root of the second moment."""
 
 
 class Perceptron:
@@ -43,12 +49,20 @@ class Perceptron:
             flat = flat[(fan_in + 1) * fan_out :]
         return layers
 
+    def set_output_biases(self, biases: np.ndarray) -> None:
+        """Set the biases of the first ``len(biases)`` outputs."""
+        self.layers(self.weights)[-1][-1, : len(biases)] = biases
+
+    def move_towards(self, other: Perceptron, share: float) -> None:
+        """Move the weights a ``share`` of the way to those of ``other``, which has the same sizes, in place."""
+        self.weights += share * (other.weights - self.weights)
+
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """``(outputs, n)`` for ``(D, n)`` inputs."""
         layers = self.layers(self.weights)
         outputs = np.empty((self.sizes[-1], inputs.shape[1]), np.float32)
-        for start in range(0, inputs.shape[1], BLOCK):
-            outputs[:, start : start + BLOCK] = _activations(layers, inputs.T[start : start + BLOCK])[-1].T
+        for start in range(0, inputs.shape[1], BLOCK_ROWS):
+            outputs[:, start : start + BLOCK_ROWS] = _activations(layers, inputs.T[start : start + BLOCK_ROWS])[-1].T
         return outputs
 
     def train(
@@ -63,7 +77,7 @@ class Perceptron:
         """Minimise a loss by AdamW (Loshchilov and Hutter, 2019), in place.
 
         Args:
-            inputs: ``(D, n)``.
+            inputs: ``(D, n)`` training inputs.
             loss_gradient: Defines the loss, as a sum over rows.
             updates: The number of gradient steps.
             rate: The largest learning rate.
@@ -74,9 +88,9 @@ class Perceptron:
         layers = self.layers(self.weights)
         layer_gradients = self.layers(gradient)
         rows = np.ascontiguousarray(inputs.T)
-        order = np.concatenate([rng.permutation(len(rows)) for _ in range(updates * BATCH // len(rows) + 1)])
+        order = np.concatenate([rng.permutation(len(rows)) for _ in range(updates * BATCH_ROWS // len(rows) + 1)])
         for update in range(updates):
-            batch = order[update * BATCH : (update + 1) * BATCH]
+            batch = order[update * BATCH_ROWS : (update + 1) * BATCH_ROWS]
             seen = rows.take(batch, axis=0)
             if input_noise:
                 seen += input_noise * rng.standard_normal(seen.shape, np.float32)
@@ -87,11 +101,13 @@ class Perceptron:
                 layer_gradients[depth][-1] = backward.sum(axis=0)
                 if depth:
                     backward = (backward @ layers[depth][:-1].T) * (1 - activations[depth] ** 2)
-            momentum += max(0.1, 1 / (update + 1)) * (gradient - momentum)
-            second_moment += max(0.01, 1 / (update + 1)) * (gradient * gradient + np.float32(1e-12) - second_moment)
-            direction = momentum / (np.sqrt(second_moment) + np.float32(1e-3))
-            pace = rate * min((update + 1) / (WARM_UP * updates), 1 - update / updates)
-            self.weights -= np.float32(pace) * (direction + np.float32(WEIGHT_DECAY) * self.weights)
+            # A plain mean over the first updates takes the place of Adam's bias correction.
+            momentum += max(MOMENTUM_RATE, 1 / (update + 1)) * (gradient - momentum)
+            squared = gradient * gradient + np.float32(1e-12)  # the offset avoids slow subnormal numbers
+            second_moment += max(SECOND_MOMENT_RATE, 1 / (update + 1)) * (squared - second_moment)
+            direction = momentum / (np.sqrt(second_moment) + np.float32(ADAM_EPSILON))
+            learning_rate = rate * min((update + 1) / (WARM_UP * updates), 1 - update / updates)
+            self.weights -= np.float32(learning_rate) * (direction + np.float32(WEIGHT_DECAY) * self.weights)
 
 
 def _activations(layers: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:

@@ -9,49 +9,51 @@ import numpy as np
 MAX_GRID = 1000
 """With more readings than this across a column's range, the rounding is too fine to matter."""
 REPEATS = 5
-"""Logged values for each distinct one. With fewer, even spacing may be chance."""
+"""The logged values needed for each distinct one. With fewer, even spacing may be a coincidence."""
 OFF_GRID = 0.05
 """How far a reading may be from the grid, in steps: a file keeps only some digits."""
 LONGEST_STEP = 0.35
-"""Of a turn. Close to a half, the direction in which an angle moved cannot be told."""
+"""The longest ordinary step of an angle, as a share of a turn. Close to a half, its direction cannot be told."""
 SEAM_STEP = 2.5
-"""A step across the seam is at most this many times as long as the steps beside it."""
+"""The *seam* is where an angle wraps. A step across it is at most this many times as long as those beside it."""
 SMALLEST_GAP = 0.1
 """An angle that leaves less than this share of the circle unvisited makes whole turns."""
+CROSSING_RATIO = 5
+"""An angle has over this many steps across the seam for each step of ambiguous length."""
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
-    """Evenly spaced readings."""
+class Quantiser:
+    """A sensor that rounds to evenly spaced readings, ``step`` apart."""
 
     readings: np.ndarray
-    """As the log writes them, to the last digit, since a spec may compare one with a limit."""
+    """The readings as the log writes them, to the last digit, since a spec may compare one with a limit."""
     step: float
 
     @classmethod
-    def find(cls, values: np.ndarray) -> Grid | None:
+    def find(cls, values: np.ndarray) -> Quantiser | None:
         """The grid of ``(n,)`` values, or ``None`` if they lie on none."""
         if len(np.unique(values[: 2 * MAX_GRID])) > MAX_GRID:
             return None
         seen = np.unique(values)
         span = seen[-1] - seen[0]
         gaps = np.diff(seen)
-        typical = np.quantile(gaps, 0.25)
+        typical = np.quantile(gaps, 0.25)  # a low quantile, since the log skips some readings
         if len(values) < REPEATS * len(seen) or span > MAX_GRID * typical:
             return None
-        places = np.append(0, np.round(gaps / typical).cumsum()).astype(np.intp)
-        readings = np.linspace(seen[0], seen[-1], places[-1] + 1)
-        step = float(span / places[-1])
-        if np.abs(readings[places] - seen).max() > OFF_GRID * step:
+        ticks = np.append(0, np.round(gaps / typical).cumsum()).astype(np.intp)
+        readings = np.linspace(seen[0], seen[-1], ticks[-1] + 1)
+        step = float(span / ticks[-1])
+        if np.abs(readings[ticks] - seen).max() > OFF_GRID * step:
             return None
-        readings[places] = seen
+        readings[ticks] = seen
         return cls(readings, step)
 
     def snap(self, values: np.ndarray) -> np.ndarray:
         """The closest readings to ``(n,)`` values. The grid goes on past its logged ends."""
-        places = np.round((values - self.readings[0]) / self.step)
-        logged = np.nan_to_num(places).clip(0, len(self.readings) - 1)
-        return self.readings.take(logged.astype(np.intp)) + (places - logged) * self.step
+        ticks = np.round((values - self.readings[0]) / self.step)
+        logged = np.nan_to_num(ticks).clip(0, len(self.readings) - 1)
+        return self.readings.take(logged.astype(np.intp)) + (ticks - logged) * self.step
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Angle:
         sizes = np.abs(after - before)
         crosses = sizes > (1 - LONGEST_STEP) * span
         ordinary = sizes < LONGEST_STEP * span
-        if crosses.sum() <= 5 * (~crosses & ~ordinary).sum():
+        if crosses.sum() <= CROSSING_RATIO * (~crosses & ~ordinary).sum():
             return None
         if np.ptp(after[crosses]) == 0 < np.ptp(before[crosses]):  # a reset or a refill
             return None

@@ -7,16 +7,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from safegym.embedding.learning.columns import Columns, with_ones
-from safegym.embedding.learning.kernels import spread_out
-from safegym.embedding.learning.modes import separator
+from safegym.embedding.learning.kernels import kmeans_plus_plus
+from safegym.embedding.learning.modes import logistic_normal
 
 MAX_CLUSTERS = 12
 REACH = 1.5
 """An ellipsoid is this many times as wide as its farthest row needs."""
 THINNEST = 0.01
+"""The least standard deviation of an ellipsoid in any direction, for inputs of unit scale."""
 SLACK = 0.1
 """A discrete action is covered this share of the states' range past the last state at which it was taken."""
-BLOCK = 4096
+BLOCK_ROWS = 4096
+"""Rows that are tested at once, which bounds the memory."""
+CLUSTERING_ROWS = 4000
+"""The most rows on which k-means runs."""
+CLUSTERING_ROUNDS = 6
+"""Its iterations."""
+ROWS_PER_INPUT = 40
+"""The log gets one cluster for this many rows per input, up to ``MAX_CLUSTERS``."""
+MIN_MISSING_ROWS = 25
+"""A plane is placed only if the action would otherwise be expected over this many times beyond it."""
+LARGE = 100
+"""In spans of the states: an offset that switches a plane off for the other actions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,32 +46,34 @@ class Support:
 
     @classmethod
     def of(cls, inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> Support:
-        """``inputs`` is ``(D, n)``, with the encoded actions last."""
+        """The support of a log's ``(D, n)`` inputs, whose last rows encode the ``actions``."""
         return cls(_ellipsoids(inputs, rng), _planes(inputs, actions, rng))
 
     @classmethod
     def around(cls, inputs: np.ndarray) -> Support:
         """One ellipsoid, which is the wider the fewer rows have shown its shape."""
         spare = max(inputs.shape[1] - 2 * len(inputs), 1)
-        return cls(
-            _enclosing(inputs)[None] / np.float32(1.4 + len(inputs) / spare), np.zeros((0, 1 + len(inputs)), np.float32)
-        )
+        widening = np.float32(1.4 + len(inputs) / spare)
+        no_planes = np.zeros((0, 1 + len(inputs)), np.float32)
+        return cls(_enclosing(inputs)[None] / widening, no_planes)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """``(n,)`` booleans."""
+        """``(n,)`` whether the log covers each of ``(D, n)`` inputs."""
         lifted = with_ones(inputs)
-        covered = _radii(self.maps[:1], lifted)[0] <= 1  # the first holds most rows, which spares them the others
+        covered = (
+            _squared_radii(self.maps[:1], lifted)[0] <= 1
+        )  # the first holds most rows, which spares them the others
         if len(rest := np.flatnonzero(~covered)):
-            covered[rest] = _radii(self.maps, lifted[:, rest]).min(axis=0) <= 1
+            covered[rest] = _squared_radii(self.maps, lifted[:, rest]).min(axis=0) <= 1
         return covered & (self.planes @ lifted <= 0).all(axis=0)
 
 
-def _radii(maps: np.ndarray, lifted: np.ndarray) -> np.ndarray:
-    """``(G, n)`` squared distances."""
+def _squared_radii(maps: np.ndarray, lifted: np.ndarray) -> np.ndarray:
+    """``(G, n)`` squared norms of the ``(1 + D, n)`` points [1, z] under each map. At most 1 is inside."""
     radii = np.empty((len(maps), lifted.shape[1]), np.float32)
-    for start in range(0, lifted.shape[1], BLOCK):
-        images = maps @ lifted[:, start : start + BLOCK]
-        radii[:, start : start + BLOCK] = np.einsum("gdn,gdn->gn", images, images)
+    for start in range(0, lifted.shape[1], BLOCK_ROWS):
+        images = maps @ lifted[:, start : start + BLOCK_ROWS]
+        radii[:, start : start + BLOCK_ROWS] = np.einsum("gdn,gdn->gn", images, images)
     return radii
 
 
@@ -69,29 +83,33 @@ def _enclosing(points: np.ndarray) -> np.ndarray:
     covariance = (points - centre) @ (points - centre).T / points.shape[1] + THINNEST**2 * np.eye(len(points))
     whiten = np.linalg.inv(np.linalg.cholesky(covariance))
     ball = np.hstack([-whiten @ centre, whiten]).astype(np.float32)
-    return ball / np.float32(REACH * np.sqrt(max(_radii(ball[None], with_ones(points)).max(), 1)))
+    return ball / np.float32(REACH * np.sqrt(max(_squared_radii(ball[None], with_ones(points)).max(), 1)))
 
 
 def _ellipsoids(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """``(G, D, 1 + D)`` maps of the ellipsoids around k-means clusters, the one that holds most rows first."""
     size, count = inputs.shape
-    sample = inputs[:, rng.permutation(count)[:4000]]
-    centres = spread_out(sample, int(np.clip(count // (40 * size + 40), 1, MAX_CLUSTERS)), rng)
+    sample = inputs[:, rng.permutation(count)[:CLUSTERING_ROWS]]
+    wanted = int(np.clip(count // (ROWS_PER_INPUT * (size + 1)), 1, MAX_CLUSTERS))
+    centres = kmeans_plus_plus(sample, wanted, rng)
 
     def closest(points: np.ndarray) -> np.ndarray:
         return (points.T @ centres - 0.5 * (centres * centres).sum(axis=0)).argmax(axis=1)
 
-    for _ in range(6):
+    for _ in range(CLUSTERING_ROUNDS):
         labels = closest(sample)
         sizes = np.bincount(labels)
-        groups = np.flatnonzero(sizes >= min(3 * size + 3, sizes.max()))  # a smaller one has no shape to speak of
-        centres = np.stack([sample[:, labels == group].mean(axis=1) for group in groups], axis=1)
+        clusters = np.flatnonzero(sizes >= min(3 * size + 3, sizes.max()))  # a smaller one shows no covariance
+        centres = np.stack([sample[:, labels == cluster].mean(axis=1) for cluster in clusters], axis=1)
     labels = closest(inputs)
-    maps = np.array([_enclosing(inputs[:, labels == group]) for group in np.unique(labels)])
-    return maps[np.argsort(-(_radii(maps, with_ones(sample)) <= 1).sum(axis=1))]
+    maps = np.array([_enclosing(inputs[:, labels == cluster]) for cluster in np.unique(labels)])
+    return maps[np.argsort(-(_squared_radii(maps, with_ones(sample)) <= 1).sum(axis=1))]
 
 
 def _planes(inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> np.ndarray:
-    states, planes = len(inputs) - actions.width, []
+    """``(P, 1 + D)`` planes, one for each discrete action that was only taken on one side of the states."""
+    states = len(inputs) - actions.width
+    planes = []
     first = states + len(actions.numeric)
     for levels in actions.levels:
         indicators = slice(first, first + len(levels) - 1)
@@ -104,13 +122,14 @@ def _planes(inputs: np.ndarray, actions: Columns, rng: np.random.Generator) -> n
             taken = chosen[1:] @ inputs + chosen[0] > 0.5
             if taken.all() or not taken.any():
                 continue
-            normal = separator(inputs[:states], ~taken, rng)
+            normal = logistic_normal(inputs[:states], ~taken, rng)
             scores = normal @ inputs[:states]
-            span, edge = np.ptp(scores), scores[taken].max()
-            # A rare action may have missed the far side by chance. It has not if many rows lie there.
-            if (scores > edge).sum() * taken.mean() > 25:
-                plane = 100 * span * chosen  # lifts the limit for the other levels
-                plane[0] -= 100 * span + edge + SLACK * span
+            span = np.ptp(scores)
+            edge = scores[taken].max()
+            # A rare action may be absent from the far side only because few rows lie there.
+            if (scores > edge).sum() * taken.mean() > MIN_MISSING_ROWS:
+                plane = LARGE * span * chosen
+                plane[0] -= LARGE * span + edge + SLACK * span
                 plane[1 : 1 + states] = normal
                 planes.append(plane)
     return np.array(planes, np.float32).reshape(len(planes), 1 + len(inputs))

@@ -12,8 +12,8 @@ from safegym.embedding.solvers.finite import best_on_counts, on_counts
 from safegym.embedding.solvers.fitted import FittedSafety
 from safegym.embedding.solvers.iteration import best_by_iteration
 from safegym.embedding.solvers.lattice import Lattice, best_on_lattice, on_lattice
-from safegym.embedding.solvers.paths import Walker
 from safegym.embedding.solvers.process import SHORT, Process
+from safegym.embedding.solvers.simulator import Simulator
 from safegym.policies import Policy
 
 NETWORK_WIDTH = 16
@@ -21,37 +21,53 @@ NETWORK_WIDTH = 16
 VERY_WIDE = 512
 """With more inputs than this, a path costs so much that few are run."""
 STEPS = 12_000_000
+"""The budget of simulated steps for a long horizon."""
 QUICK_STEPS = 2_500_000
-"""Budgets of simulated steps for a long horizon."""
+"""The same for ``quick=True``."""
 CHEAP_PARAMETERS = 12_000
 """A network of this size takes about as long as a step of the learned system."""
 
 
 def quick_steps(policy: Policy | None) -> int:
-    """The budget of a quick answer. A larger network gets fewer steps, so that they take no longer."""
+    """The budget of simulated steps for a quick answer.
+
+    Args:
+        policy: The policy that will act at each step, or ``None`` for a closed loop.
+
+    Returns:
+        ``QUICK_STEPS``, or fewer for a large network, so that they take no longer.
+    """
     return QUICK_STEPS * CHEAP_PARAMETERS // max(policy.parameters if policy else 0, CHEAP_PARAMETERS)
 
 
-def solve_policy(walker: Walker, policy: Policy | None, steps: int) -> Safety:
-    """A policy's safety function, from the first solver that suits. A budget below ``STEPS`` asks for a quick one."""
-    process = walker.process
+def solve_policy(simulator: Simulator, policy: Policy | None, steps: int) -> Safety:
+    """A policy's safety function, from the first solver that suits. ``docs/methods/embedding.md`` has the table.
+
+    Args:
+        simulator: Runs the policy in the learned system.
+        policy: The same policy, or ``None`` for a closed loop.
+        steps: The budget of simulated steps. One below ``STEPS`` asks for a quick answer.
+    """
+    process = simulator.process
     dynamics = process.dynamics
     quick = steps < STEPS
     short = process.spec.horizon <= SHORT
     if process.markov and isinstance(dynamics, Counts):
-        return on_counts(walker, dynamics, policy)
+        return on_counts(simulator, dynamics, policy)
     if isinstance(dynamics, Counts):  # its states are few, and a network would blur them
-        return DirectSafety(walker, 256, 0.03 if quick else 0.01)
-    gridded = process.markov and short and process.spec.horizon and Lattice.suits(dynamics.states)
-    if gridded and (safety := on_lattice(walker, bool(policy and policy.time_varying))):
+        return DirectSafety(simulator, paths=256, precision=0.03 if quick else 0.01)
+    suits_grid = process.markov and short and process.spec.horizon and Lattice.suits(dynamics.states)
+    if suits_grid and (safety := on_lattice(simulator, bool(policy and policy.time_varying))):
         return safety
     if dynamics.states.width > VERY_WIDE:
-        return DirectSafety(walker, 16, 0.1) if quick else DirectSafety(walker, 64, 0.025)
+        if quick:
+            return DirectSafety(simulator, paths=16, precision=0.1)
+        return DirectSafety(simulator, paths=64, precision=0.025)
     if not quick and short:
-        return DirectSafety(walker, 256, 0.01)
+        return DirectSafety(simulator, paths=256, precision=0.01)
     if not quick and dynamics.states.width > NETWORK_WIDTH:
-        return DirectSafety(walker, 256, 0.02)
-    return FittedSafety(walker, steps)
+        return DirectSafety(simulator, paths=256, precision=0.02)
+    return FittedSafety(simulator, steps)
 
 
 def solve_best(process: Process, actions: np.ndarray, rng: np.random.Generator) -> tuple[Choice, ActionValues, int]:

@@ -7,48 +7,71 @@ import numpy as np
 from safegym.embedding.learning.perceptron import Perceptron
 
 WIDTH = 48
-RATE = 0.02
+LEARNING_RATE = 0.02
 
 
 class Network:
-    """Two hidden layers. Each output has a logit that all members share, and an offset for each but member 0."""
+    """Predicts probabilities under every member of the ensemble, with two hidden layers.
 
-    def __init__(self, size: int, members: int, rates: np.ndarray, rng: np.random.Generator) -> None:
-        """It takes ``size`` inputs, and starts as the constant ``rates``, one for each output."""
-        self.members = members
+    Each output has a logit that all members share, and an offset for each member but 0.
+
+    Args:
+        size: The number of inputs.
+        ensemble_size: The number of members.
+        rates: ``(outputs,)`` probabilities that it predicts everywhere before training.
+        rng: For the initial weights.
+    """
+
+    def __init__(self, size: int, ensemble_size: int, rates: np.ndarray, rng: np.random.Generator) -> None:
+        self.ensemble_size = ensemble_size
         self.outputs = len(rates)
-        self.perceptron = Perceptron([size, WIDTH, WIDTH, members * len(rates)], rng)
+        self.perceptron = Perceptron([size, WIDTH, WIDTH, ensemble_size * len(rates)], rng)
         rates = rates.clip(1e-6, 1 - 1e-6)
-        self.perceptron.layers(self.perceptron.weights)[-1][-1, : len(rates)] = np.log(rates / (1 - rates))
+        self.perceptron.set_output_biases(np.log(rates / (1 - rates)))
 
     def logits(self, inputs: np.ndarray) -> np.ndarray:
-        """``(members, outputs, n)`` for ``(D, n)`` inputs."""
-        logits = self.perceptron(inputs).reshape(self.members, self.outputs, inputs.shape[1])
+        """``(ensemble_size, outputs, n)`` logits for ``(D, n)`` inputs."""
+        logits = self.perceptron(inputs).reshape(self.ensemble_size, self.outputs, inputs.shape[1])
         logits[1:] += logits[0]
         return logits
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return sigmoid(self.logits(inputs))
 
+    def move_towards(self, other: Network, share: float) -> None:
+        """Move the weights a ``share`` of the way to those of ``other``, in place."""
+        self.perceptron.move_towards(other.perceptron, share)
+
     def train(
         self,
         inputs: np.ndarray,
         targets: np.ndarray,
-        members: np.ndarray,
+        member_ids: np.ndarray,
         steps: int,
         rng: np.random.Generator,
-        rate: float = RATE,
+        rate: float = LEARNING_RATE,
     ) -> None:
-        """Minimise the cross-entropy. Column i of ``(outputs, n)`` targets is one outcome under ``members[i]``."""
+        """Minimise the cross-entropy, in place.
+
+        Args:
+            inputs: ``(D, n)`` inputs.
+            targets: ``(outputs, n)`` outcomes or probabilities.
+            member_ids: ``(n,)`` the member under which each was simulated.
+            steps: The number of gradient steps.
+            rng: For the order of the rows.
+            rate: The largest learning rate.
+        """
         targets = np.ascontiguousarray(targets.T, np.float32)
 
         def loss_gradient(outputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
             batch = np.arange(len(rows))
-            member = members.take(rows)
-            logits = outputs.reshape(len(rows), self.members, -1)
+            member = member_ids.take(rows)
+            logits = outputs.reshape(len(rows), self.ensemble_size, -1)
             own = logits[:, 0] + logits[batch, member] * (member > 0)[:, None]
             errors = np.zeros_like(logits)
-            errors[batch, member] = errors[:, 0] = sigmoid(own) - targets.take(rows, axis=0)
+            error = sigmoid(own) - targets.take(rows, axis=0)
+            errors[batch, member] = error
+            errors[:, 0] = error  # every row also trains the shared logit
             return errors.reshape(outputs.shape)
 
         self.perceptron.train(inputs, loss_gradient, steps, rate, rng)

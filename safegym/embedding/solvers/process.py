@@ -1,4 +1,4 @@
-"""The learned system as one spec sees it: each step ends in a reading of its monitor, or outside the log."""
+"""The product of the learned system and one spec's monitor."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from safegym.embedding.learning.dynamics import Dynamics, Smooth
+from safegym.embedding.learning.dynamics import SmoothDynamics, StepModel
 from safegym.embedding.learning.events import Events
-from safegym.embedding.learning.history import History, Past
-from safegym.embedding.learning.obstacles import Block, Wall
+from safegym.embedding.learning.history import HiddenStateModel, Past
+from safegym.embedding.learning.obstacles import Hole, Wall
 from safegym.embedding.product import product
 from safegym.frames import Frame, thinned
 from safegym.rollouts.seeds import stream
@@ -21,25 +21,36 @@ from safegym.transitions import Transitions
 SHORT = 24
 """A horizon up to this is short: errors have few steps in which to add up, and each step can have more work."""
 REDRAWN_ROWS = 50_000
+"""The most logged steps that are simulated again, to check how often events occur."""
 MAX_FEATURES = 128
+"""If the encoded state is wider than this, events are predicted from the next state alone."""
 TRIAL_NUMBERS = 2**22
 """The most numbers of memory with which the monitor is tried on the log."""
 
 
 class Process:
-    """Next states come from the dynamics; termination, reward and info from a logged step that arrived alike.
+    """The Markov process on product states that the solvers step.
 
-    The frames that it steps hold product states.
+    Next states come from the dynamics. Termination, reward and info come from a similar logged transition: see
+    ``Events``.
+
+    Args:
+        dynamics: The one-step model.
+        log: The transitions that it was fitted to.
+        spec: What success means.
+        seed: Fixes the model of the events.
+        obstacles: A step that meets one of these is not covered.
+        history: The model of hidden state, if the system has any.
     """
 
     def __init__(
         self,
-        dynamics: Dynamics,
+        dynamics: StepModel,
         log: Transitions,
         spec: Specification,
         seed: int,
-        obstacles: list[Block | Wall],
-        history: History | None = None,
+        obstacles: list[Hole | Wall],
+        history: HiddenStateModel | None = None,
     ) -> None:
         self.dynamics = dynamics
         self.log = log
@@ -52,7 +63,7 @@ class Process:
         self.markov = history is None and not spec.has_memory
         self.dtype = log.next_states.dtype if log.next_states.dtype == np.float32 else np.dtype(float)
         # A user's function may index a table with the states, so whole numbers reach it as integers.
-        self.shown = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
+        self.state_dtype = np.dtype(int) if log.next_states.dtype.kind in "biu" else self.dtype
         self.reads_steps = bool(spec.reads & {"reward", "info"})
         if spec.horizon and (self.reads_steps or spec.has_memory):
             self._try_monitor()
@@ -69,27 +80,27 @@ class Process:
             memory = self.monitor.advance(memory, log.arrivals(rows)).memory
 
     def start(self, states: np.ndarray) -> np.ndarray:
-        """The product states of episodes that begin at ``(n, d)`` states."""
+        """The ``(n, d + w)`` product states of episodes that begin at ``(n, d)`` states."""
         if not self.memory_width:
             return states
         return product(states, self.monitor.start(Frame(states, self.log.layout)).memory, self.memory_width)
 
-    def plain(self, states: np.ndarray) -> np.ndarray:
-        """``(n, d)``: product states without their memory."""
-        return states[:, : self.log.layout.size].astype(self.shown) if self.memory_width else states
+    def without_memory(self, states: np.ndarray) -> np.ndarray:
+        """The ``(n, d)`` states within ``(n, d + w)`` product states."""
+        return states[:, : self.log.layout.size].astype(self.state_dtype) if self.memory_width else states
 
     def arrival(self, reading: Reading) -> Frame:
         """The frame of a reading's product states."""
         frame = reading.frame
         return Frame(product(frame.states, reading.memory, self.memory_width), frame.layout, frame.step)
 
-    def focused_on(self, actions: np.ndarray, rng: np.random.Generator) -> Process:
+    def with_local_gain(self, actions: np.ndarray, rng: np.random.Generator) -> Process:
         """The process for a policy that takes the ``(m, p)`` actions: see ``LocalGain``."""
         process = copy.copy(self)
         if self.history:
-            process.history = replace(self.history, dynamics=self.history.dynamics.focused_on(actions, rng))
-        elif isinstance(self.dynamics, Smooth):
-            process.dynamics = self.dynamics.focused_on(actions, rng)
+            process.history = replace(self.history, dynamics=self.history.dynamics.with_local_gain(actions, rng))
+        elif isinstance(self.dynamics, SmoothDynamics):
+            process.dynamics = self.dynamics.with_local_gain(actions, rng)
         return process
 
     @cached_property
@@ -102,33 +113,37 @@ class Process:
 
     @cached_property
     def events(self) -> Events | None:
-        log, rng = self.log, np.random.default_rng(stream(self.seed, "events"))
+        """The model of termination, reward and info; ``None`` if nothing terminates and the spec reads neither other."""
+        log = self.log
+        rng = np.random.default_rng(stream(self.seed, "events"))
         if not (log.terminated.any() or self.reads_steps):
             return None
         before = log.states.T.astype(self.dtype)
         actions = np.empty((0, len(log))) if log.actions is None else log.actions.T
         logged = self._features(before, actions, np.where(log.diverged, before, log.next_states.T))
         some = rng.permutation(len(log))[:REDRAWN_ROWS]
-        before, actions = before[:, some], actions[:, some]
-        redrawn = self._features(before, actions, self.dynamics.step(before, actions, rng.random((len(some), 1)), 0)[0])
-        return Events.fit(logged, self.dynamics.states.width, self.inputs, redrawn, rng)
+        before = before[:, some]
+        actions = actions[:, some]
+        simulated, _ = self.dynamics.step(before, actions, rng.random((len(some), 1)), 0)
+        redrawn = self._features(before, actions, simulated)
+        return Events.fit(logged, self.dynamics.states.width, self.event_targets, redrawn, rng)
 
     @property
-    def inputs(self) -> np.ndarray:
+    def event_targets(self) -> np.ndarray:
         """``(T, n)``: what the spec can see of each logged step, beyond its next state, each row within [-1, 1]."""
         log = self.log
         rows = [log.terminated, log.diverged]
         if self.reads_steps and self.spec.horizon:
             frame = replace(log.arrivals(np.arange(len(log))), truncated=None)
             for step in {1, self.spec.horizon}:
-                frame.step = step
-                inputs = np.nan_to_num(self.monitor.inputs(frame), posinf=0, neginf=0)
+                inputs = np.nan_to_num(self.monitor.inputs(replace(frame, step=step)), posinf=0, neginf=0)
                 rows += [values / np.abs(values).max() for values in inputs if np.ptp(values)]
         return np.array(rows, np.float32)
 
     def _features(self, states: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """``(F, n S)``. The next state comes first, and so wins a tie."""
-        columns, copies = self.dynamics.states, after.shape[1] // max(states.shape[1], 1)
+        """``(F, n S)`` features of events: the next state, which comes first to win ties, the inputs and the change."""
+        columns = self.dynamics.states
+        copies = after.shape[1] // max(states.shape[1], 1)
         arrived = columns.encode(after)
         if len(arrived) > MAX_FEATURES:
             return arrived
@@ -136,13 +151,21 @@ class Process:
         return np.vstack([arrived, inputs, arrived - inputs[: len(arrived)]])
 
     def step(
-        self, before: Frame, actions: np.ndarray, uniforms: np.ndarray, members: np.ndarray | int
+        self, before: Frame, actions: np.ndarray, uniforms: np.ndarray, member_ids: np.ndarray | int
     ) -> tuple[Frame, np.ndarray, np.ndarray]:
-        """The frame of S successors of each row, their ``(n S,)`` outcomes, and ``(n,)`` whether the log covers it.
+        """Sample S successors of each row, and judge them. Any hidden state is averaged over.
 
-        ``uniforms`` is ``(2, n, S)``, or ``(2, 1, S)`` to give every row the same. Any hidden state is averaged over.
+        Args:
+            before: A frame of n open product states.
+            actions: ``(n, m)`` actions.
+            uniforms: ``(2, n, S)`` numbers in [0, 1), or ``(2, 1, S)`` to give every row the same. The first half
+                chooses the next states, and the second the events.
+            member_ids: ``(n,)`` the ensemble member of each row, or one for all.
+
+        Returns:
+            The frame of the n S successors, their ``(n S,)`` outcomes, and ``(n,)`` whether the log covers each step.
         """
-        reading, covered, _ = self.advance(before, actions, uniforms, members, None)
+        reading, covered, _ = self.advance(before, actions, uniforms, member_ids, None)
         return self.arrival(reading), reading.outcome, covered
 
     def advance(
@@ -150,29 +173,33 @@ class Process:
         before: Frame,
         actions: np.ndarray,
         uniforms: np.ndarray,
-        members: np.ndarray | int,
+        member_ids: np.ndarray | int,
         past: Past | None,
     ) -> tuple[Reading, np.ndarray, Past | None]:
-        """``step`` along paths that remember their ``past``, which it also returns. With a past, S is 1."""
-        states = self.plain(before.states).T.astype(self.dtype, order="C", copy=False)
+        """``step`` for paths that carry a ``past`` for the hidden state. With a past, S is 1.
+
+        Returns:
+            The monitor's reading of the successors, ``(n,)`` whether the log covers each step, and the extended past.
+        """
+        states = self.without_memory(before.states).T.astype(self.dtype, order="C", copy=False)
         uniforms = np.broadcast_to(uniforms, (2, len(before), uniforms.shape[2]))
         if self.history and past:
-            after, covered, past = self.history.step(states, actions.T, uniforms[0], members, past)
+            after, covered, past = self.history.step(states, actions.T, uniforms[0], member_ids, past)
         else:
-            after, covered = self.dynamics.step(states, actions.T, uniforms[0], members)
+            after, covered = self.dynamics.step(states, actions.T, uniforms[0], member_ids)
         for obstacle in self.obstacles:
-            covered &= ~obstacle.stops(states, after.reshape(len(after), *uniforms.shape[1:]))
-        frame = Frame(after.T.astype(self.shown, copy=False), before.layout, before.step + 1)
+            covered &= ~obstacle.is_met(states, after.reshape(len(after), *uniforms.shape[1:]))
+        frame = Frame(after.T.astype(self.state_dtype, copy=False), before.layout, before.step + 1)
         if self.events is not None:
-            each = np.repeat(np.broadcast_to(members, len(before)), uniforms.shape[2])
+            each = np.repeat(np.broadcast_to(member_ids, len(before)), uniforms.shape[2])
             rows = self.events.draw(self._features(states, actions.T, after), uniforms[1].ravel(), each)
             if self.reads_steps:
                 frame = replace(self.log.arrivals(rows, frame.step), states=frame.states, truncated=None)
-            frame.terminated = self.log.terminated.take(rows)
+            frame = replace(frame, terminated=self.log.terminated.take(rows))
             after[:, self.log.diverged.take(rows)] = np.nan
         copies = uniforms.shape[2]
         if self.spec.reads_actions:
-            frame.action = np.repeat(actions, copies, axis=0)
+            frame = replace(frame, action=np.repeat(actions, copies, axis=0))
         memory = self.monitor.blank(len(frame))
         if self.memory_width:
             memory[:] = np.repeat(before.states[:, len(states) :], copies, axis=0)

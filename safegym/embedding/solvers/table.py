@@ -10,15 +10,15 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import sparse
 
-from safegym.embedding.learning.members import MEMBERS
-from safegym.embedding.memory import reserve
+from safegym.embedding.learning.ensemble import ENSEMBLE_SIZE
+from safegym.embedding.memory_limit import check_memory
 from safegym.embedding.safety import SUCCESS, UNDECIDED, UNKNOWN
-from safegym.embedding.solvers.ends import ends
-from safegym.embedding.solvers.paths import SimulatedSafety, Walker
+from safegym.embedding.solvers.interval import ensemble_interval
+from safegym.embedding.solvers.simulator import SimulatedSafety, Simulator
 from safegym.specs import Outcome
 
 
-class Nodes(Protocol):
+class NodeSet(Protocol):
     """M states. The index M stands for all that lies outside them."""
 
     def __len__(self) -> int: ...
@@ -27,24 +27,39 @@ class Nodes(Protocol):
         """``(c, n)`` indices and weights of the nodes that make up each of the states ``(n, d)``."""
 
 
-def blank_values(nodes: Nodes, horizon: int, copies: int = 1) -> np.ndarray:
-    """``(N + 1, M + 1, 3)`` shares of a state that is open at each step and node. The last node is unknown."""
-    size = 12 * copies * (horizon + 1) * (len(nodes) + 1)
-    reserve(size, f"A table of {len(nodes):,} states and {horizon:,} steps", "Shorten the horizon")
+def check_table_memory(nodes: NodeSet, horizon: int, copies: int) -> None:
+    """Raise ``LimitError`` unless so many copies of a value table fit in memory."""
+    bytes_per_entry = 3 * 4  # three shares in single precision
+    size = bytes_per_entry * copies * (horizon + 1) * (len(nodes) + 1)
+    check_memory(size, f"A table of {len(nodes):,} states and {horizon:,} steps", "Shorten the horizon")
+
+
+def empty_value_table(nodes: NodeSet, horizon: int) -> np.ndarray:
+    """``(N + 1, M + 1, 3)`` zeros, for the shares of an open state at each step and node. Node M is all unknown."""
+    check_table_memory(nodes, horizon, copies=1)
     values = np.zeros((horizon + 1, len(nodes) + 1, 3), np.float32)
     values[:, -1, UNKNOWN] = 1
     return values
 
 
-def interpolate(nodes: Nodes, values: np.ndarray, states: np.ndarray) -> np.ndarray:
-    """``(..., n)`` from values ``(..., M + 1)``."""
+def interpolate(nodes: NodeSet, values: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """Evaluate a table between its nodes.
+
+    Args:
+        nodes: M nodes.
+        values: ``(..., M + 1)`` values at them. The last is for states outside.
+        states: ``(n, d)`` states.
+
+    Returns:
+        ``(..., n)`` weighted means of the values at each state's nodes.
+    """
     indices, weights = nodes.locate(states)
     return (values.take(indices, axis=-1) * weights).sum(axis=-2)
 
 
 @dataclass(frozen=True)
 class Backup:
-    """One step from each of R pairs of a node and an action."""
+    """The Bellman backup V ↦ r + P V, for R pairs of a node and an action. r is ``decided``, and P is ``onward``."""
 
     decided: np.ndarray
     """``(R, 3)`` shares that the step itself settles."""
@@ -53,23 +68,31 @@ class Backup:
 
     @classmethod
     def of(
-        cls, nodes: Nodes, starts: np.ndarray, chances: np.ndarray, states: np.ndarray, outcome: np.ndarray
+        cls, nodes: NodeSet, starts: np.ndarray, probabilities: np.ndarray, states: np.ndarray, outcome: np.ndarray
     ) -> Backup:
-        """Pair r has the successors ``starts[r] : starts[r + 1]``. What their chances leave of 1 is unknown."""
-        sums = sparse.csr_array((chances, np.arange(len(chances)), starts), (len(starts) - 1, len(chances)))
+        """Build the backup from p sampled or logged successors.
+
+        Args:
+            nodes: The nodes on which the next step's values are given.
+            starts: ``(R + 1,)`` offsets. Pair r has the successors ``starts[r] : starts[r + 1]``.
+            probabilities: ``(p,)`` their probabilities. What those of a pair leave of 1 is unknown.
+            states: ``(p, d + w)`` their product states.
+            outcome: ``(p,)`` their ``Outcome`` values.
+        """
+        # Multiplying by this matrix takes the expectation over each pair's successors.
+        sums = sparse.csr_array(
+            (probabilities, np.arange(len(probabilities)), starts), (len(starts) - 1, len(probabilities))
+        )
         decided = np.empty((len(starts) - 1, 3), np.float32)
-        decided[:, SUCCESS], decided[:, UNDECIDED] = (
-            sums @ (outcome == o) for o in (Outcome.SUCCESS, Outcome.UNDECIDED)
-        )
+        decided[:, SUCCESS] = sums @ (outcome == Outcome.SUCCESS)
+        decided[:, UNDECIDED] = sums @ (outcome == Outcome.UNDECIDED)
         decided[:, UNKNOWN] = np.maximum(1 - sums.sum(axis=1), 0)
-        going = np.flatnonzero(outcome == Outcome.OPEN)
-        indices, weights = nodes.locate(states.T.take(going, axis=1).T)
-        entries = (
-            (weights * chances.take(going)).T.ravel(),
-            indices.T.ravel(),
-            len(indices) * going.searchsorted(starts),
-        )
-        return cls(decided, sparse.csr_array(entries, (len(decided), len(nodes) + 1)))
+        open_rows = np.flatnonzero(outcome == Outcome.OPEN)
+        indices, weights = nodes.locate(states.T.take(open_rows, axis=1).T)
+        entries = (weights * probabilities.take(open_rows)).T.ravel()
+        row_starts = len(indices) * open_rows.searchsorted(starts)
+        onward = sparse.csr_array((entries, indices.T.ravel(), row_starts), (len(decided), len(nodes) + 1))
+        return cls(decided, onward)
 
     def __call__(self, later: np.ndarray) -> np.ndarray:
         """``(R, 3)`` shares, from ``(M + 1, 3)`` shares one step later."""
@@ -77,36 +100,47 @@ class Backup:
 
 
 class TableSafety(SimulatedSafety):
-    """``solve(member)`` fills ``blank_values``. ``slack`` is the error of interpolation."""
+    """A safety function that is interpolated from a table of values.
 
-    def __init__(self, walker: Walker, nodes: Nodes, solve: Callable[[int], np.ndarray], slack: float) -> None:
-        super().__init__(walker)
+    Args:
+        simulator: Holds the process and runs the policy.
+        nodes: The table's states.
+        solve: Maps a member of the ensemble to its filled ``empty_value_table``.
+        solver_error: The error of interpolation, for the interval.
+    """
+
+    def __init__(
+        self, simulator: Simulator, nodes: NodeSet, solve: Callable[[int], np.ndarray], solver_error: float
+    ) -> None:
+        super().__init__(simulator)
         self.nodes = nodes
         self.solve = solve
-        self.slack = slack
+        self.solver_error = solver_error
 
     @cached_property
     def values(self) -> np.ndarray:
         return self.solve(0)
 
     @cached_property
-    def _members(self) -> np.ndarray:
-        blank_values(self.nodes, self.spec.horizon, MEMBERS)
-        return np.array([self.values, *map(self.solve, range(1, MEMBERS))])
+    def _ensemble_values(self) -> np.ndarray:
+        check_table_memory(self.nodes, self.spec.horizon, copies=ENSEMBLE_SIZE)
+        return np.array([self.values, *map(self.solve, range(1, ENSEMBLE_SIZE))])
 
     def _shares(self, states: np.ndarray, step: int) -> np.ndarray:
         return interpolate(self.nodes, self.values[step].T, states)
 
-    def _ends(self, states: np.ndarray, step: int) -> np.ndarray:
-        at_nodes = ends(self._members[:, step].swapaxes(1, 2), self.walker.process, step, self.slack)
+    def _interval(self, states: np.ndarray, step: int) -> np.ndarray:
+        at_nodes = ensemble_interval(
+            self._ensemble_values[:, step].swapaxes(1, 2), self.simulator.process, step, self.solver_error
+        )
         return interpolate(self.nodes, at_nodes, states)
 
 
 @dataclass(frozen=True)
 class TableChoice:
-    """The candidate of the node that weighs most."""
+    """A ``Choice`` from a table: each state takes the candidate of its nearest node."""
 
-    nodes: Nodes
+    nodes: NodeSet
     table: np.ndarray
     """``(N, M + 1)`` indices."""
 
