@@ -15,8 +15,8 @@ import numpy as np
 import safegym as sg
 from benchmarks.decision_systems import ACTIONS, RARE, TORQUE, Many, guarded, working
 from benchmarks.embedding_systems import SYSTEMS
-from safegym.certification.decisions.envelope import PARTS
-from safegym.certification.decisions.nested import entry_cuts, lowest_cut
+from safegym.certification.envelopes.envelope import PARTS
+from safegym.certification.envelopes.region_tests import entry_cuts, lowest_cut
 from safegym.errors import InfeasibleError
 from safegym.frames import Frame, Layout
 from safegym.specs import Outcome

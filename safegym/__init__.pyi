@@ -1,16 +1,14 @@
 from . import recipes as recipes
 from . import report as report
 from . import tabular as tabular
-from .certification.budgets import certify_mean as certify_mean
 from .certification.callback import CertifyCallback as CertifyCallback
 from .certification.certificate import Certificate as Certificate
 from .certification.certify import certify as certify
 from .certification.comparison import compare as compare
-from .certification.decisions.search import find_failures as find_failures
-from .certification.decisions.shield import Shield as Shield
 from .certification.logs import certify_log as certify_log
 from .certification.means.bound import MeanBound as MeanBound
-from .certification.repeat import replay as replay
+from .certification.means.certify import certify_mean as certify_mean
+from .certification.replay import replay as replay
 from .certification.verification import verify as verify
 from .embedding import Classic as Classic
 from .embedding import Model as Model
@@ -24,6 +22,8 @@ from .policies import as_policy as as_policy
 from .policies import load_policy as load_policy
 from .report import write_report as write_report
 from .rollouts import collect as collect
+from .search.failures import find_failures as find_failures
+from .shielding.shield import Shield as Shield
 from .specs import Box as Box
 from .specs import Condition as Condition
 from .specs import Polytope as Polytope

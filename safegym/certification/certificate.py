@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from safegym.certification.estimate import Estimate, Evidence
-from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
+from safegym.certification.running.record import Run
 from safegym.certification.running.tally import Details
 from safegym.errors import ArgumentError
 from safegym.rollouts import Failure
@@ -23,7 +23,7 @@ from safegym.storage.files import PathLike
 if TYPE_CHECKING:
     import polars
 
-    from safegym.certification.decisions.envelope import Envelope
+    from safegym.certification.envelopes.envelope import Envelope
     from safegym.embedding import Safety
     from safegym.embedding.episodes.safety_map import EpisodeMap
 
@@ -155,7 +155,7 @@ class Certificate(HoldsClosures):
     @cached_property
     def envelope(self) -> Envelope:
         """The largest start region found within which success is certified at the threshold."""
-        from safegym.certification.decisions.envelope import find_envelope
+        from safegym.certification.envelopes.envelope import find_envelope
 
         if self.certified or self.threshold is None or self.extended is self:
             return find_envelope(self)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Live
+from safegym.certification.conclusion import conclude
 from safegym.certification.estimate import Estimate, Evidence, policy_to_estimate
-from safegym.certification.record import Run
 from safegym.certification.running.checkpoint import Checkpoint
-from safegym.certification.running.conclusion import conclude
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.playing import play
+from safegym.certification.running.record import Run
 from safegym.certification.running.tally import Tally
 from safegym.errors import SafeGymError
 from safegym.frames import Layout

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from safegym.certification.certificate import Certificate, Live
-from safegym.certification.record import Run, versions
-from safegym.certification.running.conclusion import conclude
+from safegym.certification.conclusion import conclude
 from safegym.certification.running.plan import Plan
+from safegym.certification.running.record import Run, versions
 from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Frame, InfoColumns

@@ -10,8 +10,8 @@ import numpy as np
 
 from safegym.certification.certificate import Certificate, Ending, Trigger
 from safegym.certification.estimate import Estimate
-from safegym.certification.record import Run
 from safegym.certification.running.plan import Stop, Verdict
+from safegym.certification.running.record import Run
 from safegym.certification.violations import decode_violation, encode_violations
 from safegym.errors import DataError, LimitError, SpecError
 from safegym.rollouts import Failure
@@ -121,7 +121,7 @@ def read(path: PathLike) -> Certificate:
         result["margins"] = np.array(result["margins"], float)
         cert = Certificate(**result, run=run, safety_map=_decode_map(data.get("safety")))
         if "envelope" in data:
-            from safegym.certification.decisions.envelope import Envelope
+            from safegym.certification.envelopes.envelope import Envelope
 
             vars(cert)["envelope"] = Envelope.from_dict(data["envelope"])
         repr(cert)  # it reads every key of the agent, the env and the starts

@@ -11,8 +11,8 @@ import numpy as np
 from safegym.certification import version_1
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
-from safegym.certification.recipe import recipe
-from safegym.certification.running.conclusion import conclude
+from safegym.certification.conclusion import conclude
+from safegym.certification.rerun_arguments import recipe
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.playing import play
 from safegym.certification.running.tally import Tally

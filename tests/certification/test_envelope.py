@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import safegym as sg
-from safegym.certification.decisions.nested import lowest_cut, risk_left
+from safegym.certification.envelopes.region_tests import lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
 from safegym.certification.running.plan import Plan
 from safegym.specs import Outcome

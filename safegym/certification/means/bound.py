@@ -7,8 +7,8 @@ from typing import Any
 
 from safegym.certification.means import wording
 from safegym.certification.means.totals import Histogram
-from safegym.certification.record import Run
 from safegym.certification.running.plan import Verdict
+from safegym.certification.running.record import Run
 from safegym.storage.files import PathLike, write_text
 from safegym.storage.json_text import to_json
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from safegym.certification import version_1
-from safegym.certification.record import Run
 from safegym.certification.running.plan import Plan, Stop
+from safegym.certification.running.record import Run
 from safegym.certification.running.tally import ClauseCounts, Details, Tally
 from safegym.certification.violations import decode_violation, encode_violations
 from safegym.errors import ArgumentError, DataError

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.certification.record import versions
+from safegym.certification.running.record import versions
 from safegym.embedding import Safety
 from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.embedding.survey import Survey

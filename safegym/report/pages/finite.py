@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
-from safegym.certification.record import versions
+from safegym.certification.running.record import versions
 from safegym.certification.wording import at_least, at_most, percent
 from safegym.frames import thinned
 from safegym.mdp import MDP

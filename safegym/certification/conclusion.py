@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from safegym.certification.certificate import Certificate, Ending, Trigger
-from safegym.certification.record import Run
 from safegym.certification.running.plan import Plan, Stop
+from safegym.certification.running.record import Run
 from safegym.certification.running.tally import Tally
 from safegym.rollouts.job import TIMED_OUT
 from safegym.specs import Outcome, Specification

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from safegym.certification.decisions.boxes import peel
-from safegym.certification.decisions.nested import entry_cuts, lowest_cut, risk_left
+from safegym.certification.envelopes.boxes import peel
+from safegym.certification.envelopes.region_tests import entry_cuts, lowest_cut, risk_left
 from safegym.certification.estimate import Evidence
 from safegym.certification.running.plan import Plan
 from safegym.certification.wording import percent

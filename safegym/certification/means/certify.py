@@ -10,8 +10,8 @@ from typing import Any
 from safegym.certification.means.bound import MeanBound
 from safegym.certification.means.question import Question, verdict_of
 from safegym.certification.means.totals import Totals
-from safegym.certification.record import Run
 from safegym.certification.running.plan import DEFAULT_EPISODES, Plan
+from safegym.certification.running.record import Run
 from safegym.certification.wording import percent
 from safegym.rollouts import Setup, Workers, prepare
 from safegym.rollouts.progress import Progress

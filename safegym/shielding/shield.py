@@ -21,8 +21,6 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from safegym.arguments import probability
-from safegym.certification.decisions.candidates import candidate_grid
-from safegym.certification.decisions.risks import BestStart, Risks, solve
 from safegym.envs.finite import FiniteSystem
 from safegym.errors import ArgumentError, EnvError, InfeasibleError
 from safegym.frames import Frame, InfoRows
@@ -30,6 +28,8 @@ from safegym.frames.ranges import Range
 from safegym.mdp import MDP
 from safegym.rollouts import open_env
 from safegym.rollouts.sources.attributes import read_attributes
+from safegym.shielding.candidates import candidate_grid
+from safegym.shielding.risks import BestStart, Risks, solve
 from safegym.specs import Outcome, ReachAvoid, Specification
 
 ROUNDING = 1e-12

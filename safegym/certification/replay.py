@@ -15,7 +15,7 @@ import numpy as np
 from safegym.arguments import whole_number
 from safegym.certification import version_1
 from safegym.certification.certificate import Certificate
-from safegym.certification.recipe import recipe
+from safegym.certification.rerun_arguments import recipe
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare

@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 import safegym as sg
-from safegym.certification.decisions import search
 from safegym.rollouts import prepare
+from safegym.search import failures as search
 from tests.oracles.toys import Walk
 
 

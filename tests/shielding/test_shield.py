@@ -8,10 +8,10 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import safegym as sg
-from safegym.certification.decisions.candidates import candidate_grid
 from safegym.errors import InfeasibleError
 from safegym.frames import Layout
 from safegym.frames.ranges import Range
+from safegym.shielding.candidates import candidate_grid
 from safegym.tabular import MDP
 from tests.oracles.toys import Walk
 

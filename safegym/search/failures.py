@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from safegym.arguments import whole_number
-from safegym.certification.decisions.prospects import Prospects, estimated_risk
 from safegym.errors import ArgumentError, SafeGymError
 from safegym.frames import thinned
 from safegym.rollouts import Block, Failure, Job, prepare
@@ -20,6 +19,7 @@ from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.sources.vectors import NativeBatch
 from safegym.rollouts.starts import Starts
+from safegym.search.start_selection import Prospects, estimated_risk
 from safegym.specs import Outcome, Specification
 from safegym.transitions import Transitions
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import numpy as np
 
-from safegym.certification.decisions.comparators import Comparator, comparator_for
 from safegym.embedding import Maximal, Model
 from safegym.embedding.product import product
 from safegym.envs.finite import FiniteSystem
@@ -17,6 +16,7 @@ from safegym.errors import ArgumentError
 from safegym.frames import Frame, Layout, thinned
 from safegym.mdp import MDP
 from safegym.rollouts.threads import one_thread
+from safegym.shielding.comparators import Comparator, comparator_for
 from safegym.specs import Monitor, Outcome, Specification
 from safegym.storage.closures import HoldsClosures
 from safegym.transitions.episodes import first_rows
