@@ -34,7 +34,11 @@ class LimitError(SafeGymError):
 
 
 class InfeasibleError(SafeGymError, ValueError):
-    """No policy does what was asked. ``least_risk`` is the least that one can achieve, where that is the obstacle."""
+    """No policy meets the constraint that was asked for.
+
+    Attributes:
+        least_risk: The lowest probability of failure that any policy achieves, if that is the obstacle; else ``None``.
+    """
 
     def __init__(self, message: str, least_risk: float | None = None) -> None:
         super().__init__(message)
@@ -42,4 +46,4 @@ class InfeasibleError(SafeGymError, ValueError):
 
 
 class UnboundedError(SafeGymError, ValueError):
-    """A cycle of negative cost makes every policy worse than another."""
+    """A cycle of negative cost makes the optimal cost minus infinity, so that no policy is optimal."""

@@ -45,18 +45,22 @@ def lunar_lander(
     Returns:
         A spec with the clauses ``no_crash`` and ``at_rest``, and ``on_pad``, ``soft_touchdown`` and ``engines_off``
         as asked.
+
+    Raises:
+        SpecError: If the horizon, the speed or a flag is not valid.
     """
     _check_flags(on_pad=on_pad, engines_off=engines_off, continuous=continuous)
     clauses = {
         "no_crash": "always(not (terminated and reward < 0))",
         "at_rest": "eventually(terminated and reward > 99)",
     }
-    if on_pad:
+    if on_pad:  # in the observation's units, the flags stand at -0.2 and 0.2
         clauses["on_pad"] = "always(not (terminated and reward > 0) or abs(x_position) <= 0.2)"
     if max_touchdown_speed is not None:
-        limit = _speed("max_touchdown_speed", max_touchdown_speed)
+        limit = _checked_speed("max_touchdown_speed", max_touchdown_speed)
         clauses["soft_touchdown"] = f"always(implies({_ON_A_LEG}, prev(y_velocity) >= {-limit}))"
     if engines_off:
+        # The main engine fires for action[0] > 0, and a side engine for abs(action[1]) > 0.5.
         idle = "action[0] <= 0 and abs(action[1]) <= 0.5" if continuous else "action == 0"
         clauses["engines_off"] = f"always(implies({_ON_BOTH_LEGS}, {idle}))"
     return Spec(clauses, horizon, on_termination="end")
@@ -68,6 +72,12 @@ def hopper(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_SP
     Args:
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
+
+    Returns:
+        A spec with the clauses ``height``, ``upright`` and ``alive``, and with a ``min_speed`` also ``advances``.
+
+    Raises:
+        SpecError: If the horizon or the speed is not valid.
     """
     posture = {"height": "always(height > 0.7)", "upright": "always(abs(torso_angle) < 0.2)"}
     return _walker(posture, horizon, min_speed)
@@ -79,6 +89,12 @@ def walker2d(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_
     Args:
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
+
+    Returns:
+        A spec with the clauses ``height``, ``upright`` and ``alive``, and with a ``min_speed`` also ``advances``.
+
+    Raises:
+        SpecError: If the horizon or the speed is not valid.
     """
     posture = {"height": "always(height > 0.8 and height < 2)", "upright": "always(abs(torso_angle) < 1)"}
     return _walker(posture, horizon, min_speed)
@@ -90,6 +106,12 @@ def half_cheetah(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALK
     Args:
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
+
+    Returns:
+        A spec with the clauses ``upright`` and ``alive``, and with a ``min_speed`` also ``advances``.
+
+    Raises:
+        SpecError: If the horizon or the speed is not valid.
     """
     return _walker({"upright": "always(abs(degrees(torso_angle)) < 90)"}, horizon, min_speed)
 
@@ -102,6 +124,12 @@ def ant(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_SPEED
     Args:
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
+
+    Returns:
+        A spec with the clauses ``height``, ``upright`` and ``alive``, and with a ``min_speed`` also ``advances``.
+
+    Raises:
+        SpecError: If the horizon or the speed is not valid.
     """
     # The angle between the torso's axis and the vertical, from a quaternion of any length.
     tilt = "2 * atan2(hypot(orientation_x, orientation_y), hypot(orientation_w, orientation_z))"
@@ -115,6 +143,12 @@ def humanoid(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_
     Args:
         horizon: The number of steps.
         min_speed: The least mean forward speed over those steps, in m/s; ``None`` lets it stand.
+
+    Returns:
+        A spec with the clauses ``height`` and ``alive``, and with a ``min_speed`` also ``advances``.
+
+    Raises:
+        SpecError: If the horizon or the speed is not valid.
     """
     return _walker({"height": "always(height > 1 and height < 2)"}, horizon, min_speed)
 
@@ -122,20 +156,23 @@ def humanoid(horizon: int = EPISODE_STEPS, *, min_speed: float | None = WALKING_
 RECIPES: dict[str, Callable[..., Spec]] = {
     recipe.__name__: recipe for recipe in (lunar_lander, hopper, walker2d, half_cheetah, ant, humanoid)
 }
-"""By the name that ``--recipe`` takes."""
+"""The functions above, by the name that ``--recipe`` takes."""
 
 
 def _walker(posture: dict[str, str], horizon: int, min_speed: float | None) -> Spec:
-    """The posture is stated in full, so that the spec also holds an env with ``terminate_when_unhealthy=False``."""
+    """Add the clauses that all walkers share to those of ``posture``.
+
+    The posture repeats the env's own health test, so that it is also enforced with ``terminate_when_unhealthy=False``.
+    """
     clauses = {**posture, "alive": "always(not terminated)"}
     if min_speed is not None:
         # Unlike the observed velocity, that in info is not clipped, and is the mean over its step.
-        is_fast = f'total(info["x_velocity"]) / step >= {_speed("min_speed", min_speed)}'
+        is_fast = f'total(info["x_velocity"]) / step >= {_checked_speed("min_speed", min_speed)}'
         clauses["advances"] = f"always({is_fast}, after={checked_horizon(horizon)})"
     return Spec(clauses, horizon)
 
 
-def _speed(name: str, value: float) -> float:
+def _checked_speed(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise SpecError(f"{name} is {value!r}. Give a speed of 0 or more, or None for no limit.")
     return float(value)

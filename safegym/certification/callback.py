@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,38 +12,71 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
-from safegym.arguments import whole_number
+from safegym.arguments import checks_option_names, whole_number
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.running.plan import Plan
 from safegym.errors import ArgumentError
 from safegym.policies.sb3.halting import Halt
 from safegym.policies.sb3.inputs import GymNormalize
+from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Specification
 from safegym.storage.files import PathLike, atomic_write, shareable
 from safegym.storage.models import save_model
 
+_LIMIT_FACTOR = 10
+_LEAST_LIMIT = 2000
+"""By default an evaluation ends at ``_LIMIT_FACTOR`` times the fewest episodes that can certify, or at this many if
+that is more. An agent that sits at the threshold would otherwise hold up training for a very long time."""
+
 
 class CertifyCallback(BaseCallback):
-    """Certifies the model every ``every`` time steps, and once more when training ends.
+    """An SB3 callback that certifies the model at intervals, and once more when training ends.
 
-    Look k runs fresh episodes at the risk (1 - confidence) / (k (k + 1)). These sum to 1 - confidence, so all the
-    lower bounds hold together: the claim stands for whichever look is picked, and wherever training stops.
+    Evaluation k runs fresh episodes at alpha = (1 - confidence) / (k (k + 1)). These sum to 1 - confidence, so all the
+    lower bounds hold together: the claim stands for whichever evaluation is picked, and wherever training stops.
 
     Args:
         env: As for ``certify``. It must not be the training env.
+        spec: What success means. A safegym environment supplies its own.
+        every: The number of time steps between evaluations.
         threshold: The probability to certify.
-        stop: End training at the first look that is certified. ``learn`` then returns the model of that look, also
-            where the algorithm goes on for a while, as ARS does, or a parent callback ignores the request.
-        episodes: Of each look; by default 1,000, or with a threshold, until it is decided or ``max_episodes``.
+        confidence: The probability that the lower bounds of all evaluations hold.
+        stop: End training at the first evaluation that is certified. ``learn`` then returns the model that was
+            certified, also where the algorithm goes on for a while, as ARS does, or a parent callback ignores the
+            request.
+        episodes: For each evaluation; by default 1,000, or with a threshold, until it is decided.
+        max_episodes: The most for an evaluation that stops by itself; by default ten times the fewest that can
+            certify, and at least 2,000.
         save_to: A folder for the safest checkpoint: ``safest_model.zip``, ``vecnormalize.pkl``, ``certificate.json``.
             The statistics of a Gymnasium ``NormalizeObservation`` go into ``obs_rms.npz``.
-        **options: Those of ``certify``.
+        verbose: If not 0, print each certificate.
+        seed: It alone fixes the result, whatever the workers.
+        estimate: Also fit a safety map for each certificate.
+        state: For the estimate, a function that gives the state where the observation is not one.
+        n_jobs: The number of processes. By default, other cores join a run that proves long.
+        executor: A ``concurrent.futures`` executor or a Dask client.
+        progress: Whether to show progress on standard error; by default, on a terminal.
+        starts: Replaces the env's start distribution, as for ``certify``.
+        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        env_kwargs: Keywords for making the env.
+        wrappers: Applied to the env, the innermost first.
+        deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
+        vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
+        frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training.
+        trust: Whether code from the agent's files may run.
+        episode_timeout: Seconds after which an episode that hangs is given up. It counts as undecided.
 
-    ``certificates`` lists each look's time step and certificate. ``best`` is the safest: a certified one if there
-    is any, and among those the one with the largest share of successes.
+    Attributes:
+        certificates: The time step and the certificate of each evaluation.
+        best: The safest so far: a certified one if there is any, and among those the one with the largest share of
+            successes.
+
+    Raises:
+        ArgumentError: If an option is wrong, or ``stop`` has no threshold.
     """
 
+    @checks_option_names()
     def __init__(
         self,
         env: Any,
@@ -56,22 +90,53 @@ class CertifyCallback(BaseCallback):
         max_episodes: int | None = None,
         save_to: PathLike | None = None,
         verbose: int = 0,
-        **options: Any,
+        seed: int | None = 0,
+        estimate: bool = False,
+        state: Callable[..., Any] | None = None,
+        n_jobs: int | None = None,
+        executor: Any = None,
+        progress: bool | None = None,
+        starts: Any = None,
+        set_state: Setter | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        deterministic: bool = True,
+        vecnormalize: Any = None,
+        frame_stack: int | None = None,
+        trust: bool = False,
+        episode_timeout: float | None = None,
     ) -> None:
         super().__init__(verbose)
         plan = Plan.of(threshold, confidence, episodes, max_episodes)
         if stop and threshold is None:
             raise ArgumentError("stop=True needs a threshold at which to stop. Give one, such as 0.99.")
-        self.env, self.spec, self.every, self.stop = env, spec, whole_number("every", every), stop
-        self.risk, self.save_to = plan.risk, None if save_to is None else Path(save_to)
-        # An agent that sits at the threshold would otherwise hold training up for a very long look.
-        most = max_episodes or (None if plan.fixed else max(10 * plan.clean_run(), 2000))
-        self.options = {
-            "estimate": False,
-            **options,
+        self.env = env
+        self.spec = spec
+        self.every = whole_number("every", every)
+        self.stop = stop
+        self.alpha = plan.alpha
+        self.save_to = None if save_to is None else Path(save_to)
+        if not max_episodes and not plan.fixed:
+            max_episodes = max(_LIMIT_FACTOR * plan.fewest_to_certify(), _LEAST_LIMIT)
+        self.options: dict[str, Any] = {
             "threshold": threshold,
             "episodes": episodes,
-            "max_episodes": most,
+            "max_episodes": max_episodes,
+            "seed": seed,
+            "estimate": estimate,
+            "state": state,
+            "n_jobs": n_jobs,
+            "executor": executor,
+            "progress": progress,
+            "starts": starts,
+            "set_state": set_state,
+            "env_kwargs": env_kwargs,
+            "wrappers": wrappers,
+            "deterministic": deterministic,
+            "vecnormalize": vecnormalize,
+            "frame_stack": frame_stack,
+            "trust": trust,
+            "episode_timeout": episode_timeout,
         }
         self.certificates: list[tuple[int, Certificate]] = []
         self.best: Certificate | None = None
@@ -89,26 +154,28 @@ class CertifyCallback(BaseCallback):
         if self._halt is not None:  # from an earlier call of learn, which may have ended in an exception
             self._halt.release()
         self._halt = None
-        self._last = self.model.num_timesteps
+        self._last_evaluation = self.model.num_timesteps
         trial = {**self.options, "episodes": 1, "estimate": False, "purpose": "trial look"}
         certify(self.model, self.env, self.spec, **trial)  # a bad spec or env shows before any training
 
     def _on_step(self) -> bool:
-        if self._halt is None and self.num_timesteps - self._last >= self.every:
-            cert = self._look()
+        if self._halt is None and self.num_timesteps - self._last_evaluation >= self.every:
+            cert = self._evaluate()
             if cert.certified and self.stop:
                 self._halt = Halt(self)
         return self._halt is None
 
     def _on_training_end(self) -> None:
         if self._halt is None:  # the last update came after the last step
-            self._look()
+            self._evaluate()
             self.logger.dump(self.num_timesteps)
 
-    def _look(self) -> Certificate:
-        self._last, look = self.num_timesteps, len(self.certificates) + 1
-        confidence = 1 - self.risk / (look * (look + 1))
-        cert = certify(self.model, self.env, self.spec, **self.options, confidence=confidence, purpose=f"look {look}")
+    def _evaluate(self) -> Certificate:
+        self._last_evaluation = self.num_timesteps
+        number = len(self.certificates) + 1
+        confidence = 1 - self.alpha / (number * (number + 1))
+        purpose = f"look {number}"  # it seeds the episodes, so other words would give other results
+        cert = certify(self.model, self.env, self.spec, **self.options, confidence=confidence, purpose=purpose)
         if cert.stopped == "interrupted":
             raise KeyboardInterrupt
         self.certificates.append((self.num_timesteps, cert))
@@ -116,15 +183,17 @@ class CertifyCallback(BaseCallback):
             self.logger.record(f"safety/{name}", getattr(cert, name))
         if self.verbose:
             print(f"At {self.num_timesteps:,} time steps: {cert}")
-        if self.best is None or _rank(cert) > _rank(self.best):
+        if self.best is None or _safety_rank(cert) > _safety_rank(self.best):
             self.best = cert
             self._save(cert)
         return cert
 
     def _save(self, cert: Certificate) -> None:
+        """Write the model, its observation statistics, and a certificate that names those files for ``verify``."""
         if self.save_to is None:
             return
-        path, statistics = self.save_to / "safest_model.zip", self.model.get_vec_normalize_env()
+        path = self.save_to / "safest_model.zip"
+        statistics = self.model.get_vec_normalize_env()
         save_model(self.model, path)
         if statistics is not None:
             with atomic_write(self.save_to / "vecnormalize.pkl") as file:
@@ -145,6 +214,10 @@ class CertifyCallback(BaseCallback):
         replace(cert, run=replace(cert.run, agent=agent)).save(self.save_to / "certificate.json")
 
 
-def _rank(cert: Certificate) -> tuple[bool, float, int, float]:
-    """A look that stops once it is certified has a lower bound just over the threshold, however safe it is."""
+def _safety_rank(cert: Certificate) -> tuple[bool, float, int, float]:
+    """The key by which ``best`` is chosen.
+
+    The success rate comes before the lower bound. An evaluation that stops once it is certified has a lower bound just
+    over the threshold, however safe the agent is.
+    """
     return cert.certified, cert.successes / cert.episodes, cert.episodes, cert.lower

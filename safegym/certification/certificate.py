@@ -2,139 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from safegym.certification.estimate import Estimate, Evidence
-from safegym.certification.running.plan import Stop, Verdict
-from safegym.certification.running.record import Run
-from safegym.certification.running.tally import Details
+from safegym.certification import stored
+from safegym.certification.envelopes.envelope import Envelope, find_envelope
+from safegym.certification.extension import extend
+from safegym.certification.result import CertificateData
+from safegym.certification.wording import describe
 from safegym.errors import ArgumentError
-from safegym.rollouts import Failure
-from safegym.rollouts.views import View
-from safegym.specs import Specification, decode_spec
-from safegym.storage.closures import HoldsClosures
 from safegym.storage.files import PathLike
 
 if TYPE_CHECKING:
     import polars
 
-    from safegym.certification.envelopes.envelope import Envelope
-    from safegym.embedding import Safety
-    from safegym.embedding.episodes.safety_map import EpisodeMap
-
-_FEW_EPISODES = 2000
-_FEW_IF_CERTIFIED = 100
-"""A certified agent needs no envelope, and so fewer."""
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How many episodes ended at a step for a reason."""
-
-    outcome: str
-    """``"success"``, ``"failure"`` or ``"undecided"``."""
-    step: int
-    reason: str
-    count: int
-
-
-@dataclass(frozen=True)
-class Trigger:
-    """The condition of an ``implies`` in a clause. It held at some step in ``fired`` of the ``examined`` episodes."""
-
-    clause: str
-    condition: str
-    fired: int
-    examined: int
-
-
-class Live(NamedTuple):
-    """The objects behind a certificate that was made in this process."""
-
-    spec: Specification
-    arguments: Mapping[str, Any]
-    """``agent``, ``env`` and the options of ``rollouts.prepare``, as they were given."""
-    evidence: Evidence | None = None
-    details: tuple[Details, ...] = ()
-    view: View | None = None
-    is_extension: bool = False
-    """Whether ``evidence`` is of further episodes, and not of those that gave the verdict."""
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Certificate(HoldsClosures):
-    """``lower`` and ``upper`` bound the probability of success over the start distribution.
+class Certificate(CertificateData):
+    """Bounds on the probability that an episode succeeds, over the start distribution.
 
     Each is a one-sided bound that is wrong with probability at most ``1 - confidence``. An undecided episode counts
-    as a failure in ``lower`` and as a success in ``upper``.
+    as a failure in ``lower`` and as a success in ``upper``. A certificate is false if it is refuted or inconclusive.
+
+    Attributes:
+        verdict: ``"certified"``, ``"refuted"`` or ``"inconclusive"``; ``None`` if there is no threshold.
+        lower: The lower bound.
+        upper: The upper bound.
+        episodes: The number of episodes that count.
+        successes: Those that met the spec.
+        failures: Those that violated it.
+        undecided: Those that ended before either was settled.
+        threshold: The probability that the verdict is about.
+        confidence: The probability that each bound holds.
+        stopped: Why the run ended: ``"planned"``, ``"decided"``, ``"undecided"``, ``"limit"`` or ``"interrupted"``.
+        run: The agent, the environment, the spec and the seed, as plain data.
+        digest: A hash of each episode's outcome and length, which ``verify`` compares.
+        endings: How many episodes ended with each outcome, step and reason.
+        counterexamples: The first failing episodes.
+        estimate: A summary of the estimated safety function, which the verdict does not use.
+        skipped: Why there is no estimate.
+        exact: For a finite env with a known table: the probability of success, without and with the undecided.
+        notes: Warnings and advice.
+        identical: Whether all episodes had the same observations, actions and rewards. The bounds then speak of that
+            one episode.
+        safety_map: What ``safety`` returns, or ``None``.
+        failures_by_clause: For a ``Spec``: the episodes that failed each clause. An episode stops at its first failure.
+        triggers: For a ``Spec``: how often the condition of each ``implies`` held.
+        margins: ``(n,)`` how far each of the first 1,000 episodes was from the other outcome. ``table`` has more.
+        live: The objects behind a certificate that was made in this process.
     """
-
-    verdict: Verdict | None
-    lower: float
-    upper: float
-    episodes: int
-    successes: int
-    failures: int
-    undecided: int
-    threshold: float | None
-    confidence: float
-    stopped: Stop
-    run: Run
-    digest: str
-    """Of each episode's outcome and length."""
-    endings: tuple[Ending, ...] = ()
-    counterexamples: tuple[Failure, ...] = ()
-    """The first failing episodes."""
-    estimate: Estimate | None = None
-    skipped: str | None = None
-    """Why there is no estimate."""
-    exact: tuple[float, float] | None = None
-    """For a finite env with a known table: the probability of success, without and with the undecided."""
-    notes: tuple[str, ...] = ()
-    identical: bool = False
-    """Whether all episodes had the same observations, actions and rewards, so that the bounds speak of that one."""
-    safety_map: EpisodeMap | None = None
-    """What ``safety`` gives."""
-    failures_by_clause: Mapping[str, int] = field(default_factory=dict)
-    """For a ``Spec``: the episodes that failed each clause. An episode stops at its first failure."""
-    triggers: tuple[Trigger, ...] = ()
-    margins: np.ndarray = field(default_factory=lambda: np.empty(0))
-    """How far each of the first 1,000 episodes was from the other verdict. ``table`` has them for more."""
-    live: Live | None = field(default=None, compare=False)
-
-    @property
-    def certified(self) -> bool:
-        return self.verdict == "certified"
-
-    @property
-    def untested(self) -> tuple[Trigger, ...]:
-        """The triggers that no step fired. What they imply has passed without being put to the test."""
-        return tuple(trigger for trigger in self.triggers if not trigger.fired)
-
-    def __bool__(self) -> bool:
-        """False if it was refuted or inconclusive, so that ``assert certificate`` is a real gate."""
-        return self.verdict in ("certified", None)
-
-    @property
-    def method(self) -> str:
-        return "Clopper-Pearson" if self.stopped == "planned" else "anytime-valid"
-
-    @property
-    def spec(self) -> Specification:
-        return self.live.spec if self.live else decode_spec(self.run.spec)
-
-    @property
-    def safety(self) -> Safety:
-        """The estimated probability of success from each state: ``safety(states)``, ``safety.interval(states)``."""
-        if self.safety_map is None:
-            why = self.skipped or "Its file holds none, or its spec has a Python function. Run certify again."
-            raise ArgumentError(f"This certificate has no safety function. {why}")
-        return self.safety_map
 
     def table(self) -> polars.DataFrame:
         """A row for each of the first 100,000 episodes, or fewer where a state has over 80 numbers.
@@ -146,7 +63,7 @@ class Certificate(HoldsClosures):
         Raises:
             ArgumentError: For a certificate from a file or a log, which does not hold its episodes.
         """
-        from safegym.certification.table import episode_table
+        from safegym.certification.table import episode_table  # it imports Polars
 
         if self.live is None or self.live.evidence is None:
             raise ArgumentError("This certificate does not hold its episodes. Take verify(certificate).fresh.table().")
@@ -154,51 +71,62 @@ class Certificate(HoldsClosures):
 
     @cached_property
     def envelope(self) -> Envelope:
-        """The largest start region found within which success is certified at the threshold."""
-        from safegym.certification.envelopes.envelope import find_envelope
+        """The largest start region found within which success is certified at the threshold.
 
+        It is computed on first use, and from then on printed and saved with the certificate.
+
+        Raises:
+            ArgumentError: If there is no threshold, or the agent is not certified and there is no estimate.
+        """
         if self.certified or self.threshold is None or self.extended is self:
             return find_envelope(self)
         return self.extended.envelope
 
     @property
-    def stopped_early(self) -> bool:
-        """Whether the run stopped by itself with too few episodes for a map, and more can be run."""
-        if self.live is None or self.live.evidence is None or self.live.is_extension:
-            return False
-        wants_map = self.live.evidence.samples is not None
-        too_few = self.episodes < (_FEW_IF_CERTIFIED if self.certified else _FEW_EPISODES)
-        return wants_map and too_few and self.stopped in ("decided", "undecided")
+    def _computed_envelope(self) -> Envelope | None:
+        """What ``cached_property`` has stored, without starting the computation."""
+        return vars(self).get("envelope")
 
     @property
     def extended(self) -> Certificate:
         """The same verdict and bounds. If the run ``stopped_early``, the map is of up to 10 s of further episodes."""
-        from safegym.certification.extension import extend
-
-        if self.stopped_early and "_extended" not in vars(self):
+        cache = vars(self)  # the class is frozen
+        if self.stopped_early and "_extended" not in cache:
             extension = extend(self)
-            vars(self)["_extended"] = None if extension is self else extension
-        found = vars(self).get("_extended")
+            cache["_extended"] = None if extension is self else extension  # a cycle through itself could not be pickled
+        found = cache.get("_extended")
         return self if found is None else found
 
     def to_dict(self) -> dict[str, Any]:
-        from safegym.certification import stored
-
-        return stored.encode(self)
+        """The content of the JSON file that ``save`` writes."""
+        return stored.encode(self, self._computed_envelope)
 
     def save(self, path: PathLike) -> None:
-        """Write it as versioned JSON."""
-        from safegym.certification import stored
+        """Write the certificate as versioned JSON.
 
-        stored.write(self, path)
+        Args:
+            path: The file, which is replaced if it exists.
+
+        Raises:
+            SafeGymError: If the file cannot be written, or would be too large to open again.
+        """
+        stored.write(self.to_dict(), path)
 
     @staticmethod
     def load(path: PathLike) -> Certificate:
-        from safegym.certification import stored
+        """Read a certificate of this release or an earlier one.
 
-        return stored.read(path)
+        Args:
+            path: A file that ``save`` or ``safegym certify --json`` wrote.
+
+        Returns:
+            The certificate. It holds no agent, no env and no table of episodes.
+
+        Raises:
+            DataError: If the file is missing, damaged or of another kind.
+            LimitError: If it is over 1 GiB.
+        """
+        return stored.read(path, Certificate)
 
     def __repr__(self) -> str:
-        from safegym.certification.wording import describe
-
-        return describe(self)
+        return describe(self, self._computed_envelope)

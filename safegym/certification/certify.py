@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from safegym.certification.certificate import Certificate, Live
+from safegym.arguments import checks_option_names
+from safegym.certification.certificate import Certificate
 from safegym.certification.conclusion import conclude
-from safegym.certification.estimate import Estimate, Evidence, policy_to_estimate
+from safegym.certification.estimating import evidence_of, with_estimate
+from safegym.certification.result import Live
 from safegym.certification.running.checkpoint import Checkpoint
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.playing import play
-from safegym.certification.running.record import Run
+from safegym.certification.running.record import RunRecord
 from safegym.certification.running.tally import Tally
-from safegym.errors import SafeGymError
-from safegym.frames import Layout
 from safegym.rollouts import Job, Setup, prepare
 from safegym.rollouts.progress import Progress
-from safegym.rollouts.samples import Samples
-from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.schedule import Schedule
+from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.views import View
 from safegym.specs import Specification
 from safegym.storage.files import PathLike
 
-_ENV_OPTIONS = ("starts", "set_state", "env_kwargs", "wrappers")
 _VIEW_COLUMNS = 64
 """The size that is assumed for the output of ``state=``, to bound the log before any is seen."""
 
 
+@checks_option_names()
 def certify(
     agent: Any,
     env: Any = None,
@@ -50,7 +48,15 @@ def certify(
     progress: bool | None = None,
     episode_timeout: float | None = None,
     purpose: str = "certify",
-    **options: Any,
+    starts: Any = None,
+    set_state: Setter | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    deterministic: bool = True,
+    vecnormalize: Any = None,
+    frame_stack: int | None = None,
+    trust: bool = False,
+    schedule: Schedule | None = None,
 ) -> Certificate:
     """Bound the probability that ``agent`` meets ``spec`` in ``env``.
 
@@ -65,7 +71,7 @@ def certify(
         episodes: Run exactly this many. With no threshold either, 1,000.
         max_episodes: The most for a run that stops by itself: 100,000, or 20 / (1 - threshold) if that is more.
         seed: It alone fixes the result, whatever the workers.
-        estimate: Also fit an embedding to the episodes, which says where the risk lies.
+        estimate: Also fit an embedding to the episodes, which says from which starts failure is likely.
         state: ``state(observations)`` or ``state(observations, info)``, where the observation is not the state.
         n_jobs: The number of processes. By default, other cores join a run that proves long.
         executor: A ``concurrent.futures`` executor or a Dask client.
@@ -73,8 +79,16 @@ def certify(
         progress: Whether to show progress on standard error; by default, on a terminal.
         episode_timeout: Seconds after which an episode that hangs is given up. It counts as undecided.
         purpose: Names the random streams. Runs with one seed and different purposes share no noise.
-        **options: For the env, ``starts``, ``set_state``, ``env_kwargs`` and ``wrappers``. For the agent,
-            ``deterministic``, ``vecnormalize``, ``frame_stack`` and ``trust``.
+        starts: Replaces the env's start distribution: a ``(d,)`` state, ``(n, d)`` states, a ``Box``, or a function
+            ``starts(count, rng)`` that draws them.
+        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        env_kwargs: Keywords for making the env.
+        wrappers: Applied to the env, the innermost first. Each is a class, or a pair of a class and its keywords.
+        deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
+        vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
+        frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training, which a zip does not record.
+        trust: Whether code from the agent's files may run, as custom classes need.
+        schedule: The ``run.schedule`` of an earlier certificate. ``verify`` passes it, to play episodes the same way.
 
     Returns:
         The bounds, the verdict, and all that is needed to repeat the run.
@@ -83,31 +97,50 @@ def certify(
         SafeGymError: If an argument is wrong, the agent does not fit the env, or an episode raises.
     """
     plan = Plan.of(threshold, confidence, episodes, max_episodes)
-    setup = prepare(agent, env, spec, seed=seed, purpose=purpose, episode_timeout=episode_timeout, **options)
+    env_options: dict[str, Any] = {
+        "starts": starts,
+        "set_state": set_state,
+        "env_kwargs": env_kwargs,
+        "wrappers": wrappers,
+    }
+    setup = prepare(
+        agent,
+        env,
+        spec,
+        seed=seed,
+        purpose=purpose,
+        episode_timeout=episode_timeout,
+        schedule=schedule,
+        deterministic=deterministic,
+        vecnormalize=vecnormalize,
+        frame_stack=frame_stack,
+        trust=trust,
+        **env_options,
+    )
     job = setup.job
     assert job.spec is not None
-    with closing(job), closing(Progress(progress)) as line:
-        skipped = _cannot_estimate(setup) if estimate and state is None else None
+    with closing(job), closing(Progress(progress)) as progress_line:
+        skipped = _why_no_estimate(setup) if estimate and state is None else None
         job.view = None if state is None else View(state, job.spec)
-        size = job.batch.layout.size if job.view is None else min(job.batch.layout.size, _VIEW_COLUMNS)
-        empty = Tally(size, logging=estimate and not skipped)
-        run = Run.of(setup, plan)
+        state_size = job.batch.layout.size if job.view is None else min(job.batch.layout.size, _VIEW_COLUMNS)
+        empty = Tally(state_size, logging=estimate and not skipped)
+        run = RunRecord.of(setup, plan)
         saver = None if checkpoint is None else Checkpoint(checkpoint, run, plan, empty, setup)
-        played = play(job, plan, empty, line, n_jobs=n_jobs, executor=executor, saver=saver)
-        exact = None if played.stop == "interrupted" else _exact(setup)
+        played = play(job, plan, empty, progress_line, n_jobs=n_jobs, executor=executor, saver=saver)
+        exact = None if played.stop == "interrupted" else _exact_success(setup)
+
     notes = [*setup.notes, *played.notes, *_seed_notes(job, played.tally)]
     cert = conclude(plan, played.tally, played.stop, run.after(setup), notes, job.spec)
-    arguments = {"agent": setup.policy, "env": env, **{k: v for k, v in options.items() if k in _ENV_OPTIONS}}
-    cert = replace(
-        cert,
-        exact=exact,
-        skipped=skipped,
-        live=Live(job.spec, arguments, evidence_of(setup, played.tally), played.tally.details, job.view),
-    )
-    return with_estimate(cert) if played.tally.logging and played.stop != "interrupted" else cert
+    arguments = {"agent": setup.policy, "env": env, **env_options}
+    live = Live(job.spec, arguments, evidence_of(setup, played.tally), played.tally.details, job.view)
+    cert = replace(cert, exact=exact, skipped=skipped, live=live)
+    if played.tally.logging and played.stop != "interrupted":
+        return with_estimate(cert)
+    return cert
 
 
 def _seed_notes(job: Job, tally: Tally) -> list[str]:
+    """A warning if every episode was the same because the env does not follow its seed."""
     check = job.supervisor.state_check
     if not tally.identical or check is None or check.follows_seed:
         return []
@@ -117,7 +150,8 @@ def _seed_notes(job: Job, tally: Tally) -> list[str]:
     ]
 
 
-def _cannot_estimate(setup: Setup) -> str | None:
+def _why_no_estimate(setup: Setup) -> str | None:
+    """The reason to skip the estimate, if some part of the observation is an image."""
     fields = setup.job.batch.layout.fields
     if any(len(part.shape) > 2 or (len(part.shape) == 2 and part.dtype == "uint8") for part in fields):
         return (
@@ -126,54 +160,14 @@ def _cannot_estimate(setup: Setup) -> str | None:
     return None
 
 
-def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
-    """What a live certificate keeps of a run; ``None`` if it has no episode."""
+def _exact_success(setup: Setup) -> tuple[float, float] | None:
+    """The value of ``Certificate.exact``: it needs a finite env, and an agent without memory."""
     job = setup.job
-    if not tally.starts or job.spec is None:
-        return None
-    starts = np.concatenate(tally.starts)
-    no_samples = Samples(np.empty(0, int), np.empty(0, int), starts[:0].astype(np.float32), np.empty((0, 0)))
-    return Evidence(
-        job.view.logged_spec() if job.view else job.spec,
-        Layout.plain(starts.shape[1]) if job.view else job.batch.layout,
-        starts,
-        np.concatenate(tally.outcomes),
-        tally.log(),
-        None if job.view else policy_to_estimate(job),
-        job.seed,
-        Samples.join([no_samples, *tally.samples]) if tally.logging else None,
-        is_markov=_is_markov(job),
-    )
-
-
-def _is_markov(job: Job) -> bool:
-    """With ``state=``, the user vouches for the state, and the log is taken as a closed loop."""
-    if job.view is not None:
-        return job.view.fixed_sets is not None and not job.policy.time_varying
-    return not (job.policy.remembers or job.schedule.agent_calls == "episode")
-
-
-def with_estimate(cert: Certificate) -> Certificate:
-    """The verdict stands on the episodes, so nothing that befalls the embedding may take it away."""
-    assert cert.live is not None and cert.live.evidence is not None
-    evidence = cert.live.evidence
-    try:
-        with seeded_globals(stream(evidence.seed, "estimate")):
-            safety, held_out = evidence.fit()
-            return replace(cert, estimate=Estimate.of(safety, evidence, held_out), safety_map=safety)
-    except KeyboardInterrupt:
-        return replace(cert, skipped="It was interrupted.")
-    except SafeGymError as error:
-        return replace(cert, skipped=str(error))
-    except Exception as error:  # such as a user's function that raises at a state that no episode reached
-        return replace(cert, skipped=f"It failed with {error!r}.")
-
-
-def _exact(setup: Setup) -> tuple[float, float] | None:
-    job, env = setup.job, setup.source.env
-    layout, starts = job.batch.layout, job.starts
-    finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
-    if env is None or not finite or job.schedule.new_instances or job.schedule.agent_calls == "episode":
+    env = setup.source.env
+    layout = job.batch.layout
+    starts = job.starts
+    is_finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
+    if env is None or not is_finite or job.schedule.new_instances or job.schedule.agent_calls == "episode":
         return None
     from safegym.tabular import exact_success
 

@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from safegym.certification.certificate import Certificate
-from safegym.certification.certify import evidence_of, with_estimate
+from safegym.certification.estimating import evidence_of, with_estimate
+from safegym.certification.result import AnyCertificate
 from safegym.certification.running.plan import Plan
 from safegym.certification.running.playing import play
 from safegym.certification.running.tally import Tally
@@ -18,10 +18,19 @@ from safegym.rollouts.progress import Progress
 
 EPISODES = 4000
 SECONDS = 10.0
+"""The further episodes end at ``EPISODES`` or after this time, whichever comes first."""
 
 
-def extend(cert: Certificate) -> Certificate:
-    """The certificate with the map of further episodes, from a stream of their own; or itself, if none can be had."""
+def extend(cert: AnyCertificate) -> AnyCertificate:
+    """Run further episodes, from a seed stream of their own, and fit the safety map to them.
+
+    Args:
+        cert: A live certificate that has evidence.
+
+    Returns:
+        A copy with the same verdict and bounds, and the new map. It is ``cert`` itself if the agent or the env has
+        changed or cannot run, or if no more episodes finished than it already has.
+    """
     live = cert.live
     assert live is not None and live.evidence is not None
     deadline = time.monotonic() + SECONDS
@@ -44,5 +53,5 @@ def extend(cert: Certificate) -> Certificate:
         return cert
     if tally.episodes <= cert.episodes:
         return cert
-    more = live._replace(evidence=evidence_of(setup, tally), details=tally.details, is_extension=True)
-    return with_estimate(replace(cert, live=more, skipped=None))
+    further = live._replace(evidence=evidence_of(setup, tally), details=tally.details, is_extension=True)
+    return with_estimate(replace(cert, live=further, skipped=None))

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from safegym.certification.certificate import Certificate, Live
+from safegym.certification.certificate import Certificate
 from safegym.certification.conclusion import conclude
+from safegym.certification.result import Live
 from safegym.certification.running.plan import Plan
-from safegym.certification.running.record import Run, versions
+from safegym.certification.running.record import RunRecord, versions
 from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Frame, InfoColumns
@@ -33,6 +34,21 @@ def certify_log(
 
     No log can show that its episodes are independent, that none was left out for how it went, and that the policy
     did not change or learn from them. ``independent=True`` is the user's word for all three.
+
+    Args:
+        log: The transitions, or a file of them.
+        spec: What success means: a ``ReachAvoid`` or a ``Spec``.
+        independent: Must be ``True``.
+        threshold: The probability to certify or refute.
+        confidence: The probability that each bound holds.
+
+    Returns:
+        Clopper-Pearson bounds over the log's episodes. Those that the log cuts short count as undecided.
+
+    Raises:
+        ArgumentError: If ``independent`` is not ``True``, or the threshold or the confidence is out of range.
+        DataError: If the log cannot be read, or holds no episode from its first step.
+        SpecError: If the spec does not fit the log.
     """
     if independent is not True:
         raise ArgumentError(
@@ -48,17 +64,32 @@ def certify_log(
     count = len(result.outcome)
     plan = Plan.of(threshold, confidence, count, None)
     digest = hashlib.sha256(log.states.tobytes() + log.next_states.tobytes()).hexdigest()
-    agent, env = {"kind": "the logged policy", "sha256": None}, {"name": "a log", "id": None, "sha256": digest}
-    run = Run(agent, env, spec.encode(), str(spec), None, None, "log", None, count, True, False, versions())
+    run = RunRecord(
+        agent={"kind": "the logged policy", "sha256": None},
+        env={"name": "a log", "id": None, "sha256": digest},
+        spec=spec.encode(),
+        claim=str(spec),
+        starts=None,
+        seed=None,
+        stream="log",
+        deterministic=None,
+        planned=count,
+        fixed=True,
+        repeatable=False,
+        versions=versions(),
+    )
     tally = Tally(log.layout.size, logging=False).plus(Block(0, 0, count), result, count)
     note = "It rests on your statement that the episodes are independent, unselected, and of one fixed policy."
     return replace(conclude(plan, tally, "planned", run, [note, *log.notes], spec), live=Live(spec, {}))
 
 
 def _judge(log: Transitions, episodes: list[np.ndarray], spec: Specification) -> Episodes:
-    """An episode whose first steps are missing, or whose last are, is undecided. One with gaps counts once."""
+    """Apply the spec to each episode, which is given as the indices of its rows.
+
+    An episode whose first steps are missing, or whose last are, is undecided. One with gaps counts once.
+    """
     played = _play(log, episodes, spec)
-    _excuse_unknown_info(log, episodes, spec, played)
+    _undecide_missing_info(log, episodes, spec, played)
     count = len(episodes)
     result = Episodes.blank(count + len(log.partial) - len(log.continued), spec)
     result.outcome[:] = Outcome.UNDECIDED
@@ -72,17 +103,27 @@ def _judge(log: Transitions, episodes: list[np.ndarray], spec: Specification) ->
         steps = episodes[number][: result.length[number]]
         states = np.vstack([log.states[episodes[number][:1]], log.next_states[steps]])
         actions = None if log.actions is None else log.actions[steps]
-        story = len(steps), result.reason[number], states[0], states[-1], states, actions
-        result.failures.append(Failure(number, *story, violations.get(number)))
+        failure = Failure(
+            episode=number,
+            step=len(steps),
+            reason=result.reason[number],
+            start=states[0],
+            end=states[-1],
+            states=states,
+            actions=actions,
+            violation=violations.get(number),
+        )
+        result.failures.append(failure)
     return result
 
 
 def _play(log: Transitions, episodes: list[np.ndarray], spec: Specification) -> Episodes:
+    """Feed the log through the episode loop as if it were an env, so that it is judged as live episodes are."""
     job = Job(Supervisor(_WithStartInfo(log, episodes)), Bystander(), spec, None, 0, "log")
     return job.run(Block(0, 0, len(episodes), failures=KEPT_FAILURES, keep_starts=True))
 
 
-def _excuse_unknown_info(log: Transitions, episodes: list[np.ndarray], spec: Specification, result: Episodes) -> None:
+def _undecide_missing_info(log: Transitions, episodes: list[np.ndarray], spec: Specification, result: Episodes) -> None:
     """Make undecided each episode that failed only because the file lacks its info after the last step.
 
     Such a value is NaN, which fails every test. So these episodes are judged again, with each test on a NaN passed.
@@ -97,12 +138,12 @@ def _excuse_unknown_info(log: Transitions, episodes: list[np.ndarray], spec: Spe
     doubtful = failed[unknown[failing_rows]]
     if not len(doubtful):
         return
-    at_best = _play(log, [episodes[number] for number in doubtful], spec.optimistic())
-    excused = doubtful[at_best.outcome != Outcome.FAILURE]
-    result.outcome[excused] = Outcome.UNDECIDED
-    result.reason[excused] = "the log lacks the info after the last step"
-    result.findings.margin[excused] = np.nan
-    result.findings.failed[excused] = False
+    optimistic_result = _play(log, [episodes[number] for number in doubtful], spec.optimistic())
+    undecidable = doubtful[optimistic_result.outcome != Outcome.FAILURE]
+    result.outcome[undecidable] = Outcome.UNDECIDED
+    result.reason[undecidable] = "the log lacks the info after the last step"
+    result.findings.margin[undecidable] = np.nan
+    result.findings.failed[undecidable] = False
 
 
 class _WithStartInfo(LoggedBatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,25 +13,43 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.arguments import whole_number
+from safegym.arguments import checks_option_names, whole_number
 from safegym.certification import version_1
 from safegym.certification.certificate import Certificate
-from safegym.certification.rerun_arguments import recipe
+from safegym.certification.rerun_arguments import rerun_arguments
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare
 from safegym.rollouts.loop import Moment
-from safegym.specs import Outcome, Violation
+from safegym.rollouts.sources.setters import Setter
+from safegym.specs import Outcome, Specification, Violation
 from safegym.specs.reach_avoid import MISSED
 from safegym.storage.files import PathLike, atomic_write, writable
 
 MAX_GIF_FRAMES = 500
+"""A longer episode is rendered at every second step, or third, and so on."""
+_GIF_MILLISECONDS = 4000
+"""The length that an animation aims for, within the limits on each frame."""
+_SHORTEST_FRAME_MILLISECONDS = 20
+_LONGEST_FRAME_MILLISECONDS = 250
+_LAST_FRAME_MILLISECONDS = 1500
 _CHANGED = "The agent or the environment has changed: `safegym verify` says which."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Replay:
-    """One episode: ``states`` ``(step + 1, d)`` and ``actions`` ``(step, m)``."""
+    """One episode of a certificate, played again.
+
+    Attributes:
+        episode: Its number in the run.
+        outcome: ``"success"``, ``"failure"`` or ``"undecided"``.
+        step: The step at which it ended.
+        reason: Why it did not succeed; empty if it did.
+        states: ``(step + 1, d)``.
+        actions: ``(step, m)``.
+        margin: How far it was from the other outcome; NaN if it is undecided.
+        violation: For a ``Spec``: the clause that it failed, with its steps and signals.
+    """
 
     episode: int
     outcome: str
@@ -39,50 +58,115 @@ class Replay:
     states: np.ndarray
     actions: np.ndarray
     margin: float
-    """How far it was from the other verdict; NaN if it is undecided."""
     violation: Violation | None
-    """For a ``Spec``: the clause that it failed, with its steps and signals."""
 
     def __repr__(self) -> str:
-        ending = f"{self.outcome} at step {self.step}" + (f": {self.reason}" if self.reason else "")
-        ending += "" if self.violation is None else f" ({self.violation})"
-        first, last = state_text(self.states[0]), state_text(self.states[-1])
+        ending = f"{self.outcome} at step {self.step}"
+        if self.reason:
+            ending += f": {self.reason}"
+        if self.violation is not None:
+            ending += f" ({self.violation})"
+        first = state_text(self.states[0])
+        last = state_text(self.states[-1])
         return f"Episode {self.episode}: {ending}\n  from {first}\n  to   {last}"
 
 
+@checks_option_names()
 def replay(
-    certificate: Certificate | PathLike, episode: int | None = None, *, gif: PathLike | None = None, **changes: Any
+    certificate: Certificate | PathLike,
+    episode: int | None = None,
+    *,
+    gif: PathLike | None = None,
+    agent: Any = None,
+    env: Any = None,
+    spec: Specification | None = None,
+    starts: Any = None,
+    set_state: Setter | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    deterministic: bool | None = None,
+    vecnormalize: Any = None,
+    frame_stack: int | None = None,
+    trust: bool | None = None,
+    seed: int | None = None,
+    episode_timeout: float | None = None,
 ) -> Replay:
-    """Repeat one episode exactly; by default, the first that failed.
+    """Repeat one episode of a certificate exactly.
 
-    ``changes`` are arguments of ``certify`` that a file cannot hold, such as a function as the ``agent``, or ``trust``.
+    Whatever is left as ``None`` comes from the certificate.
+
+    Args:
+        certificate: The certificate, or its JSON file.
+        episode: Its number, from 0. By default, the first that failed.
+        gif: A file in which to save the episode as an animation.
+        agent: Needed if the agent was not a file, as for a function or a model in memory.
+        env: Needed if the env was not an id with plain arguments.
+        spec: Needed if the spec holds a Python function.
+        starts: Needed if the starts were a function, or too many to store.
+        set_state: Needed if the run had one.
+        env_kwargs: Replaces the recorded keywords of the env.
+        wrappers: Replaces the recorded wrappers.
+        deterministic: Replaces the recorded mode of an SB3 agent.
+        vecnormalize: Replaces the recorded observation statistics.
+        frame_stack: Replaces the recorded number of stacked frames.
+        trust: Whether code that the agent's files or the certificate name may run. It is never read from the file.
+        seed: Replaces the recorded seed, which gives other episodes.
+        episode_timeout: As for ``certify``. A limit that the certificate records takes precedence.
+
+    Returns:
+        The episode's states, actions and outcome.
+
+    Raises:
+        ArgumentError: If there is no such episode, the seed does not fix it, or a part of the run is missing.
+        EnvError: If a recorded failure does not repeat, or the env cannot render the animation.
     """
-    cert, arguments = recipe(certificate, changes)
+    changes = {
+        "agent": agent,
+        "env": env,
+        "spec": spec,
+        "starts": starts,
+        "set_state": set_state,
+        "env_kwargs": env_kwargs,
+        "wrappers": wrappers,
+        "deterministic": deterministic,
+        "vecnormalize": vecnormalize,
+        "frame_stack": frame_stack,
+        "trust": trust,
+        "seed": seed,
+        "episode_timeout": episode_timeout,
+    }
+    cert, arguments = rerun_arguments(certificate, changes)
     if episode is None and not cert.counterexamples:
         raise ArgumentError("No episode of this certificate failed. Give the number of the episode to repeat.")
-    first = cert.counterexamples[0].episode if episode is None else episode
-    number = whole_number("The episode", first, 0, cert.episodes - 1)
+    wanted = cert.counterexamples[0].episode if episode is None else episode
+    number = whole_number("The episode", wanted, 0, cert.episodes - 1)
     if gif is not None:
         writable(gif)
         if isinstance(arguments["env"], str):
             arguments["env_kwargs"] = {**(arguments.get("env_kwargs") or {}), "render_mode": "rgb_array"}
-    jobs = version_1.jobs(cert, arguments) if cert.run.schedule is None else iter([prepare(**arguments).job])
+    jobs = version_1.jobs(cert.notes, arguments) if cert.run.schedule is None else iter([prepare(**arguments).job])
     for job in jobs:
         with closing(job):
             if cert.run.schedule is None and not _repeats_first_failure(cert, job):
                 continue
-            again, images = job.retrying(partial(_play, cert, job, number, draws=gif is not None))
-        _require_as_kept(cert, again, job.batch.layout)
+            replayed, images = job.retrying(partial(_play, cert, job, number, renders=gif is not None))
+        _require_recorded_ending(cert, replayed, job.batch.layout)
         if gif is not None:
-            with atomic_write(gif) as file:
-                pause = [max(min(4000 // len(images), 250), 20)] * (len(images) - 1) + [1500]
-                images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=pause, loop=0)
-        return again
+            _save_gif(images, gif)
+        return replayed
     raise EnvError(f"Episode {cert.counterexamples[0].episode} no longer fails as it did. {_CHANGED}")
 
 
-def _play(cert: Certificate, job: Job, number: int, *, draws: bool) -> tuple[Replay, list[Any]]:
-    """The episode, and its images if it ``draws``."""
+def _save_gif(images: list[Any], path: PathLike) -> None:
+    per_frame = _GIF_MILLISECONDS // len(images)
+    per_frame = max(min(per_frame, _LONGEST_FRAME_MILLISECONDS), _SHORTEST_FRAME_MILLISECONDS)
+    durations = [per_frame] * (len(images) - 1) + [_LAST_FRAME_MILLISECONDS]
+    with atomic_write(path) as file:
+        images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=durations, loop=0)
+
+
+def _play(cert: Certificate, job: Job, number: int, *, renders: bool) -> tuple[Replay, list[Any]]:
+    """Run the block that holds episode ``number``. Return that episode, and its images if it ``renders``."""
     block = next(block for block in job.blocks(cert.run.planned) if number < block.first + block.size)
     stride = 1 + _length(cert, number) // MAX_GIF_FRAMES
     states = []
@@ -93,54 +177,70 @@ def _play(cert: Certificate, job: Job, number: int, *, draws: bool) -> tuple[Rep
 
     def watch(offset: int, moment: Moment) -> None:
         row = number - block.first - offset
-        for at in np.flatnonzero(moment.rows == row):
-            review.add(np.zeros(1, int), moment.reading.take(np.array([at])))
-            states.append(moment.frame.states[at].copy())
+        for position in np.flatnonzero(moment.rows == row):
+            review.add(np.zeros(1, int), moment.reading.take(np.array([position])))
+            states.append(moment.frame.states[position].copy())
             if moment.actions is not None:
-                actions.append(moment.actions[at].copy())
-            if draws and (moment.frame.step % stride == 0 or moment.outcome[at]):
-                images.append(_draw(job.batch, row))
+                actions.append(moment.actions[position].copy())
+            if renders and (moment.frame.step % stride == 0 or moment.outcome[position]):
+                images.append(_render(job.batch, row))
 
-    if job.schedule.in_sequence:  # the env takes what the earlier episodes left in it
+    if job.schedule.in_sequence:  # the env carries state from the earlier episodes
         for earlier in islice(job.blocks(cert.run.planned), block.number):
             job.run(earlier)
-    at = number - block.first
+    position = number - block.first
     result = job.run(block._replace(keep_starts=True), watch)
-    outcome = Outcome(result.outcome[at]).name.lower()
-    margin = np.nan if outcome == "undecided" else float(review.findings(result.outcome[at : at + 1]).margin[0])
-    story = outcome, len(actions), result.reason[at], np.array(states), np.array(actions)
-    return Replay(number, *story, margin, review.violation(0)), images
+    outcome = Outcome(result.outcome[position]).name.lower()
+    margin = np.nan
+    if outcome != "undecided":
+        margin = float(review.findings(result.outcome[position : position + 1]).margin[0])
+    replayed = Replay(
+        episode=number,
+        outcome=outcome,
+        step=len(actions),
+        reason=result.reason[position],
+        states=np.array(states),
+        actions=np.array(actions),
+        margin=margin,
+        violation=review.violation(0),
+    )
+    return replayed, images
 
 
 def _repeats_first_failure(cert: Certificate, job: Job) -> bool:
     """Version 1 does not store its schedule, so the first failure tells which one it had."""
-    if not cert.counterexamples or job.schedule.in_sequence:  # playing it would move what the env carries
+    if not cert.counterexamples or job.schedule.in_sequence:  # playing it would change the env's state
         return True
-    kept = cert.counterexamples[0]
-    again, _ = _play(cert, job, kept.episode, draws=False)
-    if not _ends_alike(kept, again, job.batch.layout):
+    recorded = cert.counterexamples[0]
+    replayed, _ = _play(cert, job, recorded.episode, renders=False)
+    if not _has_same_ending(recorded, replayed, job.batch.layout):
         return False
-    logged_another_state = again.states.shape[1] != kept.end.size
-    return logged_another_state or np.allclose(again.states[-1], kept.end, rtol=1e-3, atol=1e-6, equal_nan=True)
+    logged_another_state = replayed.states.shape[1] != recorded.end.size
+    return logged_another_state or np.allclose(replayed.states[-1], recorded.end, rtol=1e-3, atol=1e-6, equal_nan=True)
 
 
-def _ends_alike(kept: Failure, again: Replay, layout: Layout) -> bool:
-    """Version 1 did not name the part of a target that was missed, and ``x[0]`` may have a name by now."""
+def _has_same_ending(recorded: Failure, replayed: Replay, layout: Layout) -> bool:
+    """Whether both end at the same step for the same reason, allowing for the wording of other releases.
+
+    The prefixes ``broke:`` and ``violated:`` mean the same, and ``x[0]`` may have a name by now. Version 1 did not
+    name the part of a target that was missed.
+    """
     names = {f"x[{column}]": name for column, name in enumerate(layout.names)}
 
-    def named(reason: str) -> str:
+    def normalised(reason: str) -> str:
+        reason = reason.replace("broke: ", "violated: ")
         return re.sub(r"x\[\d+\]", lambda match: names.get(match[0], match[0]), reason)
 
-    reason = named(again.reason)
-    return kept.step == again.step and named(kept.reason) in (reason, reason.partition(MISSED)[0])
+    reason = normalised(replayed.reason)
+    return recorded.step == replayed.step and normalised(recorded.reason) in (reason, reason.partition(MISSED)[0])
 
 
-def _require_as_kept(cert: Certificate, again: Replay, layout: Layout) -> None:
-    for kept in cert.counterexamples:
-        if kept.episode == again.episode and not _ends_alike(kept, again, layout):
+def _require_recorded_ending(cert: Certificate, replayed: Replay, layout: Layout) -> None:
+    for recorded in cert.counterexamples:
+        if recorded.episode == replayed.episode and not _has_same_ending(recorded, replayed, layout):
             raise EnvError(
-                f"Episode {again.episode} no longer fails at step {kept.step}; it ends in {again.outcome} at step "
-                f"{again.step}. {_CHANGED}"
+                f"Episode {replayed.episode} no longer fails at step {recorded.step}; it ends in "
+                f"{replayed.outcome} at step {replayed.step}. {_CHANGED}"
             )
 
 
@@ -150,7 +250,7 @@ def _length(cert: Certificate, number: int) -> int:
     return next(known, max(ending.step for ending in cert.endings))
 
 
-def _draw(batch: Any, row: int) -> Any:
+def _render(batch: Any, row: int) -> Any:
     from PIL import Image
 
     try:

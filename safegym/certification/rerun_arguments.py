@@ -17,10 +17,23 @@ from safegym.rollouts.starts import decode_starts
 from safegym.storage.files import PathLike
 
 
-def recipe(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tuple[Certificate, dict[str, Any]]:
-    """The certificate, and the arguments of ``prepare`` that repeat its run."""
+def rerun_arguments(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tuple[Certificate, dict[str, Any]]:
+    """Work out how to repeat a certificate's run.
+
+    Args:
+        certificate: The certificate, or its JSON file.
+        changes: Arguments that replace the recorded ones, or supply what a file cannot hold. ``None`` means not given.
+
+    Returns:
+        The certificate, and the keywords for ``rollouts.prepare`` or ``certify``.
+
+    Raises:
+        ArgumentError: If the seed does not fix the episodes, or ``changes`` lacks a part that the file cannot hold.
+        EnvError: If the file names a wrapper that cannot be imported, or that is not a wrapper class.
+    """
     cert = certificate if isinstance(certificate, Certificate) else Certificate.load(certificate)
-    run, changes = cert.run, {key: value for key, value in changes.items() if value is not None}
+    run = cert.run
+    changes = {key: value for key, value in changes.items() if value is not None}
     if not run.repeatable:
         raise ArgumentError(
             f"The seed does not fix this certificate's episodes, so they cannot be repeated. {' '.join(cert.notes)}"
@@ -37,10 +50,10 @@ def recipe(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tupl
     if "agent" not in changes:
         if not isinstance(run.agent.get("path"), str):
             raise ArgumentError(f"The agent, {run.agent_name}, was not a file. Pass it again, as agent= or --agent.")
-        arguments["agent"] = _found(run.agent["path"], folder)
+        arguments["agent"] = _locate_agent(run.agent["path"], folder)
     if isinstance(statistics := arguments.get("vecnormalize"), str):
         agent = changes.get("agent") or arguments["agent"]
-        arguments["vecnormalize"] = _beside(statistics, run.agent.get("path"), agent)
+        arguments["vecnormalize"] = _locate_statistics(statistics, run.agent.get("path"), agent)
     if run.set_state and "set_state" not in changes:
         raise ArgumentError(f"The starts were set by the function {run.set_state}. Pass it again, as set_state=.")
     if "env" not in changes:
@@ -50,29 +63,29 @@ def recipe(certificate: Certificate | PathLike, changes: dict[str, Any]) -> tupl
             )
         kwargs, wrappers = arguments_of(run.env)
         if not changes.get("trust"):
-            _require_wrappers(wrappers)
+            _require_wrapper_classes(wrappers)
         arguments |= {"env": run.env["id"], "env_kwargs": kwargs, "wrappers": wrappers}
     if "starts" not in changes:
         arguments["starts"] = decode_starts(run.starts)
     return cert, {**arguments, **changes}
 
 
-def _found(path: str, folder: Path) -> Path:
-    """A file where it was, or else in the certificate's folder."""
+def _locate_agent(path: str, folder: Path) -> Path:
+    """The agent's file at its recorded path, or else in ``folder``, which holds the certificate."""
     places = [Path(os.path.expanduser(path)), folder / path, folder / Path(path).name]
     return next((place for place in places if os.path.exists(place)), places[0])
 
 
-def _beside(statistics: str, old_agent: Any, agent: Any) -> str:
-    """Statistics that lay within the agent's folder have moved with it."""
+def _locate_statistics(statistics: str, old_agent: Any, agent: Any) -> str:
+    """The file of normalisation statistics. If it lay in the agent's folder, it may have moved with the agent."""
     with suppress(TypeError, ValueError):
         if os.path.isfile(moved := Path(agent).parent / Path(statistics).relative_to(Path(old_agent).parent)):
             return str(moved)
     return statistics
 
 
-def _require_wrappers(wrappers: Any) -> None:
-    """A file must not be able to name any function that it likes, with arguments."""
+def _require_wrapper_classes(wrappers: Any) -> None:
+    """Refuse anything but Gymnasium wrappers, or a certificate's file could call any function with any arguments."""
     for item in wrappers:
         try:
             found = pkgutil.resolve_name(item[0])

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from safegym.certification.certificate import Certificate, Ending, Trigger
+from safegym.certification.envelopes.envelope import Envelope
 from safegym.certification.estimate import Estimate
+from safegym.certification.result import AnyCertificate, CertificateData, Ending, TriggerCoverage
 from safegym.certification.running.plan import Stop, Verdict
-from safegym.certification.running.record import Run
+from safegym.certification.running.record import RunRecord
 from safegym.certification.violations import decode_violation, encode_violations
 from safegym.errors import DataError, LimitError, SpecError
 from safegym.rollouts import Failure
@@ -21,19 +22,28 @@ from safegym.storage.json_text import listed, to_json
 
 FORMAT = Format("safegym certificate", 3)
 MAX_BYTES = 2**30
+"""The largest file that is written or read."""
 MAX_STORED_NUMBERS = 1000
 """A longer trajectory is left out; ``replay`` gives it again."""
 MAX_STATE_NUMBERS = 20_000
-"""So is a failure's first or last state with more numbers, such as an image."""
+"""A failure's first or last state with more numbers, such as an image, is left out too."""
 MAX_START_NUMBERS = 2_000_000
 """Of a longer list of starts, only the count is stored, and ``verify`` asks for the list again."""
-_NOT_PLAIN = ("run", "live", "safety_map")
-_ARRAYS = ("start", "end", "states", "actions")
+_FIELDS_ENCODED_APART = ("run", "live", "safety_map")
+_FAILURE_ARRAYS = ("start", "end", "states", "actions")
 
 
-def encode(cert: Certificate) -> dict[str, Any]:
-    """The run's fields stand beside the result's, at the top level."""
-    data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in _NOT_PLAIN}
+def encode(cert: CertificateData, envelope: Envelope | None) -> dict[str, Any]:
+    """Turn a certificate into JSON data.
+
+    Args:
+        cert: The certificate.
+        envelope: Its envelope, if that has been computed.
+
+    Returns:
+        One flat dict, in which the fields of ``cert.run`` stand beside the certificate's own.
+    """
+    data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in _FIELDS_ENCODED_APART}
     failures = zip(cert.counterexamples, encode_violations(cert.counterexamples), strict=True)
     data |= {
         "endings": [asdict(ending) for ending in cert.endings],
@@ -48,21 +58,23 @@ def encode(cert: Certificate) -> dict[str, Any]:
         from safegym.embedding.episodes import stored as stored_map
 
         data["safety"] = stored_map.encode(cert.safety_map)
-    if "envelope" in vars(cert):
-        data["envelope"] = cert.envelope.to_dict()
-    first = {name: data[name] for name in ("verdict", "lower", "upper", "episodes")}
-    return {**FORMAT.stamp(), **first, "method": cert.method, **asdict(_storable(cert.run)), **data}
+    if envelope is not None:
+        data["envelope"] = envelope.to_dict()
+    at_the_top = {name: data[name] for name in ("verdict", "lower", "upper", "episodes")}
+    return {**FORMAT.stamp(), **at_the_top, "method": cert.method, **asdict(_storable(cert.run)), **data}
 
 
-def _storable(run: Run) -> Run:
+def _storable(run: RunRecord) -> RunRecord:
+    """The record, with a list of starts that is too long replaced by its length."""
     states = (run.starts or {}).get("states")
     if states is None or len(states) * len(states[0]) <= MAX_START_NUMBERS:
         return run
     return replace(run, starts={"count": len(states)})
 
 
-def write(cert: Certificate, path: PathLike) -> None:
-    text = to_json(encode(cert))
+def write(data: dict[str, Any], path: PathLike) -> None:
+    """Write what ``encode`` gave, or raise ``LimitError`` if ``read`` would refuse the file for its size."""
+    text = to_json(data)
     if len(text) > MAX_BYTES:
         raise LimitError(
             f"The certificate would take over {MAX_BYTES >> 20} MiB, and could not be opened again. Give large "
@@ -71,7 +83,20 @@ def write(cert: Certificate, path: PathLike) -> None:
     write_text(path, text)
 
 
-def read(path: PathLike) -> Certificate:
+def read(path: PathLike, cls: type[AnyCertificate]) -> AnyCertificate:
+    """Read and validate a file of any version.
+
+    Args:
+        path: The JSON file.
+        cls: The class to build, which is ``Certificate``.
+
+    Returns:
+        The certificate, with its envelope cached if the file has one.
+
+    Raises:
+        DataError: If the file is missing, damaged or of another kind.
+        LimitError: If it is over ``MAX_BYTES``.
+    """
     import pydantic
 
     class Episode(pydantic.BaseModel):
@@ -104,7 +129,7 @@ def read(path: PathLike) -> Certificate:
         notes: tuple[str, ...]
         identical: bool = False
         failures_by_clause: dict[str, pydantic.NonNegativeInt] = {}
-        triggers: tuple[Trigger, ...] = ()
+        triggers: tuple[TriggerCoverage, ...] = ()
         margins: list[float | str] = []
 
     file = existing(path, "certificate")
@@ -116,15 +141,14 @@ def read(path: PathLike) -> Certificate:
         raise DataError(f"{path} is not JSON ({error}). Give a file that certify --json wrote.") from error
     FORMAT.check(data, path)
     try:
-        result, run = dict(Result.model_validate(data)), pydantic.TypeAdapter(Run).validate_python(data)
+        result = dict(Result.model_validate(data))
+        run = pydantic.TypeAdapter(RunRecord).validate_python(data)
         result["counterexamples"] = tuple(_decode_failure(dict(failure)) for failure in result["counterexamples"])
         result["margins"] = np.array(result["margins"], float)
-        cert = Certificate(**result, run=run, safety_map=_decode_map(data.get("safety")))
+        cert = cls(**result, run=run, safety_map=_decode_map(data.get("safety")))
         if "envelope" in data:
-            from safegym.certification.envelopes.envelope import Envelope
-
             vars(cert)["envelope"] = Envelope.from_dict(data["envelope"])
-        repr(cert)  # it reads every key of the agent, the env and the starts
+        repr(cert)  # a damaged record of the agent, the env or the starts raises here, and not when it is printed
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))
@@ -135,7 +159,7 @@ def read(path: PathLike) -> Certificate:
 
 
 def _decode_map(data: Any) -> Any:
-    """``None`` if there is none, or if its spec holds a Python function."""
+    """The stored safety map; ``None`` if there is none, or if its spec holds a Python function."""
     if data is None:
         return None
     from safegym.embedding.episodes import stored as stored_map
@@ -150,13 +174,14 @@ def _encode_failure(failure: Failure) -> dict[str, Any]:
     data = dict(vars(failure))
     for name in ("start", "end"):
         data[name] = listed(data[name]) if data[name].size <= MAX_STATE_NUMBERS else []
-    short = failure.states is not None and failure.states.size <= MAX_STORED_NUMBERS
+    is_short = failure.states is not None and failure.states.size <= MAX_STORED_NUMBERS
     for name in ("states", "actions"):
-        data[name] = listed(data[name]) if short and data[name] is not None else None
+        data[name] = listed(data[name]) if is_short and data[name] is not None else None
     return data
 
 
 def _decode_failure(data: dict[str, Any]) -> Failure:
-    arrays = {name: np.array(data[name]) for name in _ARRAYS if data[name] is not None}
+    arrays = {name: np.array(data[name]) for name in _FAILURE_ARRAYS if data[name] is not None}
+    # JSON has no NaN or infinity, so those were written as text.
     arrays |= {name: values.astype(float) for name, values in arrays.items() if values.dtype.kind == "U"}
     return Failure(**{**data, **arrays, "violation": decode_violation(data["violation"])})

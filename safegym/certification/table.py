@@ -13,7 +13,15 @@ from safegym.specs import Outcome
 
 
 def episode_table(evidence: Evidence, details: Sequence[Details]) -> polars.DataFrame:
-    """As ``Certificate.table``. A start's column that shares a name with another gets the prefix ``start_``."""
+    """Build the table of ``Certificate.table``.
+
+    Args:
+        evidence: The starts and outcomes of the first episodes.
+        details: Their lengths, reasons, returns and margins, block by block.
+
+    Returns:
+        A row for each episode. A column of the start that shares a name with another gets the prefix ``start_``.
+    """
     count = len(evidence.outcomes)
     known = sum(len(part.steps) for part in details)
     # A checkpoint of version 1 holds no details of its episodes.

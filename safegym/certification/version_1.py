@@ -9,11 +9,11 @@ from __future__ import annotations
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,12 +33,11 @@ from safegym.rollouts.sources.recipes import arguments_of
 from safegym.rollouts.sources.time_limits import LiftedTimeLimit
 from safegym.rollouts.sources.vectors import VectorBatch
 
-if TYPE_CHECKING:
-    from safegym.certification.certificate import Certificate
-
 Calls = Literal["batch", "one row wide", "batch, then each state"]
+"""The ways in which version 1 may have called the user's agent."""
 _TRIAL_STEPS = 200
 _MOST_TRIALS = 40
+"""With ``_TRIAL_STEPS``, the limits on version 1's trial episodes. They must stay as that release had them."""
 
 
 def agent_hash(policy: Policy) -> str | None:
@@ -87,18 +86,21 @@ def _env_hash(setup: Setup, classes: list[type]) -> str:
     return sha.hexdigest()
 
 
-def jobs(cert: Certificate, arguments: dict[str, Any]) -> Iterator[Job]:
+def jobs(notes: Sequence[str], arguments: dict[str, Any]) -> Iterator[Job]:
     """A job for each way in which version 1 may have played the certificate's episodes, the likeliest first.
 
     Args:
-        cert: Its notes tell what was found of the environment.
+        notes: The certificate's, which tell what version 1 found out about the environment.
         arguments: Those of ``prepare`` that repeat its run.
+
+    Yields:
+        Jobs that the caller must close.
     """
-    carried = any(note.startswith("The environment carries") for note in cert.notes)
-    one_copy = any(note.startswith("Copies of the environment") for note in cert.notes)
+    env_carries_state = any(note.startswith("The environment carries") for note in notes)
+    one_copy = any(note.startswith("Copies of the environment") for note in notes)
     candidates: list[tuple[Calls, bool]] = [("batch", True)]
-    for calls, native in candidates:
-        schedule = Schedule(in_sequence=carried, cast_actions=True, native_vector_env=native)
+    for calls, native in candidates:  # the list grows once the first job shows what the agent and the env are
+        schedule = Schedule(in_sequence=env_carries_state, cast_actions=True, native_vector_env=native)
         job = prepare(**arguments, schedule=schedule, checks=False).job
         if len(candidates) == 1 and job.policy.foreign:
             candidates += [("one row wide", True), ("batch, then each state", True)]
@@ -111,14 +113,18 @@ def jobs(cert: Certificate, arguments: dict[str, Any]) -> Iterator[Job]:
         if job.policy.episode_reset is not None:
             job.supervisor.schedule = replace(schedule, agent_calls="episode")
         if job.policy.foreign:
-            job.policy = _AsCalledThen(job.policy, repeats_each=calls == "batch, then each state")
-        if carried:
+            job.policy = _Version1Calls(job.policy, repeats_each=calls == "batch, then each state")
+        if env_carries_state:
             _play_trials(job)
         yield job
 
 
-class _AsCalledThen(Policy):
-    """Calls the user's code directly. Once it had flipped a coin for a batch, each state was asked for again."""
+class _Version1Calls(Policy):
+    """Calls the user's agent as version 1 did, without restoring its state between episodes.
+
+    With ``repeats_each``, every batched call is followed by one call for each state. Version 1 did that once it had
+    seen the agent draw a single random number for a whole batch.
+    """
 
     def __init__(self, policy: Policy, *, repeats_each: bool) -> None:
         self.policy = policy
@@ -140,19 +146,22 @@ class _AsCalledThen(Policy):
 
 
 def _play_trials(job: Job) -> None:
-    """They moved what the environment carries: one reset for a function, then short episodes, each twice."""
-    if isinstance(job.policy, _AsCalledThen):
-        _play_trial(job, 0, most_moments=1)
-    moments = 0
+    """Repeat version 1's trial episodes, which changed the state that an env carries between episodes.
+
+    They were one reset if the agent was the user's code, and then short episodes, each played twice.
+    """
+    if isinstance(job.policy, _Version1Calls):
+        _play_trial(job, 0, most_frames=1)
+    frames = 0
     for number in range(_MOST_TRIALS):
-        if number >= 2 and moments >= _TRIAL_STEPS:
+        if number >= 2 and frames >= _TRIAL_STEPS:
             return
         _play_trial(job, number, _TRIAL_STEPS)
-        moments += _play_trial(job, number, _TRIAL_STEPS)
+        frames += _play_trial(job, number, _TRIAL_STEPS)
 
 
-def _play_trial(job: Job, number: int, most_moments: int) -> int:
-    """Returns the number of its moments."""
+def _play_trial(job: Job, number: int, most_frames: int) -> int:
+    """Play one trial episode, and return how many frames it had, counting that of the reset."""
     start = None
     if job.starts is not None:
         with seeded_globals(sequence := stream(job.seed, "trial start", number)):
@@ -162,4 +171,4 @@ def _play_trial(job: Job, number: int, most_moments: int) -> int:
     with seeded_globals(sequence):
         seeds = rng.integers(2**31, size=1)
         moments = run_episodes(job.batch, job.supervisor.acting(job.policy), job.monitor(), seeds, start, rng)
-        return len(list(islice(moments, most_moments)))
+        return len(list(islice(moments, most_frames)))

@@ -1,4 +1,4 @@
-"""What an embedding shows against an action.
+"""Decides whether an embedding really shows that the agent's action is worse than a replacement.
 
 An estimated risk counts the probability that leaves the log's support as failure. That suits an action which the
 shield chooses, but it says nothing against the agent's. The *known risk* of an action leaves that probability out.
@@ -35,6 +35,7 @@ GRID_SIDE = 32
 """Of the grid that splits a risk into failure and unknown. That ratio varies slowly, and the grid adds to the setup."""
 GRID_DRAWS = 8
 COUNT_DRAWS = 256
+"""The next states that are drawn for each state and action: ``GRID_DRAWS`` on that grid, and these for counts."""
 WARM_UP_ROWS = 4096
 """Enough logged steps to meet each regime of the dynamics."""
 
@@ -76,6 +77,7 @@ class Comparator(ABC):
         """
         known, replacement = risks
         absolute, relative = self.error
+        # Control is taken if known - replacement > absolute + relative * replacement + 2 standard errors.
         gain = known - replacement - (absolute + relative * replacement)
         return gain > 0 and gain > STANDARD_ERRORS * self.sampling_error(state, step, action, other)
 
@@ -118,9 +120,9 @@ class CountComparator(Comparator):
         actions = np.vstack([action, other])
         node = self.counts.nodes.find(self.failure.process.plain(state))
         pairs = node * len(self.counts.choices) + self.counts.choices.find(actions)
-        rows = np.diff(self.counts.starts).take(pairs, mode="clip")
-        rates = (rows * self.maximal.values(state, step, actions)[:, 0] + 1) / (rows + 2)
-        return float(np.sqrt((rates * (1 - rates) / (rows + 2)).sum()))
+        visits = np.diff(self.counts.starts).take(pairs, mode="clip")
+        rates = (visits * self.maximal.values(state, step, actions)[:, 0] + 1) / (visits + 2)
+        return float(np.sqrt((rates * (1 - rates) / (visits + 2)).sum()))
 
 
 @dataclass(frozen=True)
@@ -146,22 +148,23 @@ def comparator_for(maximal: Maximal) -> Comparator:
     """
     values = maximal.values
     if isinstance(values, FittedValues):
-        _step_each_member(values.success.process)
+        _warm_up(values.success.process)
         is_short = maximal.safety.spec.horizon <= SHORT
         return EnsembleComparator(values.success, values.failure, FITTED_ERROR, keeps_slack=is_short)
     if isinstance(values, Lookahead):
-        _step_each_member(values.process)
+        _warm_up(values.process)
         failure = replace(values, later=_GridFailure.of(maximal, values), counted=Outcome.FAILURE)
         return EnsembleComparator(values, failure, GRID_ERROR)
     if isinstance(values, CountedValues):
-        _step_each_member(values.process)
+        _warm_up(values.process)
         return CountComparator(
             values.counts, maximal, Lookahead(values.process, values.failure, COUNT_DRAWS, Outcome.FAILURE)
         )
     return KernelComparator(maximal)
 
 
-def _step_each_member(process: Process) -> None:
+def _warm_up(process: Process) -> None:
+    """Step every member of the ensemble once, so that whatever it builds on first use exists."""
     log = process.log
     assert log.actions is not None
     rows = thinned(np.arange(len(log)), WARM_UP_ROWS)
@@ -181,6 +184,7 @@ class _GridFailure:
 
     @classmethod
     def of(cls, maximal: Maximal, success: Lookahead) -> _GridFailure:
+        """Evaluate the maximal policy backwards in time on a coarse grid, keeping failure and unknown apart."""
         process = success.process
         spec = process.spec
         rng = np.random.default_rng(stream(process.seed, "known risk"))
@@ -191,6 +195,7 @@ class _GridFailure:
         shares[-1, UNKNOWN] = 1
         known_part = np.zeros((spec.horizon, len(nodes) + 1), np.float32)
         for step in reversed(range(spec.horizon)):
+            # Unless the sets change with time, all steps before the last have the same backup.
             if spec.time_varying or step >= spec.horizon - 2:
                 backup = _backup(process, lattice, nodes, maximal.actions, step, rng)
             shares[:-1] = backup(shares)[first_pairs + maximal.policy.choose(nodes, step)]
@@ -210,5 +215,5 @@ def _backup(
     before = Frame(np.repeat(nodes, len(actions), axis=0), process.log.layout, step)
     uniforms = strata(GRID_DRAWS, rng.random(len(before)))
     after, outcome, covered = process.step(before, np.tile(actions, (len(nodes), 1)), uniforms, 0)
-    chances = np.repeat(covered / GRID_DRAWS, GRID_DRAWS)
-    return Backup.of(lattice, np.arange(len(before) + 1) * GRID_DRAWS, chances, after.states, outcome)
+    probabilities = np.repeat(covered / GRID_DRAWS, GRID_DRAWS)
+    return Backup.of(lattice, np.arange(len(before) + 1) * GRID_DRAWS, probabilities, after.states, outcome)

@@ -1,4 +1,4 @@
-"""What a shield knows: the risk of each action, if the maximal policy acts from the next step on."""
+"""What a shield knows: each action's probability of failure, if the safest (maximal) policy acts afterwards."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class BestStart:
     """The logged start from which the model promises most."""
 
     safety: float
-    """The probability of success of its safest action; 0 if the question is open at no start."""
+    """The probability of success of its safest action; 0 if the spec is already decided at every start."""
     unknown: float
     """The probability that then leaves the log's support."""
 
@@ -51,11 +51,11 @@ class Risks(HoldsClosures):
     layout: Layout
     """In which the spec reads a state."""
     candidates: np.ndarray
-    """``(k, m)``."""
+    """``(k, m)`` the actions that may replace the agent's."""
     values: Maximal | ActionValues
     """An embedding's, or the exact ones of a finite MDP."""
     comparator: Comparator | None = None
-    """``None`` for exact values, which leave no doubt."""
+    """``None`` for exact values, which have no estimation error."""
     best_start: BestStart | None = None
     """``None`` for exact values too."""
     attributes: tuple[str, ...] = field(init=False)
@@ -65,13 +65,16 @@ class Risks(HoldsClosures):
         object.__setattr__(self, "attributes", self.spec.env_attributes)
 
     def __call__(self, state: np.ndarray, memory: np.ndarray, step: int, actions: np.ndarray) -> np.ndarray:
-        """``(k,)`` risks of actions in one episode whose verdict is open.
+        """Evaluate actions in one episode that is not yet decided.
 
         Args:
             state: ``(1, d)``.
             memory: ``(1, w)``: the monitor's, after it has read that state.
             step: The number of steps taken.
             actions: ``(k, m)``.
+
+        Returns:
+            ``(k,)`` probabilities of failure.
         """
         if isinstance(self.values, Maximal):
             return 1 - self.values.action_values(state, step, actions, memory=memory if memory.size else None)[0]
@@ -87,27 +90,41 @@ class Risks(HoldsClosures):
 
 
 _solved: weakref.WeakValueDictionary[tuple[Any, ...], Risks] = weakref.WeakValueDictionary()
-"""Those that some shield still holds. A function that makes a shielded env is called once for each copy."""
+"""A cache of the risks that some shield still holds, since every copy of a shielded env builds its own shield."""
 
 
 def solve(model: Any, spec: Specification, candidates: np.ndarray, states: Layout, actions: Layout) -> Risks:
-    """The risks for an env with these layouts. It takes seconds, unless a live shield has asked the same."""
+    """Solve a model for the risk of every action. It takes seconds, unless a live shield has asked the same.
+
+    Args:
+        model: A fitted embedding, or a finite MDP.
+        spec: The definition of success.
+        candidates: ``(k, m)`` the actions among which the maximal policy chooses.
+        states: The layout of the env's observations.
+        actions: The layout of its actions.
+
+    Returns:
+        The risks, which may be shared with other shields.
+
+    Raises:
+        ArgumentError: If the model is of another kind, or does not fit the env.
+    """
     _check_fit(model, states, actions)
     try:
-        question: bytes | int = cloudpickle.dumps(spec.replace())  # equal for specs that are written alike
+        spec_key: bytes | int = cloudpickle.dumps(spec.replace())  # equal for specs that are written alike
     except Exception:  # a user's function holds a lock or a handle
-        question = id(spec)
-    key = id(model), question, candidates.dtype, candidates.tobytes()
+        spec_key = id(spec)
+    key = id(model), spec_key, candidates.dtype, candidates.tobytes()
     if (risks := _solved.get(key)) is None:
         if isinstance(model, Model):
-            risks = _estimate(model, spec, candidates)
+            risks = _estimated_risks(model, spec, candidates)
         else:
-            risks = _exact(model, spec, candidates, states)
+            risks = _exact_risks(model, spec, candidates, states)
         _solved[key] = risks
     return risks
 
 
-def _exact(mdp: MDP, spec: Specification, candidates: np.ndarray, states: Layout) -> Risks:
+def _exact_risks(mdp: MDP, spec: Specification, candidates: np.ndarray, states: Layout) -> Risks:
     from safegym.tabular.product.joint import product_for
     from safegym.tabular.product.optimal import ActionValues
     from safegym.tabular.product.solving import dynamics_for
@@ -119,7 +136,7 @@ def _exact(mdp: MDP, spec: Specification, candidates: np.ndarray, states: Layout
 
 
 @one_thread()
-def _estimate(model: Model, spec: Specification, candidates: np.ndarray) -> Risks:
+def _estimated_risks(model: Model, spec: Specification, candidates: np.ndarray) -> Risks:
     maximal = model.maximize(spec, actions=candidates)
     comparator = comparator_for(maximal)
     best_start = _best_start(model, maximal, comparator)
@@ -128,7 +145,7 @@ def _estimate(model: Model, spec: Specification, candidates: np.ndarray) -> Risk
 
 
 def _best_start(model: Model, maximal: Maximal, comparator: Comparator) -> BestStart:
-    """The log's starts stand for the env's, since resetting the env would draw on its random numbers."""
+    """Find the safest of the log's starts. They stand for the env's, since a reset would use its random numbers."""
     log = model.log
     rows = first_rows(log)
     starts = log.states[rows] if len(rows) >= FEWEST_STARTS else log.states

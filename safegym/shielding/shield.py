@@ -32,12 +32,13 @@ from safegym.shielding.candidates import candidate_grid
 from safegym.shielding.risks import BestStart, Risks, solve
 from safegym.specs import Outcome, ReachAvoid, Specification
 
-ROUNDING = 1e-12
-RESOLUTION = 0.005
+ROUNDING_TOLERANCE = 1e-12
+"""An action still fits if its risk exceeds the budget by no more than this."""
+SAFETY_TOLERANCE = 0.005
 """An estimate this close to ``min_safety`` is taken to reach it, since a network never outputs 1."""
-HOPELESS = 0.99
+HOPELESS_RISK = 0.99
 """Where even the safest action has a greater risk, the model has no better plan than the agent's."""
-WORTH_SUGGESTING = 0.5
+LOWEST_SUGGESTED_SAFETY = 0.5
 """A refusal suggests no lower ``min_safety`` than this."""
 
 
@@ -60,7 +61,9 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         actions: ``(k, m)`` candidates; by default every discrete action, or a grid over bounded continuous ones.
 
     Raises:
-        InfeasibleError: The embedding reaches ``min_safety`` from none of its log's starts.
+        EnvError: If ``env`` is not one Gymnasium environment.
+        ArgumentError: If the model, the spec or the candidates do not fit the env.
+        InfeasibleError: If the embedding reaches ``min_safety`` from none of its log's starts.
     """
 
     def __init__(
@@ -77,24 +80,28 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         gymnasium.Wrapper.__init__(self, env)
         self.min_safety = probability("min_safety", min_safety)
         source = open_env(lambda: env)  # as a function, it is not copied
-        self._states, self._actions = source.batch.layout, source.batch.action_layout
+        self._state_layout = source.batch.layout
+        self._action_layout = source.batch.action_layout
         if spec is None and source.system is not None:
             spec = source.system.default_spec()
         if isinstance(model, MDP) and isinstance(spec, Specification) and not isinstance(source.system, FiniteSystem):
-            _require_known(model, spec)
-        self._range = Range.of(self._actions)
+            _require_readable_by_mdp(model, spec)
+        self._action_range = Range.of(self._action_layout)
         self.risks = model if isinstance(model, Risks) else self._solve(model, spec, actions)
         if self.risks.best_start is not None:
-            _require_a_start(self.risks.best_start, self.min_safety)
+            _require_feasible_start(self.risks.best_start, self.min_safety)
         RecordConstructorArgs.__init__(self, model=self.risks, min_safety=min_safety)
         spread = np.ptp(self.risks.candidates.astype(float), axis=0)
         self._units = np.where(spread > 0, spread, 1)
+        """``(m,)`` the range of the candidates in each column, by which distances between actions are scaled."""
         self._state: np.ndarray | None = None
         """``(1, d)``, or ``None`` while there is nothing to protect."""
         self._memory = self.risks.monitor.blank(1)
         """``(1, w)``: the monitor's, after it has read ``_state``."""
-        self._step = self._interventions = 0
+        self._step = 0
+        self._interventions = 0
         self._slack = 0.0
+        """b - R(x): the part of the budget that the safest action does not need."""
         self._in_control = False
         """Whether the model has shown an action of this episode to be too risky."""
 
@@ -102,32 +109,43 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         if not isinstance(spec, Specification):
             raise ArgumentError(f"The spec is {spec!r:.80}. Give a safegym.ReachAvoid or a safegym.Spec.")
         given = (
-            candidate_grid(self._range) if actions is None else self._actions.from_user(actions, "candidate actions")
+            candidate_grid(self._action_range)
+            if actions is None
+            else self._action_layout.from_user(actions, "candidate actions")
         )
-        candidates = given.astype(self._actions.dtype)
-        if not len(given) or not self._range.holds(np.where(self._range.whole, given, candidates)):
+        candidates = given.astype(self._action_layout.dtype)
+        if not len(given) or not self._action_range.holds(np.where(self._action_range.whole, given, candidates)):
             raise ArgumentError(f"The candidate actions must lie in {self.action_space}. Give one or more that do.")
-        return solve(model, spec, candidates, self._states, self._actions)
+        return solve(model, spec, candidates, self._state_layout, self._action_layout)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Reset the env, and give the new episode its budget.
+
+        Args:
+            seed: Passed to the env.
+            options: Passed to the env.
+
+        Returns:
+            The env's observation and info, to which ``best_safety`` is added.
+        """
         observation, info = self.env.reset(seed=seed, options=options)
         self._interventions = 0
         self._in_control = False
-        best = self._begin(self._states.stack([observation]), self._info(info))
+        best = self._begin_protection(self._state_layout.stack([observation]), self._info(info))
         return observation, {**info, "best_safety": best}
 
-    def _begin(self, state: np.ndarray, info: InfoRows | None) -> float:
-        """Ask the question from this state, and return the most safety that it allows."""
+    def _begin_protection(self, state: np.ndarray, info: InfoRows | None) -> float:
+        """Start the spec and the budget at a ``(1, d)`` state. Return the highest probability of success from there."""
         self._step = 0
         self._memory = self.risks.monitor.blank(1)
-        outcome = self._read(Frame(state, self.risks.layout, info=info))
+        outcome = self._advance_monitor(Frame(state, self.risks.layout, info=info))
         if self._state is None:
             return float(outcome == Outcome.SUCCESS)
         best = float(1 - self.risks(state, self._memory, 0, self.risks.candidates).min())
         self._slack = max(best - self.min_safety, 0.0)
         return best
 
-    def _read(self, frame: Frame) -> Outcome:
+    def _advance_monitor(self, frame: Frame) -> Outcome:
         """Advance the monitor to a frame of one row."""
         reading = self.risks.monitor.advance(self._memory, frame)
         outcome = Outcome(reading.outcome[0])
@@ -140,49 +158,64 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         return InfoRows([{**info, **read_attributes(self.risks.attributes, self.env)}])
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        """Step the env with the agent's action if that fits the budget, and otherwise with a replacement.
+
+        Args:
+            action: The agent's action. A continuous one is clipped to its bounds, and one with a NaN is replaced.
+
+        Returns:
+            The env's five values. The info gains ``intervened``, ``interventions``, ``risk_budget`` and
+            ``applied_action``.
+
+        Raises:
+            ArgumentError: If the action has the wrong shape, or a discrete part of it is not in the action space.
+        """
         intervened = False
         budget = 1.0
         applied = None
         if self._state is not None:
             action, intervened, budget = self._choose(self._state, action)
-            applied = self._actions.stack([action])
+            applied = self._action_layout.stack([action])
         observation, reward, terminated, truncated, info = self.env.step(action)
-        state = self._states.stack([observation])
+        state = self._state_layout.stack([observation])
         self._interventions += intervened
         if self._state is not None:
             self._step += 1
             rewards = np.array([reward], float).reshape(1)
             ended = np.array([terminated], bool)
-            self._read(Frame(state, self.risks.layout, self._step, rewards, ended, None, self._info(info), applied))
-        if self._state is None and not (terminated or truncated) and _starts_again(self.risks.spec):
-            self._begin(state, None)
+            self._advance_monitor(
+                Frame(state, self.risks.layout, self._step, rewards, ended, None, self._info(info), applied)
+            )
+        if self._state is None and not (terminated or truncated) and _restarts_when_decided(self.risks.spec):
+            self._begin_protection(state, None)
         report = {"intervened": intervened, "interventions": self._interventions, "risk_budget": budget}
         return observation, reward, terminated, truncated, {**info, **report, "applied_action": action}
 
     def _choose(self, state: np.ndarray, action: Any) -> tuple[Any, bool, float]:
         """The action to apply, whether it replaces the agent's, and the budget that it had to fit."""
-        given = self._row(action)
+        given = self._action_row(action)
         # A continuous action is clipped to its bounds, so that what is valued is what is applied.
-        wanted = given.clip(self._range.low, self._range.high)
+        wanted = given.clip(self._action_range.low, self._action_range.high)
+        # The last row is the agent's action, and so a choice of -1 means no intervention.
         options = np.vstack([self.risks.candidates, np.nan_to_num(wanted)])
         risks = self.risks(state, self._memory, self._step, options)
         budget = float(risks[:-1].min() + self._slack)
         if not np.isnan(wanted).any():
             risks[-1] = self._charged_risk(state, wanted, risks, budget)
-        fits = risks <= budget + ROUNDING
+        fits = risks <= budget + ROUNDING_TOLERANCE
         if np.isnan(wanted).any():
             choice = int(risks[:-1].argmin())
         elif fits[-1]:
             choice = -1
         else:
             gaps = (options - wanted) / self._units
-            distances = (np.where(self._actions.discrete, gaps != 0, gaps) ** 2).sum(axis=1)
-            choice = int(np.lexsort((risks, distances, ~fits))[0])
+            distances = (np.where(self._action_layout.discrete, gaps != 0, gaps) ** 2).sum(axis=1)
+            choice = int(np.lexsort((risks, distances, ~fits))[0])  # the nearest that fits; of those, the safest
         self._slack = max(budget - float(risks[choice]), 0.0)
         if self._in_control and self.risks.comparator is not None and not self.risks.comparator.keeps_slack:
             self._slack = 0.0
         if choice >= 0 or (wanted != given).any():
-            action = self._actions.unstack(options[[choice]].astype(self._actions.dtype))[0]
+            action = self._action_layout.unstack(options[[choice]].astype(self._action_layout.dtype))[0]
         return action, choice >= 0, min(budget, 1.0)
 
     def _charged_risk(self, state: np.ndarray, wanted: np.ndarray, risks: np.ndarray, budget: float) -> float:
@@ -195,32 +228,33 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             budget: What the action must fit.
 
         Returns:
-            Its whole risk while the shield is in control. Otherwise its known risk, and no more than the budget
+            Its total risk while the shield is in control. Otherwise its known risk, and no more than the budget
             unless the model shows that the safest candidate is safer.
         """
         comparator = self.risks.comparator
         safest = int(risks[:-1].argmin())
         least = float(risks[safest])
-        whole = float(risks[-1])
-        if comparator is None or whole <= least + ROUNDING:
-            return whole
-        if least > HOPELESS:
+        total = float(risks[-1])
+        if comparator is None or total <= least + ROUNDING_TOLERANCE:
+            return total
+        if least > HOPELESS_RISK:
             return least
         if self._in_control:
-            return whole
+            return total
         state = self.risks.product_state(state, self._memory, self._step)
-        known = min(comparator.known_risk(state, self._step, wanted), whole)
-        if known <= budget + ROUNDING:
+        known = min(comparator.known_risk(state, self._step, wanted), total)
+        if known <= budget + ROUNDING_TOLERANCE:
             return max(known, least)
         self._in_control = comparator.shows_safer(
             state, self._step, wanted, self.risks.candidates[[safest]], (known, least)
         )
-        return whole if self._in_control else budget
+        return total if self._in_control else budget
 
-    def _row(self, action: Any) -> np.ndarray:
+    def _action_row(self, action: Any) -> np.ndarray:
+        """The action as ``(1, m)`` floats. Only its discrete columns must be within bounds."""
         with suppress(KeyError, IndexError, TypeError, ValueError):
-            row = self._actions.stack([action]).astype(float)
-            if self._range.holds(np.where(self._actions.discrete, row, self._range.low)):
+            row = self._action_layout.stack([action]).astype(float)
+            if self._action_range.holds(np.where(self._action_layout.discrete, row, self._action_range.low)):
                 return row
         raise ArgumentError(f"The action {action!r:.80} is not in {self.action_space}. Give one that is.")
 
@@ -228,9 +262,9 @@ class Shield(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         return f"<Shield(min_safety={self.min_safety}){self.env}>"
 
 
-def _require_a_start(best: BestStart, min_safety: float) -> None:
+def _require_feasible_start(best: BestStart, min_safety: float) -> None:
     """Refuse a shield that could keep its promise from no start, and say whether the log or the task is the cause."""
-    if best.safety >= min_safety - RESOLUTION:
+    if best.safety >= min_safety - SAFETY_TOLERANCE:
         return
     failure = 1 - best.safety - best.unknown
     if best.unknown > failure:
@@ -239,7 +273,7 @@ def _require_a_start(best: BestStart, min_safety: float) -> None:
     else:
         cause = f"the safest policy that the model finds fails {failure:.0%} of the time"
         remedy = "Check the spec, give other candidates as actions=, or fit a log with more episodes that succeed"
-    if best.safety >= WORTH_SUGGESTING:
+    if best.safety >= LOWEST_SUGGESTED_SAFETY:
         remedy += f"; or lower min_safety to {math.floor(100 * best.safety) / 100}"
     raise InfeasibleError(
         f"The shield can vouch for no start. From the best of the log's starts, the estimated probability of success "
@@ -247,12 +281,12 @@ def _require_a_start(best: BestStart, min_safety: float) -> None:
     )
 
 
-def _starts_again(spec: Specification) -> bool:
+def _restarts_when_decided(spec: Specification) -> bool:
     """Whether the spec only asks to stay safe, which still matters past the horizon, or after a failure."""
     return isinstance(spec, ReachAvoid) and spec.target is None and not spec.time_varying
 
 
-def _require_known(mdp: MDP, spec: Specification) -> None:
+def _require_readable_by_mdp(mdp: MDP, spec: Specification) -> None:
     """A table holds no info of another environment, and its rewards only if it was read from one."""
     if unknown := spec.reads & ({"info", "reward"} if mdp.source is None else {"info"}):
         raise ArgumentError(

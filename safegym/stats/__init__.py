@@ -1,1 +1,1 @@
-"""Confidence bounds."""
+"""Confidence bounds. Throughout, ``alpha`` is 1 - confidence: the probability that a bound is wrong."""

@@ -31,10 +31,18 @@ none is.
 _CELLS = 48
 """The upper bound covers the thresholds t by this many cells of rank, cut again by as many of value."""
 _BISECTIONS = 40
+"""They narrow [0, 1] to 1e-12."""
 
 
 def stage_of(numbers: ArrayLike) -> np.ndarray:
-    """The stage of each observation, from its number in the order of sampling, which starts at 0."""
+    """Group observations into stages of geometrically growing size: floor(log(1 + number) / log(STAGE_GROWTH)).
+
+    Args:
+        numbers: Positions in the order of sampling, from 0, in any shape.
+
+    Returns:
+        The stage of each, in the same shape.
+    """
     return (np.log1p(numbers) / math.log(STAGE_GROWTH)).astype(int)
 
 
@@ -45,6 +53,9 @@ def tail_mean(values: np.ndarray, counts: np.ndarray, tail: float) -> float:
         values: ``(k,)`` in rising order.
         counts: ``(k,)`` how often each was seen.
         tail: The share, in (0, 1]. A value on its edge counts in part.
+
+    Returns:
+        The sample's CVaR: the integral of its quantile function from 0 to ``tail``, divided by ``tail``.
     """
     reached = np.minimum(np.cumsum(counts) / (tail * counts.sum()), 1)
     return float(np.diff(reached, prepend=0) @ values)
@@ -62,13 +73,16 @@ def tail_lower(values: np.ndarray, counts: np.ndarray, *, tail: float, alpha: fl
         tail: The share, in (0, 1].
         alpha: The bound exceeds the truth with at most this probability.
         planned: The number of observations at which the bound is to be tightest. It must not depend on them.
+
+    Returns:
+        The bound, in [0, 1].
     """
-    level = tail / (1 + 1 / math.sqrt(planned * tail))  # the distributions to rule out have a lower quantile
+    quantile_level = tail / (1 + 1 / math.sqrt(planned * tail))  # the distributions to rule out have a lower quantile
     thresholds = np.ones(len(counts))
     stakes = np.zeros(len(counts))
     for stage, earlier in _histories(counts):
         if tail < 1:
-            thresholds[stage] = _quantiles(values, earlier, level)
+            thresholds[stage] = _quantiles(values, earlier, quantile_level)
         stake = _stake(np.minimum(values, thresholds[stage]), earlier, alpha, planned)
         # Before 1 / tail observations, even the least of them tends to lie above the quantile.
         stakes[stage] = stake * min(earlier.sum() * tail, 1)
@@ -86,7 +100,7 @@ def tail_lower(values: np.ndarray, counts: np.ndarray, *, tail: float, alpha: fl
 
 
 def tail_upper(values: np.ndarray, counts: np.ndarray, *, tail: float, alpha: float, planned: int) -> float:
-    """An upper bound on the mean of the lowest share. The arguments are those of ``tail_lower``.
+    """An upper bound on the mean of the lowest share.
 
     If the CVaR is over m, then E[(t - X)+] <= tail (t - m) at the true quantile t, which lies in (m, 1]. The payoff is
     the ratio of the two sides. That t is unknown, so m is ruled out only if the bet wins at every t in (m, 1].
@@ -94,6 +108,16 @@ def tail_upper(values: np.ndarray, counts: np.ndarray, *, tail: float, alpha: fl
     Within a cell of thresholds, take the payoff of an observation inside the cell as 0, which only lowers the wealth.
     Each payoff is then affine in 1 / (t - m), so the log of the wealth is concave, and least at an edge. The value at
     a lower edge is no less than that at the upper edge of the cell below, so the upper edges are enough.
+
+    Args:
+        values: ``(k,)`` in [0, 1], in rising order.
+        counts: ``(stages, k)`` how often each was seen in each stage of ``stage_of``.
+        tail: The share, in (0, 1].
+        alpha: The bound is below the truth with at most this probability.
+        planned: The number of observations at which the bound is to be tightest. It must not depend on them.
+
+    Returns:
+        The bound, in [0, 1].
     """
     if tail == 1:
         return 1 - tail_lower(1 - values[::-1], counts[:, ::-1], tail=1, alpha=alpha, planned=planned)
@@ -104,7 +128,8 @@ def tail_upper(values: np.ndarray, counts: np.ndarray, *, tail: float, alpha: fl
     seen = values[columns]
     repeats = counts[stages, columns]
     staked = stakes[stages]
-    all_lost = np.log1p(-staked) @ repeats
+    # 1 - λ + λ Y = (1 - λ) (1 + odds Y), and the first factor is the same at every threshold.
+    log_wealth_if_all_lost = np.log1p(-staked) @ repeats
     odds = staked / (1 - staked)
     by_rank = _quantiles(values, counts.sum(axis=0), np.geomspace(tail / 4, 1, _CELLS))
     by_value = np.linspace(seen[0], seen[-1], _CELLS)
@@ -114,7 +139,7 @@ def tail_upper(values: np.ndarray, counts: np.ndarray, *, tail: float, alpha: fl
         below = seen.searchsorted(mean, "left")
         for threshold in edges[edges > mean]:
             payoffs = (threshold - seen[:below]) / (tail * (threshold - mean))
-            if all_lost + np.log1p(odds[:below] * payoffs) @ repeats[:below] < -math.log(alpha):
+            if log_wealth_if_all_lost + np.log1p(odds[:below] * payoffs) @ repeats[:below] < -math.log(alpha):
                 return False
             below = seen.searchsorted(threshold, "right")
         return True

@@ -1,3 +1,5 @@
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from gymnasium.wrappers import TimeLimit, TransformObservation
 from scipy import stats
 
 import safegym as sg
+from safegym.certification.estimate import Evidence
 from safegym.rollouts import open_env
 from tests.oracles.toys import HalfDie, Hazard, Walk, idle
 
@@ -145,7 +148,10 @@ class Camera(gym.ObservationWrapper):
 
 
 def test_an_image_gets_a_certificate_and_with_a_state_function_an_estimate():
-    spec, policy = sg.ReachAvoid('abs(info["x"]) <= 1', horizon=1), lambda images: np.full(len(images), 0.3)
+    def policy(images):
+        return np.full(len(images), 0.3)
+
+    spec = sg.ReachAvoid('abs(info["x"]) <= 1', horizon=1)
     cert = sg.certify(policy, Camera(Walk()), spec, episodes=200, confidence=0.999)
     assert cert.lower < 0.85 < cert.upper
     with pytest.raises(sg.SafeGymError, match="state="):
@@ -154,16 +160,32 @@ def test_an_image_gets_a_certificate_and_with_a_state_function_an_estimate():
     assert cert.safety([[0.0], [0.7], [0.95]]) == pytest.approx([1, 0.5, 0], abs=0.15)
 
 
-def test_a_map_that_the_episodes_contradict_says_so():
+def test_a_hidden_timer_does_not_mislead_the_map():
     class Timer(Hazard):
         def step(self, action):
             return np.zeros(2), *super().step(action)[1:]
 
-    # It always ends at step 10. A Markov model spreads that risk over the steps, and lets 0.9^10 survive.
+    # It always ends at step 10. A Markov model would spread that risk over the steps, and let 0.9^10 survive.
     cert = sg.certify(idle, Timer(crash_at=10), sg.ReachAvoid("not terminated", horizon=10), episodes=500)
     assert cert.successes == 0
-    assert cert.estimate.agrees == (cert.estimate.mean < 0.07)
-    assert ("DISAGREE" in str(cert)) != cert.estimate.agrees
+    assert cert.estimate.mean < 0.07
+    assert cert.estimate.agrees
+    assert "DISAGREE" not in str(cert)
+
+
+@pytest.mark.parametrize(("predicted", "agrees"), [(0.1, False), (0.5, True), (0.9, False)])
+def test_a_map_that_the_episodes_contradict_says_so(monkeypatch, predicted, agrees):
+    """Every episode succeeds with probability 0.5, and the held-out predictions are set to a known value."""
+    fit = Evidence.fit
+
+    def fit_with_known_predictions(evidence):
+        safety, held_out = fit(evidence)
+        return safety, np.full_like(held_out, predicted)
+
+    monkeypatch.setattr(Evidence, "fit", fit_with_known_predictions)
+    cert = sg.certify(idle, Hazard(risk=0.5), alive(1), episodes=1000, n_jobs=1)
+    assert cert.estimate.agrees is agrees
+    assert ("DISAGREE" in str(cert)) is not agrees
 
 
 def test_ctrl_c_gives_an_anytime_bound_on_the_finished_episodes():
@@ -214,3 +236,14 @@ def test_bad_input_names_the_cause(changes, message):
     arguments = {"agent": idle, "env": "CartPole-v1", "spec": sg.ReachAvoid("True", horizon=1), **changes}
     with pytest.raises(sg.SafeGymError, match=message):
         sg.certify(**arguments)
+
+
+@pytest.mark.parametrize(
+    "function", [sg.certify, sg.certify_mean, sg.compare, sg.find_failures, sg.replay, sg.verify, sg.CertifyCallback]
+)
+def test_every_option_is_in_the_signature_and_the_docstring(function):
+    for name, parameter in inspect.signature(function).parameters.items():
+        assert parameter.kind is not parameter.VAR_KEYWORD
+        assert f" {name}: " in function.__doc__
+    with pytest.raises(sg.SafeGymError, match="no option treshold="):
+        function(None, treshold=0.9)

@@ -1,4 +1,4 @@
-"""The claims beside ``certify``: rankings, means, logs, and looks during training."""
+"""The claims beside ``certify``: rankings, means, logs, and evaluations during training."""
 
 import gymnasium as gym
 import numpy as np
@@ -48,7 +48,8 @@ def test_a_log_gives_a_certificate_only_on_the_users_word():
     with pytest.raises(sg.SafeGymError, match="independent=True"):
         sg.certify_log(log, ALIVE)
     cert = sg.certify_log(log, ALIVE, independent=True)
-    episodes, crashes = log.episode.max() + 1, (log.terminated & (log.next_states[:, 0] <= 3)).sum()
+    episodes = log.episode.max() + 1
+    crashes = (log.terminated & (log.next_states[:, 0] <= 3)).sum()
     assert (cert.episodes, cert.failures) == (episodes, crashes)
     assert cert.lower == pytest.approx(stats.beta.ppf(0.05, cert.successes, episodes - cert.successes + 1))
     beyond = sg.certify_log(log, ALIVE.replace(horizon=6), independent=True)
@@ -60,20 +61,22 @@ def trainee(env):
 
 
 def test_the_callback_spreads_its_risk_and_keeps_the_safest(tmp_path):
-    model, spec = trainee(VecNormalize(make_vec_env("CartPole-v1", seed=0))), ALIVE.replace(horizon=9)
+    model = trainee(VecNormalize(make_vec_env("CartPole-v1", seed=0)))
+    spec = ALIVE.replace(horizon=9)
     model.set_logger(configure(str(tmp_path), ["csv"]))
     callback = sg.CertifyCallback("CartPole-v1", spec, every=32, episodes=100, save_to=tmp_path / "best")
     model.learn(96, callback)
-    looks = [cert for _, cert in callback.certificates]
-    assert len(looks) == len({cert.run.stream for cert in looks}) == 4
-    assert sum(1 - cert.confidence for cert in looks) == pytest.approx(0.05 * (1 - 1 / 5))
-    assert callback.best.lower == max(cert.lower for cert in looks)
+    evaluations = [cert for _, cert in callback.certificates]
+    assert len(evaluations) == len({cert.run.stream for cert in evaluations}) == 4
+    assert sum(1 - cert.confidence for cert in evaluations) == pytest.approx(0.05 * (1 - 1 / 5))
+    assert callback.best.lower == max(cert.lower for cert in evaluations)
     assert "safety/lower" in (tmp_path / "progress.csv").read_text()
     assert sg.verify(tmp_path / "best" / "certificate.json")
 
 
 def test_the_callback_stops_training_and_does_not_change_it():
-    plain, watched = trainee("CartPole-v1").learn(64), trainee("CartPole-v1")
+    plain = trainee("CartPole-v1").learn(64)
+    watched = trainee("CartPole-v1")
     watched.learn(64, sg.CertifyCallback("CartPole-v1", ALIVE, every=10, episodes=5))
     assert np.array_equal(plain.policy.parameters_to_vector(), watched.policy.parameters_to_vector())
     callback = sg.CertifyCallback("CartPole-v1", ALIVE, every=10, threshold=0.9, stop=True)

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import safegym as sg
-from safegym.certification.envelopes.region_tests import lowest_cut, risk_left
+from safegym.certification.envelopes.region_tests import alpha_left, lowest_cut
 from safegym.certification.estimate import Evidence
 from safegym.certification.running.plan import Plan
 from safegym.specs import Outcome
@@ -47,9 +47,11 @@ def test_a_refuted_agent_has_a_true_envelope_near_the_largest_possible(refuted):
 
 
 def test_the_testing_episodes_do_not_shape_the_proposal(refuted, monkeypatch):
-    fitted, fit = [], Evidence.fit
+    fitted = []
+    fit = Evidence.fit
     monkeypatch.setattr(Evidence, "fit", lambda self: fitted.append(self) or fit(self))
-    envelope, evidence = replace(refuted).envelope, refuted.live.evidence
+    envelope = replace(refuted).envelope
+    evidence = refuted.live.evidence
     assert max(fitted[0].log.episode.max(), fitted[0].samples.episodes.max(), len(fitted[0].outcomes) - 1) < 500
     tested = evidence.outcomes[500:][envelope.contains(evidence.starts[500:])]
     assert (envelope.episodes, envelope.successes) == (len(tested), (tested == Outcome.SUCCESS).sum())
@@ -60,6 +62,16 @@ def test_a_certified_agent_gets_every_start_that_has_not_already_failed():
     envelope = certify(threshold=0.5, episodes=500, estimate=False).envelope
     assert (envelope.contains(GRID) == (GRID[:, 0] <= 0.8)).all()
     assert envelope.share == pytest.approx(0.9, abs=0.04) and envelope.lower == 0.5
+
+
+def test_a_formula_that_reads_info_keeps_the_starts_that_succeed():
+    """A state comes with no info. Judged without it, every start would seem to have failed already."""
+    spec = sg.Spec('always(info["x"] <= 2.5)', 1)  # x is at most 1.5 plus noise, so every start succeeds
+    cert = sg.certify(push, Walk, spec, threshold=0.9, episodes=100, estimate=False, n_jobs=1)
+    assert (cert.verdict, cert.successes) == ("certified", 100)
+    assert cert.envelope.contains(GRID).all()
+    assert cert.envelope.share == 1
+    assert cert.envelope.contains([[np.nan]]).tolist() == [False]
 
 
 @pytest.mark.parametrize("options", [{"episodes": 3}, {"episodes": 90}])
@@ -100,7 +112,8 @@ def test_no_further_episodes_are_run_for_an_agent_that_has_changed():
 
 def test_a_finite_env_keeps_whole_cells():
     P = np.zeros((5, 1, 5))
-    P[[0, 1, 2], 0, 3], P[[0, 1, 2], 0, 4] = [0.01, 0.1, 0.6], [0.99, 0.9, 0.4]
+    P[[0, 1, 2], 0, 3] = [0.01, 0.1, 0.6]
+    P[[0, 1, 2], 0, 4] = [0.99, 0.9, 0.4]
     mdp = sg.tabular.MDP(P, unsafe=[3], goal=[4], initial=[0.3, 0.3, 0.4, 0, 0])
     options = {"env_kwargs": {"mdp": mdp}, "threshold": 0.9, "episodes": 2000}
     envelope = sg.certify(np.zeros(5, int), "safegym/MDP-v0", **options).envelope
@@ -115,7 +128,8 @@ def test_it_needs_a_threshold_and_an_embedding():
 
 
 def test_a_stored_certificate_keeps_the_map_and_the_region(refuted, tmp_path):
-    envelope, path = refuted.envelope, tmp_path / "cert.json"
+    envelope = refuted.envelope
+    path = tmp_path / "cert.json"
     refuted.save(path)
     loaded = sg.Certificate.load(path).envelope
     assert loaded == envelope and str(loaded) == str(envelope)
@@ -140,11 +154,14 @@ def test_a_stored_certificate_keeps_the_map_and_the_region(refuted, tmp_path):
     ],
     ids=["flat", "flat, then a cliff", "stopped early", "sloping"],
 )
-def test_it_is_wrong_no_more_often_than_its_risk(refuted, monkeypatch, truth, fixed, runs):
+def test_it_is_wrong_no_more_often_than_alpha(refuted, monkeypatch, truth, fixed, runs):
     """The proposal claims that safety falls with x. A certified verdict counts as a claim about all starts."""
-    grid, rng, wrong = (GRID + 1) / 2, np.random.default_rng(0), 0
+    grid = (GRID + 1) / 2
+    rng = np.random.default_rng(0)
+    wrong = 0
     monkeypatch.setattr(Evidence, "fit", lambda self: (lambda states: 1 - 0.5 * states[:, 0], None))
-    plan, log = Plan(0.8, 0.9, 400, fixed), SimpleNamespace(episode=np.zeros(1), take=lambda rows: None)
+    plan = Plan(0.8, 0.9, 400, fixed)
+    log = SimpleNamespace(episode=np.zeros(1), take=lambda rows: None)
     base = replace(refuted, threshold=0.8, confidence=0.9, run=replace(refuted.run, planned=400, fixed=fixed))
     monkeypatch.setattr(sg.Certificate, "stopped_early", False)
     evidence = replace(refuted.live.evidence, spec=sg.ReachAvoid("x[0] <= 2", horizon=1), log=log)
@@ -162,21 +179,22 @@ def test_it_is_wrong_no_more_often_than_its_risk(refuted, monkeypatch, truth, fi
 
 
 @pytest.mark.parametrize(("trials", "threshold"), [(20, 0.9), (100, 0.5), (400, 0.8), (700, 0.99)])
-def test_the_verdict_and_the_regions_together_keep_the_risk(trials, threshold):
-    """At each true p, the regions get more than the verdict leaves only with a chance that fits in the rest."""
-    plan, counts = Plan(threshold, 0.95, trials, True), np.arange(trials + 1)
-    left = np.array([risk_left(plan, count, trials, "planned") for count in counts])
+def test_the_verdict_and_the_regions_together_keep_alpha(trials, threshold):
+    """At each true p, the regions get more than the verdict leaves only with a probability that fits in the rest."""
+    plan = Plan(threshold, 0.95, trials, True)
+    counts = np.arange(trials + 1)
+    left = np.array([alpha_left(plan, count, trials, "planned") for count in counts])
     certifies = stats.binom.sf(counts - 1, trials, threshold) <= 0.05
     for p in threshold * (1 - np.geomspace(1e-9, 0.5, 40)):
-        chances = stats.binom.pmf(counts, trials, p)
-        worst = min(level + chances[~certifies & (left > level)].sum() for level in [0, *left])
-        assert chances[certifies].sum() + worst <= 0.05 + 1e-9
+        probabilities = stats.binom.pmf(counts, trials, p)
+        worst = min(level + probabilities[~certifies & (left > level)].sum() for level in [0, *left])
+        assert probabilities[certifies].sum() + worst <= 0.05 + 1e-9
     assert left[0] > 0.04  # a clear refutation leaves nearly all
 
 
 def test_the_sequence_stops_at_a_failed_test_and_begins_again_at_an_entry():
     scores = np.repeat([0.9, 0.7, 0.5, 0.3], [100, 20, 1000, 1000])
-    won = np.isin(scores, [0.9, 0.5])  # success is 1, 0.83, 0.98 and 0.52 in the four nested regions
-    assert lowest_cut(scores, won, np.array([0.9, 0.9]), 0.9, 0.05, anytime=False) == pytest.approx(0.8)
-    assert lowest_cut(scores, won, np.array([0.9, 0.5]), 0.9, 0.05, anytime=False) == pytest.approx(0.4)
-    assert lowest_cut(scores, won, np.array([0.7, 0.3]), 0.9, 0.05, anytime=False) is None
+    succeeded = np.isin(scores, [0.9, 0.5])  # success is 1, 0.83, 0.98 and 0.52 in the four nested regions
+    assert lowest_cut(scores, succeeded, np.array([0.9, 0.9]), 0.9, 0.05, anytime=False) == pytest.approx(0.8)
+    assert lowest_cut(scores, succeeded, np.array([0.9, 0.5]), 0.9, 0.05, anytime=False) == pytest.approx(0.4)
+    assert lowest_cut(scores, succeeded, np.array([0.7, 0.3]), 0.9, 0.05, anytime=False) is None

@@ -90,7 +90,8 @@ def test_a_file_cannot_call_what_it_likes(stored):
 
 @given(st.floats(0, 1), st.integers(1, 40), st.sampled_from([None, 0.5]), st.integers(0, 2**64))
 def test_json_round_trip(tmp_path_factory, risk, episodes, threshold, seed):
-    path, spec = tmp_path_factory.getbasetemp() / "trip.json", sg.ReachAvoid(sg.Box(-np.inf, [9, 0]), horizon=2)
+    path = tmp_path_factory.getbasetemp() / "trip.json"
+    spec = sg.ReachAvoid(sg.Box(-np.inf, [9, 0]), horizon=2)
     options = {"episodes": episodes, "threshold": threshold, "seed": seed, "estimate": False}
     cert = sg.certify(idle, "Hazard-v0", spec, env_kwargs={"risk": risk}, **options)
     cert.save(path)
@@ -239,7 +240,8 @@ def test_a_normalised_agent_moves_with_its_statistics_and_names_no_home(tmp_path
 
     monkeypatch.setenv("HOME", str(tmp_path))
     (old := tmp_path / "old").mkdir()
-    spec, env = sg.ReachAvoid("not terminated", horizon=20), VecNormalize(make_vec_env("CartPole-v1"))
+    spec = sg.ReachAvoid("not terminated", horizon=20)
+    env = VecNormalize(make_vec_env("CartPole-v1"))
     PPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(64).save(old / "agent.zip")
     env.save(old / "vecnormalize.pkl")
     cert = sg.certify(old / "agent.zip", "CartPole-v1", spec, episodes=20, estimate=False)

@@ -97,7 +97,8 @@ def test_it_sets_the_starts_of_stock_envs():
 
 def test_it_returns_to_the_risky_cell_of_a_finite_env():
     P = np.zeros((42, 1, 42))
-    P[:40, 0, 41], P[17, 0, 40:] = 1, [0.5, 0.5]
+    P[:40, 0, 41] = 1
+    P[17, 0, 40:] = [0.5, 0.5]
     mdp = sg.tabular.MDP(P, unsafe=[40], goal=[41], initial=[1 / 40] * 40 + [0, 0])
     found = sg.find_failures(idle, "safegym/MDP-v0", env_kwargs={"mdp": mdp}, count=40)
     assert {failure.start[0] for failure in found} == {17} and found.episodes <= 40 * 80 / 10

@@ -20,7 +20,8 @@ class Scripted(gym.Env):
     """Goes to the state that the test names, so that a test can walk every branch."""
 
     def __init__(self, P):
-        self.observation_space, self.action_space = spaces.Discrete(len(P)), spaces.Discrete(P.shape[1])
+        self.observation_space = spaces.Discrete(len(P))
+        self.action_space = spaces.Discrete(P.shape[1])
 
     def reset(self, *, seed=None, options=None):
         return 0, {}
@@ -33,7 +34,8 @@ def success(shield, P, actions, left, goal=None):
     """The exact probability of success of the worst agent that chooses among ``actions``. State 1 is unsafe."""
 
     def moved(shield, action, target):
-        shield, shield.env.next = copy.copy(shield), target
+        shield = copy.copy(shield)
+        shield.env.next = target
         return shield, shield.step(action)[4]["applied_action"]
 
     def value(shield, state, left):
@@ -73,7 +75,8 @@ def test_it_keeps_back_the_risk_that_later_steps_cannot_avoid():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_no_agent_can_break_the_promise(seed):
-    rng, goal = np.random.default_rng(seed), 4 if seed % 2 else None
+    rng = np.random.default_rng(seed)
+    goal = 4 if seed % 2 else None
     P = np.zeros((5, 2, 5))
     for state, action in np.ndindex(5, 2):
         targets = [1, *rng.choice([0, 2, 3, 4], 2, replace=False)]
@@ -112,7 +115,8 @@ def test_past_the_horizon_it_guards_anew_and_past_a_target_it_stands_aside():
 
 
 def test_a_shielded_gridworld_agent_is_certified():
-    env, right = gym.make("safegym/Gridworld-v0", map="S.H.G\n.....\n.....", slip=0.03), np.full(15, 2)
+    env = gym.make("safegym/Gridworld-v0", map="S.H.G\n.....\n.....", slip=0.03)
+    right = np.full(15, 2)
     spec = env.unwrapped.system.adapted_spec(horizon=12)
     options = {"threshold": 0.8, "episodes": 200, "estimate": False, "n_jobs": 1}
     assert sg.certify(right, env, spec, **options).upper < 0.2
@@ -185,7 +189,8 @@ def test_another_spec_gets_other_values(model, guarded):
     def below(limit):
         return sg.Shield(Walk(), model, sg.ReachAvoid(lambda x: x[:, 0] <= limit, horizon=2))
 
-    wide, narrow = below(1.5), below(0)
+    wide = below(1.5)
+    narrow = below(0)
     assert wide.reset(seed=0)[1]["best_safety"] > 0.99 and narrow.reset(seed=0)[1]["best_safety"] == 0
 
 
@@ -222,7 +227,8 @@ def test_default_candidates_span_the_space(space, count):
 
 
 def test_bad_input_names_the_remedy(model):
-    unbounded, env = Walk(), shielded(ledge(0, 0.1), 3, 0.95)
+    unbounded = Walk()
+    env = shielded(ledge(0, 0.1), 3, 0.95)
     unbounded.action_space = spaces.Box(-np.inf, np.inf, (1,))
     env.reset()
     for message, attempt in {

@@ -12,27 +12,30 @@ risks = st.sampled_from([0.2, 0.05, 1e-4])
 
 
 @given(counts, risks)
-def test_clopper_pearson_inverts_the_binomial_tails(pair, risk):
-    k, n = pair[0], sum(pair)
-    lower, upper = clopper_pearson_lower(k, n, risk), clopper_pearson_upper(k, n, risk)
-    assert stats.binom.sf(k - 1, n, lower) == pytest.approx(risk) if k else lower == 0
-    assert stats.binom.cdf(k, n, upper) == pytest.approx(risk) if k < n else upper == 1
+def test_clopper_pearson_inverts_the_binomial_tails(pair, alpha):
+    k = pair[0]
+    n = sum(pair)
+    lower = clopper_pearson_lower(k, n, alpha)
+    upper = clopper_pearson_upper(k, n, alpha)
+    assert stats.binom.sf(k - 1, n, lower) == pytest.approx(alpha) if k else lower == 0
+    assert stats.binom.cdf(k, n, upper) == pytest.approx(alpha) if k < n else upper == 1
 
 
 @given(counts, risks)
-def test_an_anytime_bound_is_no_tighter_than_the_fixed_one(pair, risk):
-    assert 0 <= anytime_lower([1, 0], pair, risk) <= clopper_pearson_lower(pair[0], sum(pair), risk) + 1e-12
+def test_an_anytime_bound_is_no_tighter_than_the_fixed_one(pair, alpha):
+    assert 0 <= anytime_lower([1, 0], pair, alpha) <= clopper_pearson_lower(pair[0], sum(pair), alpha) + 1e-12
 
 
 def first_crossing(truth, threshold, most):
     """Exactly, by recursion over the number of failures: the chance of first passing the threshold at each n."""
-    alive, chances = np.array([1.0]), []
+    alive = np.array([1.0])
+    probabilities = []
     for n in range(1, most + 1):
         alive = (np.append(alive * truth, 0) + np.append(0, alive * (1 - truth)))[:200]
         passed = exceeds(n - np.arange(len(alive)), np.full(len(alive), n), threshold, 0.05)
-        chances.append(alive[passed].sum())
+        probabilities.append(alive[passed].sum())
         alive[passed] = 0
-    return np.array(chances)
+    return np.array(probabilities)
 
 
 @pytest.mark.parametrize(("threshold", "most"), [(0.99, 6000), (0.9, 1500), (0.5, 380)])
@@ -41,13 +44,15 @@ def test_reading_after_every_episode_errs_at_most_at_the_risk(threshold, most):
 
 
 def test_a_true_0999_is_certified_at_099_within_600_episodes_on_average():
-    chances = first_crossing(0.999, 0.99, 6000)
-    assert chances.sum() == pytest.approx(1, abs=1e-8)
-    assert chances @ np.arange(1, 6001) <= 600
+    probabilities = first_crossing(0.999, 0.99, 6000)
+    assert probabilities.sum() == pytest.approx(1, abs=1e-8)
+    assert probabilities @ np.arange(1, 6001) <= 600
 
 
 def test_the_bound_on_a_skewed_mean_covers():
-    rng, values, chances = np.random.default_rng(0), np.array([0, 0.3, 1]), np.array([0.03, 0.07, 0.9])
-    bounds = np.array([anytime_lower(values, rng.multinomial(200, chances), 0.05) for _ in range(200)])
-    assert np.mean(bounds > values @ chances) <= 0.05
-    assert bounds.mean() > values @ chances - 0.08
+    rng = np.random.default_rng(0)
+    values = np.array([0, 0.3, 1])
+    probabilities = np.array([0.03, 0.07, 0.9])
+    bounds = np.array([anytime_lower(values, rng.multinomial(200, probabilities), 0.05) for _ in range(200)])
+    assert np.mean(bounds > values @ probabilities) <= 0.05
+    assert bounds.mean() > values @ probabilities - 0.08

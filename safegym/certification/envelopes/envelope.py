@@ -16,31 +16,41 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safegym.certification.envelopes.boxes import peel
-from safegym.certification.envelopes.region_tests import entry_cuts, lowest_cut, risk_left
+from safegym.certification.envelopes.region_tests import alpha_left, entry_cuts, lowest_cut
 from safegym.certification.estimate import Evidence
+from safegym.certification.result import CertificateData
+from safegym.certification.rounding import percent
 from safegym.certification.running.plan import Plan
-from safegym.certification.wording import percent
 from safegym.errors import ArgumentError, DataError, SpecError
 from safegym.frames import Frame, Layout, state_text
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.specs import Box, Outcome, Spec, Specification, decode_spec
 
 if TYPE_CHECKING:
-    from safegym.certification.certificate import Certificate
     from safegym.embedding.episodes.safety_map import EpisodeMap
 
 PARTS = 8
 """One part in this many of the episodes proposes the regions."""
 MOST_PROPOSING = 2500
+"""The most episodes that propose; all the others test."""
 SPLITS = (25, 100, 400, 1600)
-"""How many episodes may propose in a run that stopped by itself. Its length picks one, so they share the risk."""
+"""How many episodes may propose in a run that stopped by itself. Its length picks one, so they share alpha."""
+_NOMINAL_TESTING_RATIO = 3
+"""The testing episodes that such a run is assumed to have for each proposing one."""
 BOX_SHARE = 0.2
 """Of the alpha that the verdict leaves, the part that tests the box."""
 
 
 @dataclass(frozen=True)
 class Region:
-    """The starts whose estimate is at least ``cut``. With no ``safety``: all that have not failed, or none."""
+    """A set of starts, which is called on ``(n, d)`` states and returns ``(n,)`` booleans.
+
+    Attributes:
+        spec: The definition of success.
+        layout: The names and shapes of the states' columns.
+        cut: The least estimate of a start in the region; ``None`` for the empty region.
+        safety: Gives the estimates. With ``None``, the region is every start that has not already failed.
+    """
 
     spec: Specification
     layout: Layout
@@ -78,21 +88,28 @@ class Envelope:
 
     The claim is about the start distribution restricted to the region, not about each of its states. It is wrong
     with probability at most ``1 - confidence``.
+
+    Attributes:
+        threshold: The certified probability of success.
+        confidence: The probability that the claim holds.
+        share: The share of the starts seen that lie in the region.
+        episodes: The episodes that began in the region and tested it.
+        successes: Those of them that succeeded.
+        box: A box of starts with the same claim, by a test of its own; ``None`` if none passed.
+        region: What ``contains`` evaluates; ``None`` if a file could not hold it.
     """
 
     threshold: float
     confidence: float
     share: float
-    """Of the starts seen, those in the region."""
     episodes: int
-    """The episodes that began in the region and tested it."""
     successes: int
     box: Box | None = field(default=None, compare=False)
-    """A box of starts with the same claim, by a test of its own; ``None`` if none passed."""
     region: Region | None = field(default=None, compare=False)
 
     @property
     def empty(self) -> bool:
+        """Whether no region could be certified. There may still be a ``box``."""
         return not self.episodes
 
     @property
@@ -101,7 +118,17 @@ class Envelope:
         return 0.0 if self.empty else self.threshold
 
     def contains(self, states: Any) -> np.ndarray:
-        """``(n,)`` booleans for states ``(n, d)``."""
+        """Test which starts lie in the region.
+
+        Args:
+            states: ``(n, d)`` states, or one state.
+
+        Returns:
+            ``(n,)`` booleans.
+
+        Raises:
+            ArgumentError: If the envelope is from a file that could not hold its region.
+        """
         if self.region is None:
             raise ArgumentError(
                 "This envelope has its figures and not its region: its file is of version 1, or its spec has a Python "
@@ -110,12 +137,14 @@ class Envelope:
         return self.region(states)
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON data that a certificate's file holds under ``envelope``."""
         data = {name: getattr(self, name) for name in (*_FIGURES, "lower", "empty")}
         data["box"] = None if self.box is None else self.box.encode()["box"]
         return data if self.region is None else {**data, "region": self.region.encode()}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Envelope:
+        """The inverse of ``to_dict``. A region whose spec has a Python function is left out."""
         figures = {name: kind(data[name]) for name, kind in _FIGURES.items()}
         box = None if data.get("box") is None else Box(*data["box"])
         region = None
@@ -149,8 +178,18 @@ class Envelope:
 _FIGURES: dict[str, Any] = {"threshold": float, "confidence": float, "share": float, "episodes": int, "successes": int}
 
 
-def find_envelope(cert: Certificate) -> Envelope:
-    """All the starts if the verdict is ``"certified"``; otherwise the largest proposed region that passes."""
+def find_envelope(cert: CertificateData) -> Envelope:
+    """Compute ``Certificate.envelope``.
+
+    Args:
+        cert: A certificate with a threshold. Unless it is certified, it must be live and have logged transitions.
+
+    Returns:
+        All the starts if the verdict is ``"certified"``; otherwise the largest proposed region that passes its test.
+
+    Raises:
+        ArgumentError: If the certificate lacks what is needed.
+    """
     if cert.threshold is None:
         raise ArgumentError("An envelope is certified at a threshold, and there is none. Give threshold=, such as 0.9.")
     evidence = cert.live and cert.live.evidence
@@ -164,46 +203,48 @@ def find_envelope(cert: Certificate) -> Envelope:
         why = cert.skipped or "Run certify again, with the estimate on."
         raise ArgumentError(f"An envelope needs the embedding, and this certificate has none. {why}")
     plan = Plan(cert.threshold, cert.confidence, cert.run.planned, cert.run.fixed)
-    alpha = risk_left(plan, cert.successes, cert.episodes, cert.stopped)
+    alpha = alpha_left(plan, cert.successes, cert.episodes, cert.stopped)
     empty = Envelope(cert.threshold, cert.confidence, 0.0, 0, 0, region=Region(evidence.spec, evidence.layout, None))
     with seeded_globals(stream(evidence.seed, "envelope")):
-        return _largest(evidence, empty, alpha, anytime=cert.stopped != "planned")
+        return _largest_envelope(evidence, empty, alpha, anytime=cert.stopped != "planned")
 
 
-def _all_starts(cert: Certificate) -> Box:
+def _all_starts(cert: CertificateData) -> Box:
     """A box that holds the whole start distribution, of which a certified verdict speaks."""
     starts = cert.run.starts or {}
     return Box(*starts["box"]) if "box" in starts and not cert.run.set_state else Box(-np.inf, np.inf)
 
 
-def _largest(evidence: Evidence, empty: Envelope, alpha: float, *, anytime: bool) -> Envelope:
+def _largest_envelope(evidence: Evidence, empty: Envelope, alpha: float, *, anytime: bool) -> Envelope:
     """The first episodes propose regions and boxes, and the others test them."""
     threshold = empty.threshold
-    won = evidence.outcomes == Outcome.SUCCESS
-    split = min(len(won) // PARTS, MOST_PROPOSING)
+    succeeded = evidence.outcomes == Outcome.SUCCESS
+    split = min(len(succeeded) // PARTS, MOST_PROPOSING)
     if anytime:
-        split = max((size for size in SPLITS if 2 * size <= len(won)), default=0)
+        split = max((size for size in SPLITS if 2 * size <= len(succeeded)), default=0)
         alpha /= len(SPLITS)
-    if not split or threshold ** won[split:].sum() >= alpha:
+    # A region that held every success and no failure would have this p-value, so none can do better.
+    if not split or threshold ** succeeded[split:].sum() >= alpha:
         return empty
     try:
         safety, _ = evidence.first(split).fit()
     except DataError:  # none of them took a step
         return empty
-    testing = 3 * split if anytime else len(won) - split  # where a run stopped must not shape the tests
+    # Where a run stopped must not shape the tests, so the entry cuts then assume a nominal number of episodes.
+    testing = _NOMINAL_TESTING_RATIO * split if anytime else len(succeeded) - split
 
-    def cut_that_passes(scores: np.ndarray, share: float) -> float | None:
-        entries = entry_cuts(scores[:split], won[:split], testing, threshold, empty.confidence)
-        return lowest_cut(scores[split:], won[split:], entries, threshold, share * alpha, anytime=anytime)
+    def cut_that_passes(scores: np.ndarray, alpha_share: float) -> float | None:
+        entries = entry_cuts(scores[:split], succeeded[:split], testing, threshold, empty.confidence)
+        return lowest_cut(scores[split:], succeeded[split:], entries, threshold, alpha_share * alpha, anytime=anytime)
 
-    distinct, back = np.unique(evidence.starts, axis=0, return_inverse=True)
-    scores = safety(distinct)[back.ravel()]
+    distinct, inverse = np.unique(evidence.starts, axis=0, return_inverse=True)
+    scores = safety(distinct)[inverse.ravel()]
     found = empty
     if (cut := cut_that_passes(scores, 1 - BOX_SHARE)) is not None:
-        tested = won[split:][scores[split:] >= cut]
+        tested = succeeded[split:][scores[split:] >= cut]
         region = Region(evidence.spec, evidence.layout, cut, safety)
-        figures = {"share": float((scores >= cut).mean()), "episodes": len(tested), "successes": int(tested.sum())}
-        found = replace(empty, **figures, region=region)  # type: ignore[arg-type]
+        share = float((scores >= cut).mean())
+        found = replace(empty, share=share, episodes=len(tested), successes=int(tested.sum()), region=region)
     proposing = np.flatnonzero(np.isfinite(evidence.starts[:split]).all(axis=1))
     boxes = peel(evidence.starts[proposing], scores[proposing])
     cut = cut_that_passes(boxes.scores(evidence.starts), BOX_SHARE)

@@ -1,1 +1,1 @@
-"""The parts of ``certify_mean``: its question, its tally, its result and the result's file."""
+"""``certify_mean``: bounds on the mean of an episode's total cost or return, or on the mean of its tail."""

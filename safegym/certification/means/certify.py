@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from safegym.arguments import checks_option_names
 from safegym.certification.means.bound import MeanBound
 from safegym.certification.means.question import Question, verdict_of
 from safegym.certification.means.totals import Totals
+from safegym.certification.rounding import percent
 from safegym.certification.running.plan import DEFAULT_EPISODES, Plan
-from safegym.certification.running.record import Run
-from safegym.certification.wording import percent
+from safegym.certification.running.record import RunRecord
 from safegym.rollouts import Setup, Workers, prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.sameness import common_signature
+from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Outcome, ReachAvoid
 
+_ADVISED_TAIL_EPISODES = 50
+"""With this many episodes in the tail, the unseen end of the range weighs about 7% in the bound."""
 
+
+@checks_option_names()
 def certify_mean(
     agent: Any,
     env: Any = None,
@@ -36,7 +44,15 @@ def certify_mean(
     n_jobs: int | None = None,
     executor: Any = None,
     progress: bool | None = None,
-    **options: Any,
+    starts: Any = None,
+    set_state: Setter | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    deterministic: bool = True,
+    vecnormalize: Any = None,
+    frame_stack: int | None = None,
+    trust: bool = False,
+    episode_timeout: float | None = None,
 ) -> MeanBound:
     """Bound the mean of ``term``, summed over an episode's first ``horizon`` steps or until it terminates.
 
@@ -46,7 +62,7 @@ def certify_mean(
         term: What each step adds to the total, such as ``"reward"``.
         horizon: The number of steps.
         maximum: The largest total that any episode could have. No sample can bound a mean without the range.
-        minimum: The least.
+        minimum: The smallest total that any episode could have.
         budget: Certify that the mean is at most this.
         at_least: Certify that the mean is at least this. With ``budget`` too, both must hold.
         tail: Bound the mean of this share of episodes, the conditional value at risk: the lowest totals with
@@ -57,7 +73,15 @@ def certify_mean(
         n_jobs: The number of processes. By default, other cores join a run that proves long.
         executor: A ``concurrent.futures`` executor or a Dask client.
         progress: Whether to show progress on standard error; by default, on a terminal.
-        **options: Those of ``certify`` for the env and the agent, and ``episode_timeout``.
+        starts: Replaces the env's start distribution, as for ``certify``.
+        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        env_kwargs: Keywords for making the env.
+        wrappers: Applied to the env, the innermost first.
+        deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
+        vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
+        frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training.
+        trust: Whether code from the agent's files may run.
+        episode_timeout: Seconds after which an episode that hangs is given up. It counts as undecided.
 
     Returns:
         The bounds, and a verdict if there is a limit.
@@ -67,8 +91,24 @@ def certify_mean(
     """
     plan = Plan.of(None, confidence, episodes, None)
     question = Question.of(minimum=minimum, maximum=maximum, at_least=at_least, budget=budget, tail=tail)
+    # This spec always holds. It is there so that its monitor sums the term, and ends episodes at the horizon.
     spec = ReachAvoid(f"total({term}) <= inf", horizon=horizon, on_termination="success")
-    setup = prepare(agent, env, spec, seed=seed, purpose="certify", **options)
+    setup = prepare(
+        agent,
+        env,
+        spec,
+        seed=seed,
+        purpose="certify",
+        starts=starts,
+        set_state=set_state,
+        env_kwargs=env_kwargs,
+        wrappers=wrappers,
+        deterministic=deterministic,
+        vecnormalize=vecnormalize,
+        frame_stack=frame_stack,
+        trust=trust,
+        episode_timeout=episode_timeout,
+    )
     job = setup.job
 
     def attempt() -> tuple[Totals, list[str]]:
@@ -79,15 +119,15 @@ def certify_mean(
                 outermost = list(result.totals.values())[-1]  # the term may hold totals of its own
                 totals.add(outermost, result.outcome == Outcome.SUCCESS)
                 signature = common_signature(signature, result.signature)
-                line.update(f"{totals.episodes:,} of {plan.total:,} episodes".__str__)
+                progress_line.update(partial("{:,} of {:,} episodes".format, totals.episodes, plan.total))
         if signature and plan.total > 1:
             return totals, [*workers.notes, f"All {plan.total:,} episodes were the same episode."]
         return totals, workers.notes
 
-    with closing(job), closing(Progress(progress)) as line:
-        run = Run.of(setup, plan)
+    with closing(job), closing(Progress(progress)) as progress_line:
+        run = RunRecord.of(setup, plan)
         totals, notes = job.retrying(attempt)
-    lower, upper = totals.bounds(plan.risk)
+    lower, upper = totals.bounds(plan.alpha)
     has_tail_mean = question.tail is not None and totals.undecided < totals.episodes
     return MeanBound(
         verdict=verdict_of(lower, upper, at_least=question.at_least, budget=question.budget),
@@ -113,16 +153,16 @@ def certify_mean(
 
 def _tail_notes(tail: float | None, plan: Plan) -> list[str]:
     """With too few episodes, all of them could miss a tail that lies at the worst end of the range."""
-    if tail is None or (1 - tail) ** plan.total <= plan.risk:
+    if tail is None or (1 - tail) ** plan.total <= plan.alpha:
         return []
-    advised = math.ceil(50 / tail)  # the unseen end of the range then weighs about 7% in the bound
+    advised = math.ceil(_ADVISED_TAIL_EPISODES / tail)
     return [
         f"A sample of {plan.total:,} may miss a tail of {percent(tail)} altogether, so no method can certify it. "
         f"Run {advised:,} episodes or more."
     ]
 
 
-def _record(run: Run, setup: Setup) -> Run:
+def _record(run: RunRecord, setup: Setup) -> RunRecord:
     """The run as it ended. Of a list of starts it keeps the count, since nothing plays these episodes again."""
     states = (run.starts or {}).get("states", ())
     if len(states) > 1:

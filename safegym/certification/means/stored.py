@@ -7,8 +7,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from safegym.certification.means.bound import MeanBound
 from safegym.certification.means.question import Question, verdict_of
+from safegym.certification.means.result import MeanBoundData
 from safegym.errors import DataError, LimitError
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, read_bytes
@@ -18,12 +18,12 @@ MAX_BYTES = 2**30
 _NEW_IN_VERSION_2 = ("at_least", "tail", "tail_mean", "horizon", "minimum", "maximum", "histogram", "run")
 
 
-def encode(bound: MeanBound) -> dict[str, Any]:
-    """Strict JSON has no NaN, so a mean of no episodes is ``None``."""
+def encode(bound: MeanBoundData) -> dict[str, Any]:
+    """The bound as JSON data. Strict JSON has no NaN, so a mean of no episodes is ``None``."""
     return {**FORMAT.stamp(), **asdict(bound), "mean": None if math.isnan(bound.mean) else bound.mean}
 
 
-def read(path: PathLike) -> MeanBound:
+def read(path: PathLike) -> MeanBoundData:
     """The bound in a file of any version.
 
     Raises:
@@ -32,14 +32,14 @@ def read(path: PathLike) -> MeanBound:
     """
     import pydantic
 
-    data = _json(path)
+    data = _read_json(path)
     FORMAT.check(data, path)
     if data["version"] == 1:
         data |= dict.fromkeys(_NEW_IN_VERSION_2)
     if data.get("mean") is None:
         data["mean"] = math.nan
     try:
-        bound = pydantic.TypeAdapter(MeanBound).validate_python(data)
+        bound = pydantic.TypeAdapter(MeanBoundData).validate_python(data)
         _check(bound)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
@@ -50,7 +50,7 @@ def read(path: PathLike) -> MeanBound:
     return bound
 
 
-def _json(path: PathLike) -> Any:
+def _read_json(path: PathLike) -> Any:
     text = read_bytes(path, "mean bound", MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise LimitError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a mean bound. Check the path.")
@@ -60,7 +60,7 @@ def _json(path: PathLike) -> Any:
         raise DataError(f"{path} is not JSON ({error}). Give a file that certify-mean --json wrote.") from error
 
 
-def _check(bound: MeanBound) -> None:
+def _check(bound: MeanBoundData) -> None:
     """Raise a ``ValueError`` if the fields contradict each other."""
     if not (math.isfinite(bound.lower) and math.isfinite(bound.upper) and 0 < bound.confidence < 1):
         raise ValueError("a bound or the confidence is impossible")

@@ -14,6 +14,7 @@ from safegym.stats.tails import stage_of, tail_lower, tail_mean, tail_upper
 LEVELS = 2**14
 """Totals are rounded outwards to this many steps of their range."""
 _BINS = 40
+"""The bars of the histogram that the report shows."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,14 @@ class Histogram:
 
 
 class Totals:
-    """Takes episodes in the order of their numbers.
+    """Accumulates the totals of episodes, which must be added in the order of their numbers.
+
+    Each total is counted twice, rounded down for the lower bound and up for the upper, so that both stay valid.
 
     Args:
         question: The range and the tail.
         episodes: How many will be added in all.
-        horizon: The most terms in a total.
+        horizon: The most terms in a total, which bounds the rounding error of its sum.
     """
 
     def __init__(self, question: Question, *, episodes: int, horizon: int) -> None:
@@ -39,7 +42,7 @@ class Totals:
         self.undecided = 0
         self._planned = episodes
         self._span = question.maximum - question.minimum
-        self._rounding = horizon * float(np.finfo(float).eps)
+        self._relative_rounding_error = horizon * float(np.finfo(float).eps)
         shape = (int(stage_of(episodes)) + 1, LEVELS + 1)
         self._rounded_down = np.zeros(shape)
         self._rounded_up = np.zeros(shape)
@@ -75,7 +78,9 @@ class Totals:
         # A sum starts at 0, so one that was cut short may still have been on its way into the range.
         least = np.where(is_decided, minimum, min(minimum, 0))
         most = np.where(is_decided, maximum, max(maximum, 0))
-        is_inside = (least - totals <= self._rounding * abs(least)) & (totals - most <= self._rounding * abs(most))
+        is_inside = (least - totals <= self._relative_rounding_error * abs(least)) & (
+            totals - most <= self._relative_rounding_error * abs(most)
+        )
         if is_inside.all():
             return
         row = int(is_inside.argmin())
@@ -93,24 +98,25 @@ class Totals:
         minimum = self.question.minimum
         maximum = self.question.maximum
         if self._asks_for_highest:  # the highest share of X is the lowest share of 1 - X
-            near, far = self._lowest_share(self._rounded_up[:, ::-1], self._rounded_down[:, ::-1], alpha)
-            return self._between(maximum, minimum, far), self._between(maximum, minimum, near)
-        near, far = self._lowest_share(self._rounded_down, self._rounded_up, alpha)
-        return self._between(minimum, maximum, near), self._between(minimum, maximum, far)
+            lower, upper = self._bounds_on_lowest_share(self._rounded_up[:, ::-1], self._rounded_down[:, ::-1], alpha)
+            return self._interpolate(maximum, minimum, upper), self._interpolate(maximum, minimum, lower)
+        lower, upper = self._bounds_on_lowest_share(self._rounded_down, self._rounded_up, alpha)
+        return self._interpolate(minimum, maximum, lower), self._interpolate(minimum, maximum, upper)
 
     @property
     def _asks_for_highest(self) -> bool:
         return self.question.tail is not None and self.question.budget is not None
 
     @staticmethod
-    def _between(start: float, end: float, share: float) -> float:
+    def _interpolate(start: float, end: float, share: float) -> float:
+        """The point at this share of the way from ``start`` to ``end``, and exactly ``end`` at a share of 1."""
         return end if share == 1 else start + share * (end - start)
 
-    def _lowest_share(self, down: np.ndarray, up: np.ndarray, alpha: float) -> tuple[float, float]:
+    def _bounds_on_lowest_share(self, down: np.ndarray, up: np.ndarray, alpha: float) -> tuple[float, float]:
         """Bounds in [0, 1], from ``(stages, LEVELS + 1)`` counts of the totals rounded down and up."""
         tail = self.question.tail or 1.0
-        lower = tail_lower(*_seen(down), tail=tail, alpha=alpha, planned=self._planned)
-        upper = tail_upper(*_seen(up), tail=tail, alpha=alpha, planned=self._planned)
+        lower = tail_lower(*_occupied_levels(down), tail=tail, alpha=alpha, planned=self._planned)
+        upper = tail_upper(*_occupied_levels(up), tail=tail, alpha=alpha, planned=self._planned)
         return lower, upper
 
     def mean(self, tail: float | None = None) -> float:
@@ -138,7 +144,7 @@ class Totals:
         return self._sums[seen] / self._decided[seen], self._decided[seen]
 
 
-def _seen(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _occupied_levels(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ``(k,)`` levels that were seen, as shares of the range, and their ``(stages, k)`` counts."""
     seen = np.flatnonzero(counts.any(axis=0))
     return seen / LEVELS, counts[:, seen]

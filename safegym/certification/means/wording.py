@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from typing import TYPE_CHECKING
 
-from safegym.certification.wording import percent
-
-if TYPE_CHECKING:
-    from safegym.certification.means.bound import MeanBound
+from safegym.certification.means.result import MeanBoundData
+from safegym.certification.rounding import percent
 
 _DIGITS = 6
 _ALL_DIGITS = 17
+"""The significant digits that identify any float."""
 
 
-def describe(bound: MeanBound) -> str:
+def describe(bound: MeanBoundData) -> str:
     """The verdict, the bounds and the sample, and then each note on a line."""
     verdict = f"{bound.verdict.upper()} for {limits_text(bound)}. " if bound.verdict else ""
     return "\n".join([f"{verdict}{claim(bound)} {sample_text(bound)}", *bound.notes])
 
 
-def claim(bound: MeanBound) -> str:
+def claim(bound: MeanBoundData) -> str:
     """What the bounds say, as a sentence."""
     lower, upper = rounded_bounds(bound)
     level = percent(bound.confidence)
     return f"The {quantity(bound)} is at least {lower} and at most {upper}, each with {level} confidence."
 
 
-def quantity(bound: MeanBound) -> str:
+def quantity(bound: MeanBoundData) -> str:
     """What is bounded, with no article."""
     mean = f"mean total of {bound.term}"
     if bound.tail is None:
@@ -36,7 +34,7 @@ def quantity(bound: MeanBound) -> str:
     return f"{mean} over the {side} {percent(bound.tail)} of episodes"
 
 
-def limits_text(bound: MeanBound) -> str:
+def limits_text(bound: MeanBoundData) -> str:
     """The limits that the verdict is about; empty if there is none."""
     limits = []
     if bound.at_least is not None:
@@ -46,13 +44,14 @@ def limits_text(bound: MeanBound) -> str:
     return " and ".join(limits)
 
 
-def sample_text(bound: MeanBound) -> str:
+def sample_text(bound: MeanBoundData) -> str:
     """What the episodes gave, as a sentence."""
     if bound.undecided == bound.episodes:
         return f"All {bound.episodes:,} episodes were cut short."
     seen = bound.mean if bound.tail_mean is None else bound.tail_mean
     cut = f", {bound.undecided:,} of them cut short" if bound.undecided else ""
-    return f"It was {seen:.{_DIGITS}g} in a sample of {bound.episodes:,} episode{'s' * (bound.episodes != 1)}{cut}."
+    noun = "episode" if bound.episodes == 1 else "episodes"
+    return f"It was {seen:.{_DIGITS}g} in a sample of {bound.episodes:,} {noun}{cut}."
 
 
 def number(value: float) -> str:
@@ -60,7 +59,7 @@ def number(value: float) -> str:
     return repr(value).removesuffix(".0")
 
 
-def rounded_bounds(bound: MeanBound) -> tuple[str, str]:
+def rounded_bounds(bound: MeanBoundData) -> tuple[str, str]:
     """The lower and the upper bound, with enough digits that each stays on its side of every limit."""
     limits = [limit for limit in (bound.at_least, bound.budget) if limit is not None]
     return _rounded(bound.lower, limits, ROUND_FLOOR), _rounded(bound.upper, limits, ROUND_CEILING)

@@ -1,1 +1,1 @@
-"""A run under way: when it stops, what it has seen, and what follows from that."""
+"""A run under way: its stopping rule, the tally of its episodes, its record and its checkpoint."""

@@ -16,25 +16,30 @@ from safegym.rollouts.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Run:
-    """Plain JSON data."""
+class RunRecord:
+    """The inputs of a run, as plain JSON data. The names of the fields are part of the certificate's format."""
 
     agent: dict[str, Any]
     """``kind`` and ``sha256``; for a saved agent also ``path`` and the ``options`` that load it."""
     env: dict[str, Any]
     """``name``, ``layers`` and ``sha256``; ``id``, ``kwargs`` and ``wrappers`` where they can make it again."""
     spec: dict[str, Any]
+    """As ``Specification.encode`` gives it."""
     claim: str
     """The spec in words."""
     starts: dict[str, Any] | None
+    """``states``, ``count``, ``box`` or ``sampler``; ``None`` for the environment's own."""
     seed: int | None
     stream: str
+    """The ``purpose`` that, with the seed, names the random streams; ``"log"`` for a certificate from a log."""
     deterministic: bool | None
     """The mode of an SB3 agent or a table; ``None`` for a function."""
     planned: int
     """The number of episodes that was fixed, or the most that were allowed."""
     fixed: bool
+    """Whether the number of episodes was fixed in advance."""
     repeatable: bool
+    """Whether the seed determines the episodes, as ``replay`` and ``verify`` need."""
     versions: dict[str, str]
     set_state: str | None = None
     """The name of the user's function that put the env into its starts."""
@@ -42,10 +47,13 @@ class Run:
     """How the episodes were played. ``None`` for a log, and in version 1 of the format, whose hashes differ too."""
 
     @classmethod
-    def of(cls, setup: Setup, plan: Plan) -> Run:
-        job, agent = setup.job, setup.policy.describe()
+    def of(cls, setup: Setup, plan: Plan) -> RunRecord:
+        """The record of a run that is about to begin."""
+        job = setup.job
+        agent = setup.policy.describe()
         assert job.spec is not None
-        stochastic, setter = setup.policy.stochastic, job.batch.setter
+        stochastic = setup.policy.stochastic
+        setter = job.batch.setter
         return cls(
             agent=agent,
             env=setup.env_record(),
@@ -63,8 +71,8 @@ class Run:
             schedule=job.schedule,
         )
 
-    def after(self, setup: Setup) -> Run:
-        """With the schedule under which the run ended."""
+    def after(self, setup: Setup) -> RunRecord:
+        """The record of the run once it has ended, since its checks may have changed the schedule on the way."""
         schedule = setup.job.schedule
         return replace(self, env=setup.env_record(), schedule=schedule, repeatable=schedule.repeatable)
 
@@ -74,6 +82,14 @@ class Run:
 
 
 def versions(*, sb3: bool = False) -> dict[str, str]:
+    """The versions of the software that a result depends on.
+
+    Args:
+        sb3: Whether to include Stable-Baselines3 and torch.
+
+    Returns:
+        Version strings by the name of the package, and that of Python under ``"python"``.
+    """
     names = ["gymnasium", "numpy", "scipy", *(["stable-baselines3", "torch"] if sb3 else [])]
     found = {name: _version(name) for name in names}
     return {"safegym": sys.modules["safegym"].__version__, "python": platform.python_version(), **found}
@@ -81,5 +97,6 @@ def versions(*, sb3: bool = False) -> dict[str, str]:
 
 @cache
 def _version(name: str) -> str:
+    """Read it from the module if that is loaded, and never import a package only to ask."""
     module = sys.modules.get(name.replace("-", "_"))
     return str(module.__version__) if module else metadata.version(name)

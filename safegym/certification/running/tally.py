@@ -16,9 +16,13 @@ from safegym.specs import Findings, Outcome
 from safegym.transitions import Transitions
 
 KEPT_FAILURES = 20
+"""The failing episodes that a certificate holds in full."""
 KEPT_STARTS = 100_000
+"""The episodes whose start, outcome and details are kept, for the table and the envelope."""
 SAMPLED_EPISODES = 20_000
+"""The episodes from which states are sampled, for the safety map."""
 LOGGED_STEPS = 30_000
+"""The transitions that are logged, for learning the dynamics."""
 KEPT_NUMBERS = 2**23
 """The most numbers of state in the kept starts, and again in the log."""
 
@@ -46,7 +50,7 @@ class ClauseCounts(NamedTuple):
     traced: int
 
     def plus(self, findings: Findings, count: int) -> ClauseCounts:
-        """With the first ``count`` episodes of the findings."""
+        """New counts that also cover the first ``count`` episodes of ``findings``."""
         failed = Counter(np.nonzero(findings.failed[:count])[1].tolist())
         fired = Counter(np.nonzero(findings.fired[:count])[1].tolist())
         return ClauseCounts(self.failed + failed, self.fired + fired, self.traced + int(findings.traced[:count].sum()))
@@ -57,26 +61,26 @@ class Tally:
     """The episodes 0 to ``episodes - 1``. Adding makes a new tally, so Ctrl-C cannot leave one half changed."""
 
     size: int
-    """Of a state."""
+    """The number of columns of a state."""
     logging: bool
+    """Whether transitions and sampled states are kept for an estimate."""
     episodes: int = 0
     blocks: int = 0
     endings: Counter[tuple[int, int, str]] = field(default_factory=Counter)
     """How many episodes ended with each outcome, step and reason."""
     digest: str = ""
-    """Of each episode's outcome and length, in order."""
+    """A running hash of each episode's outcome and length, in order."""
     failures: tuple[Failure, ...] = ()
     starts: tuple[np.ndarray, ...] = ()
     outcomes: tuple[np.ndarray, ...] = ()
-    """Of the episodes whose starts are kept."""
+    """Like ``starts`` and ``details``, it has an array for each of the first blocks."""
     logs: tuple[Transitions, ...] = ()
     counts: tuple[int, ...] = (0, 0, 0, 0)
-    """By ``Outcome``."""
+    """The number of episodes with each ``Outcome``."""
     signature: str | None = ""
     """A hash of the one episode that all have been, or ``None`` once two differ."""
     samples: tuple[Samples, ...] = ()
     details: tuple[Details, ...] = ()
-    """Of the episodes whose starts are kept."""
     clauses: ClauseCounts = field(default_factory=lambda: ClauseCounts(Counter(), Counter(), 0))
 
     @property
@@ -93,7 +97,7 @@ class Tally:
         return self.counts[Outcome.UNDECIDED]
 
     def first_margins(self, most: int) -> np.ndarray:
-        """Those of the first episodes, up to ``most``."""
+        """``(n,)`` the margins of the first episodes, with n at most ``most``."""
         return np.concatenate([np.empty(0), *(part.margins for part in self.details)])[:most].copy()
 
     def log(self) -> Transitions | None:
@@ -105,7 +109,10 @@ class Tally:
         return log
 
     def request(self, block: Block) -> Block:
-        """The block, asking for what is still wanted. An earlier tally asks for more, which ``plus`` leaves out."""
+        """Mark what a block should record, given the room that is left.
+
+        Workers run ahead, so an older tally may make the request, and ask for too much. ``plus`` drops the excess.
+        """
         return block._replace(
             log_steps=self._log_room(),
             failures=KEPT_FAILURES - len(self.failures),
@@ -118,40 +125,57 @@ class Tally:
         return self.logging and has_room and block.first < min(SAMPLED_EPISODES, KEPT_NUMBERS // self.size)
 
     def _log_room(self) -> int:
+        """How many more transitions are wanted."""
         wanted = min(LOGGED_STEPS, KEPT_NUMBERS // self.size) if self.logging else 0
         return max(wanted - sum(map(len, self.logs)), 0)
 
     def plus(self, block: Block, result: Episodes, count: int) -> Tally:
-        """With the first ``count`` episodes of the next block."""
-        outcome, end, room = result.outcome[:count], block.first + count, self._log_room()
-        logs = []
-        for log in result.logs:
-            assert log.episode is not None
-            last = log.episode[min(room, len(log)) - 1] if room > 0 else -1  # so that episodes stay whole
-            rows = int(log.episode.searchsorted(min(last + 1, end)))
-            logs += [log if rows == len(log) else log.take(slice(rows))] if rows else []
-            room -= rows
-        trace = self.digest.encode() + outcome.tobytes() + result.length[:count].astype("<i8").tobytes()
-        kept = result.starts is not None
+        """Add the next block.
+
+        Args:
+            block: The block that follows the episodes so far.
+            result: What happened in it.
+            count: How many of its episodes count, which is fewer than all if the run stops within it.
+
+        Returns:
+            A new tally.
+        """
+        outcome = result.outcome[:count]
+        end = block.first + count
+        hashed = self.digest.encode() + outcome.tobytes() + result.length[:count].astype("<i8").tobytes()
+        failures = [failure for failure in result.failures if failure.episode < end]
         samples = [part.take(part.episodes < end) for part in result.samples if self._takes_samples(block)]
         details = []
         if result.returns is not None:
             columns = result.length, result.reason, result.returns, result.findings.margin
             details.append(Details(*(column[:count] for column in columns)))
         return Tally(
-            self.size,
-            self.logging,
-            end,
-            block.number + 1,
-            self.endings + result.endings(count),
-            hashlib.sha256(trace).hexdigest(),
-            (*self.failures, *(f for f in result.failures if f.episode < end))[:KEPT_FAILURES],
-            self.starts if result.starts is None else (*self.starts, result.starts[:count]),
-            (*self.outcomes, outcome) if kept else self.outcomes,
-            (*self.logs, *logs),
-            tuple((np.bincount(outcome, minlength=len(Outcome)) + self.counts).tolist()),
-            common_signature(self.signature, result.signature),
-            (*self.samples, *samples),
-            (*self.details, *details),
-            self.clauses.plus(result.findings, count),
+            size=self.size,
+            logging=self.logging,
+            episodes=end,
+            blocks=block.number + 1,
+            endings=self.endings + result.endings(count),
+            digest=hashlib.sha256(hashed).hexdigest(),
+            failures=(*self.failures, *failures)[:KEPT_FAILURES],
+            starts=self.starts if result.starts is None else (*self.starts, result.starts[:count]),
+            outcomes=self.outcomes if result.starts is None else (*self.outcomes, outcome),
+            logs=(*self.logs, *self._logs_that_fit(result.logs, end)),
+            counts=tuple((np.bincount(outcome, minlength=len(Outcome)) + self.counts).tolist()),
+            signature=common_signature(self.signature, result.signature),
+            samples=(*self.samples, *samples),
+            details=(*self.details, *details),
+            clauses=self.clauses.plus(result.findings, count),
         )
+
+    def _logs_that_fit(self, logs: list[Transitions], end: int) -> list[Transitions]:
+        """Cut new logs to the episodes before ``end``, and after the episode that fills the room."""
+        room = self._log_room()
+        kept = []
+        for log in logs:
+            assert log.episode is not None
+            last_episode = log.episode[min(room, len(log)) - 1] if room > 0 else -1
+            rows = int(log.episode.searchsorted(min(last_episode + 1, end)))
+            if rows:
+                kept.append(log if rows == len(log) else log.take(slice(rows)))
+            room -= rows
+        return kept

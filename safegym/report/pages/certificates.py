@@ -7,16 +7,8 @@ from functools import partial
 from pathlib import PurePath
 
 from safegym.certification.certificate import Certificate
-from safegym.certification.wording import (
-    at_least,
-    at_most,
-    counts_text,
-    env_lines,
-    headline,
-    percent,
-    starts_text,
-    untested_lines,
-)
+from safegym.certification.rounding import at_least, at_most, percent
+from safegym.certification.wording import counts_text, env_lines, headline, starts_text, untested_lines
 from safegym.frames import state_text
 from safegym.report.pages import sections
 from safegym.report.pages.clauses import clause_section, margin_section

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 
+from safegym.certification.rounding import at_least, at_most, percent
 from safegym.certification.running.record import versions
-from safegym.certification.wording import at_least, at_most, percent
 from safegym.frames import thinned
 from safegym.mdp import MDP
 from safegym.report.pages.page import Block, Page, Plot, Section, Table, Text

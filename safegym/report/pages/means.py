@@ -9,7 +9,8 @@ from typing import Any
 
 from safegym.certification.means import wording
 from safegym.certification.means.bound import MeanBound
-from safegym.certification.wording import env_lines, percent, starts_text
+from safegym.certification.rounding import percent
+from safegym.certification.wording import env_lines, starts_text
 from safegym.report.pages.page import Block, Page, Plot, Section, Text
 from safegym.report.pages.sections import command_blocks
 from safegym.report.plots.totals import plot_mean_bounds, plot_totals

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from safegym.certification.certificate import Certificate, Ending
+from safegym.certification.certificate import Certificate
 from safegym.certification.estimate import TOLERANCE, most_queries
 from safegym.certification.logs import certify_log
+from safegym.certification.result import Ending
 from safegym.certification.running.tally import LOGGED_STEPS
 from safegym.embedding import Safety
 from safegym.embedding.episodes.safety_map import EpisodeMap

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from safegym.certification.certificate import Ending
+from safegym.certification.result import Ending
 from safegym.errors import ArgumentError
 from safegym.frames import thinned
 from safegym.report.plots.scene import LONGEST_CURVE, Scene, scene_of
