@@ -81,7 +81,7 @@ def certify(
         purpose: Names the random streams. Runs with one seed and different purposes share no noise.
         starts: Replaces the env's start distribution: a ``(d,)`` state, ``(n, d)`` states, a ``Box``, or a function
             ``starts(count, rng)`` that draws them.
-        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first. Each is a class, or a pair of a class and its keywords.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.

@@ -126,7 +126,7 @@ def compare(
         progress: Whether to show progress on standard error; by default, on a terminal.
         purpose: Names the random streams.
         starts: Replaces the env's start distribution, as for ``certify``.
-        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.

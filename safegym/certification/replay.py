@@ -111,7 +111,7 @@ def replay(
         frame_stack: Replaces the recorded number of stacked frames.
         trust: Whether code that the agent's files or the certificate name may run. It is never read from the file.
         seed: Replaces the recorded seed, which gives other episodes.
-        episode_timeout: As for ``certify``. A limit that the certificate records takes precedence.
+        episode_timeout: Used only for a certificate of version 1. Later ones record their own.
 
     Returns:
         The episode's states, actions and outcome.

@@ -101,7 +101,7 @@ def find_failures(
         count: Stop once this many episodes have failed.
         max_episodes: Stop once this many have run.
         starts: Replaces the env's start distribution, as for ``certify``.
-        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         seed: Fixes the search. It shares no random numbers with a certificate of the same seed.
         progress: Whether to show progress on standard error; by default, on a terminal.
         env_kwargs: Keywords for making the env.

@@ -74,7 +74,7 @@ def certify_mean(
         executor: A ``concurrent.futures`` executor or a Dask client.
         progress: Whether to show progress on standard error; by default, on a terminal.
         starts: Replaces the env's start distribution, as for ``certify``.
-        set_state: ``set_state(env, state)`` puts the env into a start, where safegym does not know how.
+        set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
