@@ -64,10 +64,10 @@ def test_a_certified_agent_gets_every_start_that_has_not_already_failed():
     assert envelope.share == pytest.approx(0.9, abs=0.04) and envelope.lower == 0.5
 
 
-def test_a_formula_that_reads_info_keeps_the_starts_that_succeed():
-    """A state comes with no info. Judged without it, every start would seem to have failed already."""
-    spec = sg.Spec('always(info["x"] <= 2.5)', 1)  # x is at most 1.5 plus noise, so every start succeeds
-    cert = sg.certify(push, Walk, spec, threshold=0.9, episodes=100, estimate=False, n_jobs=1)
+@pytest.mark.parametrize("formula", ['info["x"] <= 2.5', 'until(x[0] <= 0, info["x"] >= -2.5)'])
+def test_a_formula_that_reads_info_keeps_the_starts_that_succeed(formula):
+    """Every start succeeds at once, by its reset's info. Judged by its state alone, it could seem to have failed."""
+    cert = sg.certify(push, Walk, sg.Spec(formula, 1), threshold=0.9, episodes=100, estimate=False, n_jobs=1)
     assert (cert.verdict, cert.successes) == ("certified", 100)
     assert cert.envelope.contains(GRID).all()
     assert cert.envelope.share == 1
