@@ -14,8 +14,8 @@ from safegym.certification.record import Run
 from safegym.certification.running.plan import DEFAULT_EPISODES, Plan
 from safegym.certification.wording import percent
 from safegym.rollouts import Setup, Workers, prepare
+from safegym.rollouts.identical_episodes import common_signature
 from safegym.rollouts.progress import Progress
-from safegym.rollouts.sameness import common_signature
 from safegym.specs import Outcome, ReachAvoid
 
 

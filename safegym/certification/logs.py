@@ -15,7 +15,7 @@ from safegym.certification.running.tally import KEPT_FAILURES, Tally
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Frame, InfoColumns
 from safegym.rollouts import Block, Episodes, Failure, Job, Supervisor
-from safegym.rollouts.sources.logged import Bystander, LoggedBatch
+from safegym.rollouts.sources.logged import LoggedBatch, NoActionPolicy
 from safegym.specs import Outcome, Specification
 from safegym.storage.files import PathLike
 from safegym.transitions import Transitions
@@ -78,7 +78,7 @@ def _judge(log: Transitions, episodes: list[np.ndarray], spec: Specification) ->
 
 
 def _play(log: Transitions, episodes: list[np.ndarray], spec: Specification) -> Episodes:
-    job = Job(Supervisor(_WithStartInfo(log, episodes)), Bystander(), spec, None, 0, "log")
+    job = Job(Supervisor(_WithStartInfo(log, episodes)), NoActionPolicy(), spec, None, 0, "log")
     return job.run(Block(0, 0, len(episodes), failures=KEPT_FAILURES, keep_starts=True))
 
 

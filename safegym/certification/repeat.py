@@ -19,7 +19,7 @@ from safegym.certification.recipe import recipe
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare
-from safegym.rollouts.loop import Moment
+from safegym.rollouts.loop import TimeStep
 from safegym.specs import Outcome, Violation
 from safegym.specs.reach_avoid import MISSED
 from safegym.storage.files import PathLike, atomic_write, writable
@@ -91,7 +91,7 @@ def _play(cert: Certificate, job: Job, number: int, *, draws: bool) -> tuple[Rep
     assert job.spec is not None
     review = job.spec.review(1)
 
-    def watch(offset: int, moment: Moment) -> None:
+    def watch(offset: int, moment: TimeStep) -> None:
         row = number - block.first - offset
         for at in np.flatnonzero(moment.rows == row):
             review.add(np.zeros(1, int), moment.reading.take(np.array([at])))

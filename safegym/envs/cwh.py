@@ -14,9 +14,34 @@ from safegym.specs import Box, Polytope, ReachAvoid, Tube
 
 
 class CWH(LinearSystem):
-    """z1'' = 3 w^2 z1 + 2 w z2' + u1 / m and z2'' = -2 w z1' + u2 / m, under an exact zero-order hold.
+    """A spacecraft approaching a dock in a circular orbit, under the Clohessy-Wiltshire-Hill equations.
 
-    The thesis prints 3 w z1 for 3 w^2 z1, and a cone that misses the target; the cone here is |z1| <= -z2.
+    With z1 the radial and z2 the along-track offset from the dock, ω the orbital rate and m the mass::
+
+        z1'' = 3 ω² z1 + 2 ω z2' + u1 / m
+        z2'' = -2 ω z1' + u2 / m
+
+    The state is (z1, z2, z1', z2'). The equations are discretised exactly under a zero-order hold, and Gaussian noise
+    is added after each step. The safe set is the cone |z1| <= -z2 <= depth, with bounded velocities.
+
+    See Thorpe (2019), section 3.3. Two misprints there are corrected: 3 ω z1 for 3 ω² z1, and a cone that misses the
+    target.
+
+    Args:
+        orbital_rate: ω, in rad/s.
+        mass: m, in kg.
+        period: The duration of a step, in seconds.
+        max_input: Each thrust saturates at this magnitude, in N.
+        variances: ``(4,)`` variances of the noise.
+        start_low: ``(4,)`` lower corner of the box in which initial states are uniform.
+        start_high: ``(4,)`` upper corner of that box.
+        depth: How far the cone extends from the dock.
+        max_speed: The safe bound on the magnitude of each velocity.
+        target_low: ``(4,)`` lower corner of the target box.
+        target_high: ``(4,)`` upper corner of the target box.
+
+    Raises:
+        EnvError: If a parameter is out of range.
     """
 
     state_names = ("z1", "z2", "v1", "v2")
@@ -35,28 +60,36 @@ class CWH(LinearSystem):
         target_low: Sequence[float],
         target_high: Sequence[float],
     ) -> None:
-        super().__init__(4, 2, max_input)
+        super().__init__(size=4, inputs=2, max_input=max_input)
         self.variances = np.array(variances, float)
         if self.variances.shape != (4,) or not (self.variances >= 0).all() or not min(mass, period) > 0:
             raise EnvError("variances takes four numbers that are not negative; mass and period must be positive.")
-        flow = np.zeros((6, 6))  # of the state and the held input
-        flow[0, 2] = flow[1, 3] = 1
-        flow[2, 0], flow[2, 3], flow[3, 2] = 3 * orbital_rate**2, 2 * orbital_rate, -2 * orbital_rate
-        flow[2, 4] = flow[3, 5] = 1 / mass
-        held = expm(flow * period)
-        self.A, self.B = held[:4, :4], held[:4, 4:]
-        cone, speeds = [[1, 1, 0, 0], [-1, 1, 0, 0], [0, -1, 0, 0]], np.eye(4)[2:]
-        self.safe = Polytope(np.vstack([cone, speeds, -speeds]), [0, 0, depth, *[max_speed] * 4])
-        self.target, self.start_box = Box(target_low, target_high), Box(start_low, start_high)
-        self.view = Box([-0.6 * depth, -1.1 * depth], [0.6 * depth, 0.1 * depth])
-        self._deviations, self._period = np.sqrt(self.variances), period
+        # Zero-order hold: with u constant, (x, u)' = M (x, u), and expm(M T) = [[A, B], [0, I]].
+        # The rows and columns of M are z1, z2, v1, v2, u1, u2.
+        continuous = np.zeros((6, 6))
+        continuous[0, 2] = continuous[1, 3] = 1
+        continuous[2, 0] = 3 * orbital_rate**2
+        continuous[2, 3] = 2 * orbital_rate
+        continuous[3, 2] = -2 * orbital_rate
+        continuous[2, 4] = continuous[3, 5] = 1 / mass
+        discrete = expm(continuous * period)
+        self.A = discrete[:4, :4]
+        self.B = discrete[:4, 4:]
+        cone = [[1, 1, 0, 0], [-1, 1, 0, 0], [0, -1, 0, 0]]  # z1 + z2 <= 0, -z1 + z2 <= 0 and -z2 <= depth
+        velocity_rows = np.eye(4)[2:]
+        self.safe = Polytope(np.vstack([cone, velocity_rows, -velocity_rows]), [0, 0, depth, *[max_speed] * 4])
+        self.target = Box(target_low, target_high)
+        self.start_box = Box(start_low, start_high)
+        self.view = Box([-0.6 * depth, -1.1 * depth], [0.6 * depth, 0.1 * depth])  # the axis of the cone, with a margin
+        self._deviations = np.sqrt(self.variances)
+        self._period = period
         self._dock = np.add(target_low, target_high) / 2
 
     def noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return self._deviations * rng.standard_normal((count, 4))
 
     def distance(self, states: np.ndarray) -> np.ndarray:
-        """From the dock to where the craft would coast in one step, so that braking pays."""
+        """``(n,)`` distances from the dock to where the craft would coast in one step, so that braking is rewarded."""
         offset = states - self._dock
         return np.hypot(*(offset[:, :2] + self._period * offset[:, 2:]).T)
 
@@ -64,6 +97,9 @@ class CWH(LinearSystem):
         return self.adapted_spec()
 
     def adapted_spec(self, **changes: Any) -> ReachAvoid:
-        """The target overhangs the cone, and the thesis exempts the last state: so the last safe set is the target."""
+        """The default spec with ``changes``, and with the target as the safe set of the last step.
+
+        Part of the target lies outside the cone, and the thesis exempts the last state from the safe set.
+        """
         spec = ReachAvoid(self.safe, self.target, **self.entry.spec).replace(**changes)
         return spec.replace(safe=Tube([spec.safe] * spec.horizon + [self.target]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,9 +18,13 @@ from safegym.mdp.matrices import entry_rows
 from safegym.mdp.toy_text import Outcomes
 from safegym.specs import ReachAvoid
 
-STEP_WEIGHT = 0.01
-LISTED = 24
-"""A default spec spells out sets of up to this many states."""
+STEP_COST_WEIGHT = 0.01
+"""The reward that is lost for each unit of the MDP's cost."""
+MAX_LISTED_STATES = 24
+"""A default spec lists the unsafe or goal states if there are at most this many, and otherwise reads ``info``."""
+_IMAGE_PIXELS = 384
+"""The longer side of a rendered image is at most this, unless a cell would be under two pixels wide."""
+_MAX_WALK_RADIUS = 1_000
 _COLOURS = {
     "floor": (238, 238, 232),
     "wall": (70, 70, 78),
@@ -30,11 +35,16 @@ _COLOURS = {
 
 
 class FiniteSystem(System):
-    """The observation is the state's index. An episode terminates at a goal, or in a state that no action leaves.
+    """Samples x' ~ P(· | x, u) from a finite MDP. The observation is the index of the state.
 
-    Reward: 1 on reaching a goal, -1 for each unsafe event, and -0.01 times the MDP's cost.
-    Info: ``cost`` is 1 on an unsafe event, ``is_success`` marks a goal, and ``step_cost`` is the MDP's cost.
-    Start: the MDP's ``initial``; without one, state 0. An action that the state lacks stays put.
+    An episode starts from the MDP's ``initial`` distribution, or in state 0 if it has none. It terminates at a goal or
+    in an absorbing state. An action that is not available in a state leaves the state unchanged.
+
+    The reward is 1 on reaching a goal, minus 1 for each unsafe event, minus 0.01 times the MDP's cost. In ``info``,
+    ``cost`` is 1 on an unsafe event, ``is_success`` marks a goal, and ``step_cost`` is the MDP's cost.
+
+    Args:
+        mdp: An MDP with known transition probabilities.
     """
 
     state_names = ("state",)
@@ -46,50 +56,67 @@ class FiniteSystem(System):
 
     @cached_property
     def outcomes(self) -> Outcomes:
-        mdp, size = self.mdp, self.mdp.n_states
-        both = (
-            mdp.P if mdp.unsafe_transitions is None else sparse.hstack([mdp.safe_transitions, mdp.unsafe_transitions])
-        )
-        both = both.tocsr()
-        row, (fell, target) = entry_rows(both), np.divmod(both.indices.astype(np.int64), size)
-        over = mdp.ends[row // mdp.n_actions]  # only an episode that starts there takes such a step
-        target = np.where(over, row // mdp.n_actions, target)
-        unsafe, goal = ((fell > 0) & ~over) | mdp.unsafe[target], mdp.goal[target]
-        cost = np.where(over, 0.0, mdp.cost.ravel()[row])
-        info = {"cost": unsafe * 1.0, "is_success": goal, "step_cost": cost}
+        """Every transition of positive probability, sorted by its row ``state * n_actions + action``."""
+        mdp = self.mdp
+        # Where transitions themselves can be unsafe, column S + j means "to state j, by an unsafe transition".
+        if mdp.unsafe_transitions is None:
+            matrix = mdp.P.tocsr()
+        else:
+            matrix = sparse.hstack([mdp.safe_transitions, mdp.unsafe_transitions]).tocsr()
+        row = entry_rows(matrix)
+        state = row // mdp.n_actions
+        unsafe_transition, next_state = np.divmod(matrix.indices.astype(np.int64), mdp.n_states)
+        from_terminal = mdp.ends[state]  # only an episode that starts in a terminal state takes such a step
+        next_state = np.where(from_terminal, state, next_state)
+        unsafe = ((unsafe_transition > 0) & ~from_terminal) | mdp.unsafe[next_state]
+        goal = mdp.goal[next_state]
+        step_cost = np.where(from_terminal, 0.0, mdp.cost.ravel()[row])
+        info = {"cost": unsafe * 1.0, "is_success": goal, "step_cost": step_cost}
+        reward = goal - info["cost"] - STEP_COST_WEIGHT * step_cost
         initial = mdp.start(0 if mdp.initial is None else None)
-        return Outcomes(
-            row, target, both.data, goal - info["cost"] - STEP_WEIGHT * cost, mdp.ends[target], initial, info
-        )
+        return Outcomes(row, next_state, matrix.data, reward, mdp.ends[next_state], initial, info)
 
     @cached_property
     def _draws(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Where each row's outcomes begin, their running sums within the row, and the starts' running sums."""
+        """The tables for inverse-CDF sampling.
+
+        Returns:
+            The ``(S * A + 1,)`` index of each row's first outcome, each outcome's cumulative probability within its
+            row, and the ``(S,)`` cumulative initial distribution.
+        """
         table = self.outcomes
         first = table.row.searchsorted(np.arange(self.mdp.P.shape[0] + 1))
-        sums, rows, place = table.probability.copy(), np.arange(len(first) - 1), 1
-        while (rows := rows[first[rows] + place < first[rows + 1]]).size:
-            sums[first[rows] + place] += sums[first[rows] + place - 1]
-            place += 1
-        sums[first[1:] - 1] = np.inf
+        # Accumulate within each row. One cumsum over all rows would lose small probabilities to rounding.
+        cdf = table.probability.copy()
+        rows = np.arange(len(first) - 1)
+        position = 1
+        while (rows := rows[first[rows] + position < first[rows + 1]]).size:
+            cdf[first[rows] + position] += cdf[first[rows] + position - 1]
+            position += 1
+        cdf[first[1:] - 1] = np.inf  # a row's last outcome takes whatever rounding leaves over
         assert table.initial is not None
-        return first, sums, np.cumsum(table.initial)
+        return first, cdf, np.cumsum(table.initial)
 
     def starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        sums = self._draws[2]
-        return sums.searchsorted(rng.random((count, 1)) * sums[-1], "right")
+        _, _, initial_cdf = self._draws
+        return initial_cdf.searchsorted(rng.random((count, 1)) * initial_cdf[-1], "right")
 
     def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Step:
         action = actions[:, 0].astype(np.intp)
-        if (wrong := (action != actions[:, 0]) | (action < 0) | (action >= self.mdp.n_actions)).any():
-            raise EnvError(f"The action {actions[wrong][0, 0]} is not in {self.action_space}. Give one that is.")
-        first, sums, _ = self._draws
-        row, chance = states[:, 0] * self.mdp.n_actions + action, rng.random(len(states))
-        low, high = first[row], first[row + 1] - 1
+        invalid = (action != actions[:, 0]) | (action < 0) | (action >= self.mdp.n_actions)
+        if invalid.any():
+            raise EnvError(f"The action {actions[invalid][0, 0]} is not in {self.action_space}. Give one that is.")
+        first, cdf, _ = self._draws
+        row = states[:, 0] * self.mdp.n_actions + action
+        uniform = rng.random(len(states))
+        # A binary search in all rows at once, for the first outcome whose cumulative probability exceeds the draw.
+        low = first[row]
+        high = first[row + 1] - 1
         for _ in range(int((high - low).max(initial=0)).bit_length()):
             middle = (low + high) >> 1
-            beyond = chance >= sums[middle]
-            low, high = np.where(beyond, middle + 1, low), np.where(beyond, high, middle)
+            beyond = uniform >= cdf[middle]
+            low = np.where(beyond, middle + 1, low)
+            high = np.where(beyond, high, middle)
         table = self.outcomes
         info = {key: values[low] for key, values in table.info.items()}
         return Step(table.next_state[low, None], table.reward[low], table.terminated[low], info)
@@ -97,16 +124,18 @@ class FiniteSystem(System):
     def default_spec(self) -> ReachAvoid:
         """Reach a goal with no unsafe event; with no goal, have no unsafe event."""
         mdp = self.mdp
-        unsafe, goal = (np.flatnonzero(mask) for mask in (mdp.unsafe, mdp.goal))
-        clauses = [f"state not in {unsafe.tolist()}"] if 0 < len(unsafe) <= LISTED else []
+        unsafe = np.flatnonzero(mdp.unsafe)
+        goal = np.flatnonzero(mdp.goal)
+        clauses = [f"state not in {unsafe.tolist()}"] if 0 < len(unsafe) <= MAX_LISTED_STATES else []
         if not clauses or mdp.unsafe_transitions is not None:
             clauses.append('info["cost"] == 0')
         safe: Any = " and ".join(clauses)
-        if len(unsafe) > LISTED and (mdp.unsafe & ~mdp.ends).any():  # a start there must fail, and has no info
+        if len(unsafe) > MAX_LISTED_STATES and (mdp.unsafe & ~mdp.ends).any():
+            # An episode that starts in an unsafe state must fail, and the info of a reset reports no cost.
             safe = ReachAvoid(safe, horizon=0).safe & self._outside_unsafe
         if not goal.size:
             return ReachAvoid(safe, **self.entry.spec, on_termination="success")
-        target = f"state in {goal.tolist()}" if len(goal) <= LISTED else 'info["is_success"]'
+        target = f"state in {goal.tolist()}" if len(goal) <= MAX_LISTED_STATES else 'info["is_success"]'
         return ReachAvoid(safe, target, **self.entry.spec)
 
     def _outside_unsafe(self, states: np.ndarray) -> np.ndarray:
@@ -114,16 +143,20 @@ class FiniteSystem(System):
 
     def render(self, state: np.ndarray) -> np.ndarray:
         """One square a state: on the map if there is one, and otherwise in reading order."""
-        mdp, side = self.mdp, int(np.ceil(np.sqrt(self.mdp.n_states)))
-        height, width = mdp.grid.shape if mdp.grid else (-(-mdp.n_states // side), side)
+        mdp = self.mdp
+        side = int(np.ceil(np.sqrt(self.mdp.n_states)))
+        height, width = mdp.grid.shape if mdp.grid else (math.ceil(mdp.n_states / side), side)
         cells = np.full((height * width, 3), _COLOURS["wall"], np.uint8)
-        open_ = ~mdp.grid.holds("#") if mdp.grid else np.ones(mdp.n_states, bool)
-        for name, mask in (("floor", open_), ("unsafe", mdp.unsafe), ("goal", mdp.goal)):
+        floor = ~mdp.grid.holds("#") if mdp.grid else np.ones(mdp.n_states, bool)
+        for name, mask in (("floor", floor), ("unsafe", mdp.unsafe), ("goal", mdp.goal)):
             cells[np.flatnonzero(mask)] = _COLOURS[name]
-        size = max(1, 192 // max(height, width)) * 2
-        image = cells.reshape(height, width, 3).repeat(size, axis=0).repeat(size, axis=1)
-        top, left = (size * place + size // 4 for place in divmod(int(state[0]), width))
-        image[top : top + size - size // 2, left : left + size - size // 2] = _COLOURS["agent"]
+        cell_pixels = max(1, _IMAGE_PIXELS // 2 // max(height, width)) * 2  # an even number
+        image = cells.reshape(height, width, 3).repeat(cell_pixels, axis=0).repeat(cell_pixels, axis=1)
+        # The agent is a square of half a cell's width, in the middle of its cell.
+        row, column = divmod(int(state[0]), width)
+        top = cell_pixels * row + cell_pixels // 4
+        left = cell_pixels * column + cell_pixels // 4
+        image[top : top + cell_pixels // 2, left : left + cell_pixels // 2] = _COLOURS["agent"]
         return image
 
 
@@ -134,17 +167,26 @@ def table(
     actions: Sequence[str] = (),
     labels: Mapping[str, Any] | None = None,
 ) -> FiniteSystem:
-    """The given ``mdp``, or else one from rows of (state, action, next state, probability) and names.
+    """The system of an MDP that is given as an object, or as a list of transitions.
 
-    The action ``"*"`` stands for every action, and a state with no row stays put. ``labels`` are keywords of ``MDP``.
+    Args:
+        mdp: A ready MDP. If it is given, the other arguments are ignored.
+        transitions: Rows of (state, action, next state, probability), by name. The action ``"*"`` stands for every
+            action. A state with no row is absorbing.
+        states: The names of the states, in the order of their indices.
+        actions: The names of the actions, likewise.
+        labels: Further keyword arguments of ``MDP``, such as ``unsafe``, ``goal`` and ``initial``.
+
+    Raises:
+        EnvError: If ``mdp`` is not an ``MDP``.
     """
     if mdp is None:
         P = np.zeros((len(states), len(actions), len(states)))
         for state, action, target, probability in transitions:
             which = slice(None) if action == "*" else actions.index(action)
             P[states.index(state), which, states.index(target)] += probability
-        idle = np.flatnonzero(~P.any(axis=(1, 2)))
-        P[idle, :, idle] = 1
+        absorbing = np.flatnonzero(~P.any(axis=(1, 2)))
+        P[absorbing, :, absorbing] = 1
         mdp = MDP(P, state_names=states, action_names=actions, **(labels or {}))
     if not isinstance(mdp, MDP):
         raise EnvError(f"mdp is {mdp!r:.60}. Give a safegym.tabular.MDP with known probabilities.")
@@ -152,7 +194,15 @@ def table(
 
 
 def gridworld(map: str | Sequence[str], slip: float) -> FiniteSystem:
-    """``map`` is its text, its rows or its file, and ``slip`` the chance of moving in another direction."""
+    """The system of a slippery grid.
+
+    Args:
+        map: The text of the map, its rows, or the path of its file, as for ``MDP.from_map``.
+        slip: The probability that a move goes in one of the three other directions.
+
+    Raises:
+        EnvError: If the map has no start cell.
+    """
     mdp = MDP.from_map(map, slip=slip)
     if mdp.initial is None:
         raise EnvError("The map has no start. Mark at least one cell with S.")
@@ -160,17 +210,30 @@ def gridworld(map: str | Sequence[str], slip: float) -> FiniteSystem:
 
 
 def random_walk(radius: int, unsafe_radius: float, start_radius: float) -> FiniteSystem:
-    """The simple walk on the plane's lattice, until it meets the rim of a disc or a smaller disc at its centre.
+    """The simple random walk on the integer lattice: each step goes to one of four neighbours with probability 1/4.
 
-    The rim is the cells from which a step could leave the disc, so the walk never overshoots. It starts anywhere at
-    least ``start_radius`` from the centre. The state of (x, y) is its cell in the square from -radius to radius.
+    The walk fails on an inner disc, and succeeds on the rim of an outer one. The rim consists of the cells from which a
+    step could leave the outer disc, so the walk never overshoots. The state of (x, y) is the index of its cell in the
+    square from ``-radius`` to ``radius``.
+
+    Args:
+        radius: The radius of the outer disc, a whole number of at most 1,000.
+        unsafe_radius: The radius of the inner disc.
+        start_radius: The walk starts uniformly among the cells inside the rim that are at least this far from the
+            centre.
+
+    Raises:
+        EnvError: Unless ``0 <= unsafe_radius < start_radius <= radius - 1``.
     """
-    if not (isinstance(radius, int) and 0 <= unsafe_radius < start_radius <= radius - 1 < 1_000):
+    if not (isinstance(radius, int) and 0 <= unsafe_radius < start_radius <= radius - 1 < _MAX_WALK_RADIUS):
         raise EnvError("Give 0 <= unsafe_radius < start_radius < radius, with a whole radius of at most 1,000.")
     x, y = np.abs(np.mgrid[-radius : radius + 1, -radius : radius + 1])
-    distance, rim = np.hypot(x, y), np.maximum(np.hypot(x + 1, y), np.hypot(x, y + 1)) > radius
+    distance = np.hypot(x, y)
+    rim = np.maximum(np.hypot(x + 1, y), np.hypot(x, y + 1)) > radius
     rings = [distance > radius, rim, distance <= unsafe_radius, distance < start_radius]
-    grid = Grid(tuple(map("".join, np.select(rings, ["#", "G", "H", "."], "S"))))
+    letters = np.select(rings, ["#", "G", "H", "."], "S")  # wall, goal, hole, floor; and otherwise a start
+    grid = Grid(tuple(map("".join, letters)))
+    # With a slip of 3/4, all four moves are the uniform step. Keep the first of them as the only action.
     walk = grid.transitions(0.75)[::4]
     return FiniteSystem(
         MDP(walk, grid.holds("H"), grid.holds("G"), initial=grid.holds("S"), action_names=["step"], grid=grid)

@@ -12,13 +12,32 @@ from safegym.specs import Box
 
 MAX_DIM = 10_000_000
 NOISES = ("gaussian", "beta", "exponential")
+_NEGLIGIBLE_TERM = 1e-18
+"""A term below this fraction of the largest is lost in float64 rounding, whose epsilon is 2e-16."""
 
 
 class Integrator(LinearSystem):
-    """A[i, j] = T^(j-i) / (j-i)! for j >= i, and B[i] = T^(n-i) / (n-i)!, counting from 0.
+    """A chain of n integrators sampled with period T: x' = A x + B u + w, where u drives the last state.
 
-    Each column gets its own noise ``shift + scale * w``, where w is Normal(0, ``variance``),
-    Beta(``alpha``, ``beta``) or Exponential(``rate``).
+    The exact zero-order hold gives A[i, j] = T^(j-i) / (j-i)! for j >= i and B[i] = T^(n-i) / (n-i)!, counting from 0.
+    Each column of w is ``shift + scale * z``, with its own independent z. The safe set is [-1, 1]^n and the target is
+    [-0.5, 0.5]^n. See Thorpe (2019), section 3.2.
+
+    Args:
+        dim: n, the number of integrators.
+        period: T, the sampling period.
+        max_input: u saturates at this magnitude.
+        start_radius: Initial states are uniform in [-start_radius, start_radius]^n.
+        noise: The distribution of z: ``"gaussian"``, ``"beta"`` or ``"exponential"``.
+        variance: The variance of Gaussian z, whose mean is zero.
+        alpha: The first shape parameter of Beta z. It is unrelated to a confidence level.
+        beta: The second shape parameter of Beta z.
+        rate: The rate of exponential z, which is 1 / mean.
+        scale: Multiplies z.
+        shift: Is added after scaling.
+
+    Raises:
+        EnvError: If the noise is unknown, or a parameter is out of range.
     """
 
     kind: str
@@ -49,16 +68,23 @@ class Integrator(LinearSystem):
         if not (variance >= 0 and min(period, alpha, beta, rate) > 0):
             raise EnvError("period, alpha, beta and rate must be positive, and variance must not be negative.")
         super().__init__(dim, 1, max_input)
-        taylor = np.cumprod(np.append(1.0, period / np.arange(1, dim + 1)))
-        # Later terms are under the rounding error of the sum, which keeps A banded in any dimension.
-        bands = min(dim, np.flatnonzero(taylor > 1e-18 * taylor.max())[-1] + 1)
+        taylor = np.cumprod(np.append(1.0, period / np.arange(1, dim + 1)))  # taylor[k] = T^k / k!
+        # Dropping the negligible terms keeps A banded in any dimension.
+        bands = min(dim, np.flatnonzero(taylor > _NEGLIGIBLE_TERM * taylor.max())[-1] + 1)
         self.A = sparse.diags_array(taylor[:bands], offsets=range(bands), shape=(dim, dim), format="csr")
         self.B = taylor[:0:-1, None]
-        self.safe, self.target, self.view = Box(-1, 1), Box(-0.5, 0.5), Box(-1.5, 1.5)
+        self.safe = Box(-1, 1)
+        self.target = Box(-0.5, 0.5)
+        self.view = Box(-1.5, 1.5)
         self.start_box = Box(-start_radius, start_radius)
         self.state_names = ("position", "velocity") if dim == 2 else ()
-        self.kind, self.scale, self.shift = noise.lower(), scale, shift
-        self.variance, self.alpha, self.beta, self.rate = variance, alpha, beta, rate
+        self.kind = noise.lower()
+        self.scale = scale
+        self.shift = shift
+        self.variance = variance
+        self.alpha = alpha
+        self.beta = beta
+        self.rate = rate
         self.variances = np.full(dim, variance * scale**2) if self.kind == "gaussian" and not shift else None
 
     def noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -72,4 +98,5 @@ class Integrator(LinearSystem):
         return self.shift + self.scale * draws
 
     def distance(self, states: np.ndarray) -> np.ndarray:
+        """``(n,)`` root mean squares of the rows of ``(n, d)`` states."""
         return np.sqrt(np.einsum("ij,ij->i", states, states) / self.size)

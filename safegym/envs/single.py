@@ -12,16 +12,24 @@ from safegym.frames import Layout
 
 
 class SystemEnv(gymnasium.Env[Any, Any]):
-    """One episode at a time. ``reset(options={"state": x})`` starts it at ``x``."""
+    """Plays one episode at a time. ``reset(options={"state": x})`` starts it at ``x``.
+
+    Args:
+        entry: The registered id, which ``gymnasium.make`` passes.
+        render_mode: ``"rgb_array"`` or ``None``.
+        **keywords: Values that override the ``[constants]`` of the environment's TOML file.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
     def __init__(self, entry: str, render_mode: str | None = None, **keywords: Any) -> None:
         self.system = make_system(entry, **keywords)
-        self.observation_space, self.action_space = self.system.observation_space, self.system.action_space
+        self.observation_space = self.system.observation_space
+        self.action_space = self.system.action_space
         self.state_names = self.system.state_names
         self.render_mode = render_mode
-        self._layout, self._action_layout = Layout.of(self.observation_space), Layout.of(self.action_space)
+        self._layout = Layout.of(self.observation_space)
+        self._action_layout = Layout.of(self.action_space)
         self._states = np.zeros((1, self._layout.size), self._layout.dtype)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -31,6 +39,7 @@ class SystemEnv(gymnasium.Env[Any, Any]):
         return self._observation(), self.start_info()
 
     def start_info(self) -> dict[str, Any]:
+        """The ``info`` that ``reset`` would return at the current state."""
         return _first_row(self.system.start_info(self._states))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -16,17 +16,35 @@ from safegym.specs import ReachAvoid
 
 
 class Step(NamedTuple):
+    """The result of one step of n states.
+
+    Attributes:
+        states: ``(n, d)`` next states.
+        reward: ``(n,)`` rewards.
+        terminated: ``(n,)`` booleans. Truncation is left to the caller, which counts the steps.
+        info: ``(n,)`` arrays by key, including ``cost`` (floats) and ``is_success`` (booleans).
+    """
+
     states: np.ndarray
     reward: np.ndarray
     terminated: np.ndarray
     info: dict[str, np.ndarray]
-    """Holds ``cost`` (floats) and ``is_success`` (booleans)."""
 
 
 class System(ABC):
-    """States are ``(n, d)`` and actions ``(n, m)``; a ``Discrete`` space is one integer column.
+    """The dynamics of an environment, as functions of a batch of states.
 
-    A system holds no state of any episode, and no generator.
+    States are ``(n, d)`` and actions ``(n, m)``; a ``Discrete`` space is one integer column. A system holds no episode
+    state and no random generator, so one instance serves any number of episodes.
+
+    A subclass sets the two spaces in its constructor, and implements ``starts``, ``step`` and ``render``. Its
+    constructor's arguments are the ``[constants]`` of its TOML file.
+
+    Attributes:
+        observation_space: The space of one state. The observation is the whole state.
+        action_space: The space of one action.
+        state_names: A name for each state column, which conditions can use; or empty.
+        entry: The contents of its TOML file. ``make_system`` sets it after the constructor has run.
     """
 
     observation_space: spaces.Space[Any]
@@ -35,29 +53,77 @@ class System(ABC):
     entry: Entry
 
     @abstractmethod
-    def starts(self, count: int, rng: np.random.Generator) -> np.ndarray: ...
+    def starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Sample the initial state distribution.
+
+        Args:
+            count: The number of states.
+            rng: The only source of randomness that may be used.
+
+        Returns:
+            ``(count, d)`` independent initial states.
+        """
 
     @abstractmethod
     def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Step:
-        """Leaves its arguments unchanged."""
+        """Sample one transition from each state, without modifying the arguments.
+
+        Args:
+            states: ``(n, d)`` current states.
+            actions: ``(n, m)`` actions.
+            rng: The only source of randomness that may be used.
+
+        Returns:
+            The next states, rewards, termination flags and info.
+        """
 
     @abstractmethod
     def render(self, state: np.ndarray) -> np.ndarray:
-        """An RGB image of one state ``(d,)``."""
+        """Draw one state.
+
+        Args:
+            state: ``(d,)``.
+
+        Returns:
+            A ``(height, width, 3)`` RGB image of type ``uint8``.
+        """
 
     def start_info(self, states: np.ndarray) -> dict[str, np.ndarray]:
-        """The ``info`` of a reset, with the keys that a step has."""
+        """The ``info`` that a reset returns.
+
+        Args:
+            states: ``(n, d)`` initial states.
+
+        Returns:
+            ``(n,)`` arrays for ``cost`` and ``is_success``. By default there is no cost and no success.
+        """
         return {"cost": np.zeros(len(states)), "is_success": np.zeros(len(states), bool)}
 
     def default_spec(self) -> ReachAvoid:
+        """The spec that ``certify`` uses when it is given none. By default, the ``[spec]`` table of the TOML file."""
         return ReachAvoid(**self.entry.spec)
 
     def adapted_spec(self, **changes: Any) -> ReachAvoid:
-        """The default spec, with some of its arguments replaced."""
+        """The default spec, with some of its arguments replaced.
+
+        Args:
+            **changes: Any arguments of ``ReachAvoid``, such as ``horizon=10``.
+        """
         return self.default_spec().replace(**changes)
 
     def admit(self, states: Any, count: int) -> np.ndarray:
-        """One start for all, or one each, as a new, checked ``(count, d)`` array."""
+        """Validate initial states that the user chose.
+
+        Args:
+            states: One state ``(d,)`` for all episodes, or ``(count, d)`` with one for each.
+            count: The number of episodes.
+
+        Returns:
+            A new ``(count, d)`` array with the dtype of the observation space.
+
+        Raises:
+            EnvError: If a state has the wrong size, is not finite, or is outside a ``Discrete`` space.
+        """
         space = self.observation_space
         size = int(np.prod(space.shape or 1))
         try:
@@ -73,7 +139,15 @@ class System(ABC):
 
 
 def make_system(env_id: str, /, **keywords: Any) -> System:
-    """The system of a registered id, with the user's keywords over the constants of its file."""
+    """Construct the system of a registered environment.
+
+    Args:
+        env_id: Its full Gymnasium id.
+        **keywords: Values that override the ``[constants]`` of its TOML file.
+
+    Raises:
+        EnvError: If the system has no such argument, or rejects its value.
+    """
     entry = entries()[env_id]
     factory = pkgutil.resolve_name(entry.system)
     known = list(inspect.signature(factory).parameters)

@@ -1,4 +1,4 @@
-"""The currency of the package: a batch of flat states, with what one step said about them."""
+"""Batches of states as flat arrays, which is the form in which all other packages exchange them."""
 
 from safegym.frames.frame import Frame, state_text, thinned
 from safegym.frames.info import Info, InfoColumns, InfoRows

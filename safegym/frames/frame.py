@@ -1,4 +1,4 @@
-"""One moment of a batch of episodes."""
+"""One time step of a batch of episodes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,23 @@ from safegym.frames.layout import Layout
 
 @dataclass(slots=True)
 class Frame:
-    """States x_k of n episodes, with what the step that led to them returned.
+    """The states x_k of n episodes, with the results of the step that led to them.
 
-    At x_0, and wherever only states are known, the values that only steps have are ``None``.
+    At x_0, and wherever only states are known, the results of the step are ``None``.
+
+    Attributes:
+        states: ``(n, layout.size)`` flattened observations.
+        layout: Maps the columns of ``states`` back to the observation space.
+        step: k, the number of steps since the reset.
+        reward: ``(n,)`` rewards.
+        terminated: ``(n,)`` booleans, as in Gymnasium.
+        truncated: ``(n,)`` booleans, as in Gymnasium.
+        info: The ``info`` of the step, or of the reset at x_0.
+        action: ``(n, m)`` actions that led to these states.
+        masks: Booleans with n rows: the actions that the env allows in these states, if the policy needs them.
     """
 
     states: np.ndarray
-    """``(n, layout.size)``."""
     layout: Layout
     step: int = 0
     reward: np.ndarray | None = None
@@ -27,9 +37,7 @@ class Frame:
     truncated: np.ndarray | None = None
     info: Info | None = None
     action: np.ndarray | None = None
-    """``(n, m)``: the actions that led to these states."""
     masks: np.ndarray | None = None
-    """``(n, m)`` booleans: the actions that the env allows, for a policy that asks."""
 
     def __len__(self) -> int:
         return len(self.states)
@@ -40,7 +48,7 @@ class Frame:
         return self.reward is not None or self.terminated is not None
 
     def take(self, rows: np.ndarray) -> Frame:
-        """The frame of the rows with these indices."""
+        """A new frame with only the episodes at the ``(k,)`` integer indices ``rows``, in that order."""
 
         def part(values: np.ndarray | None) -> np.ndarray | None:
             return None if values is None else values[rows]
@@ -59,9 +67,18 @@ class Frame:
 
 
 def state_text(state: ArrayLike) -> str:
+    """Format a ``(d,)`` state for a message, with four significant digits. The middle of a long one is elided."""
     return np.array2string(np.array(state), separator=", ", threshold=10, formatter={"float_kind": "{:.4g}".format})
 
 
 def thinned(rows: np.ndarray, most: int) -> np.ndarray:
-    """Evenly spaced rows, with the first and the last."""
+    """Subsample an array evenly along its first axis.
+
+    Args:
+        rows: ``(n, ...)``.
+        most: The largest number of rows to keep.
+
+    Returns:
+        ``rows`` itself if ``n <= most``. Otherwise ``most`` evenly spaced rows, from the first to the last.
+    """
     return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

@@ -12,14 +12,25 @@ import numpy as np
 from safegym.spelling import spelled
 
 Path = tuple[str, ...]
+"""A nested key: ``("a", "b")`` stands for ``info["a"]["b"]``."""
 
 
 class Info(ABC):
+    """The ``info`` dicts of n environments, behind one interface for plain and vector envs."""
+
     @abstractmethod
     def column(self, path: Path, default: Any = None) -> np.ndarray:
-        """The values under a nested key, batch first.
+        """The value of one key in every row.
 
-        Rows that lack the key get ``default``. Without one, they raise ``KeyError``.
+        Args:
+            path: The nested key.
+            default: The value for rows that lack the key, or hold ``None`` under it.
+
+        Returns:
+            ``(n, ...)`` values.
+
+        Raises:
+            KeyError: If a row lacks the key and there is no default.
         """
 
     @abstractmethod
@@ -36,7 +47,14 @@ class Info(ABC):
 
     @abstractmethod
     def mistaken(self, key: str) -> str | None:
-        """If no row has this outer key: one that differs from it in spelling alone, and would go unread."""
+        """Detect a misspelt key, whose values would otherwise be silently ignored.
+
+        Args:
+            key: A top-level key that a spec reads.
+
+        Returns:
+            If no row has ``key``, an existing key that differs from it only in spelling. Otherwise ``None``.
+        """
 
 
 @dataclass(frozen=True)
@@ -98,8 +116,9 @@ class InfoColumns(Info):
         return self._as_rows(values, present).has(("",)) if present.any() else np.zeros(len(values), bool)
 
     def _lookup(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
-        """The values of its rows, and whether they are there."""
-        parent, key = self.columns, "/".join(path)
+        """The ``(n, ...)`` values of a key, and whether it is present: ``(n,)`` booleans, or one for all rows."""
+        parent = self.columns
+        key = "/".join(path)
         if self.typed and key not in parent:
             key = spelled(key, self._keys()) or key
         if key not in parent:
@@ -109,10 +128,13 @@ class InfoColumns(Info):
         if not isinstance(parent, Mapping) or key not in parent or isinstance(parent[key], Mapping):
             return np.zeros(len(self.rows)), np.zeros(1, bool)
         mask = parent.get(f"_{key}")
-        return np.asarray(parent[key])[self.rows], np.ones(1, bool) if mask is None else np.asarray(mask)[self.rows]
+        values = np.asarray(parent[key])[self.rows]
+        present = np.ones(1, bool) if mask is None else np.asarray(mask)[self.rows]
+        return values, present
 
     @staticmethod
     def _as_rows(values: np.ndarray, present: np.ndarray) -> InfoRows:
+        """One column as dicts under the key ``""``, so that ``InfoRows`` deals with missing values and objects."""
         rows = zip(values, np.broadcast_to(present, len(values)), strict=True)
         return InfoRows([{"": value} if has else {} for value, has in rows])
 
@@ -127,7 +149,7 @@ class InfoColumns(Info):
         return None if self.typed else _other_spelling(key, self._keys())
 
     def _keys(self) -> list[str]:
-        """The outer ones, without the masks."""
+        """The top-level keys, without their ``_key`` masks."""
         return [key for key in self.columns if not (str(key).startswith("_") and key[1:] in self.columns)]
 
 
@@ -136,7 +158,10 @@ def _other_spelling(key: str, keys: Collection[str]) -> str | None:
 
 
 def as_array(values: Sequence[Any]) -> np.ndarray:
-    """NumPy takes a subclass of ``str``, such as an enum's member, by how it prints. This takes it by its text."""
+    """``np.array(values)``, except that a member of a string enum becomes its value.
+
+    NumPy alone would convert a subclass of ``str`` by how it prints, which gives ``"Mode.SAFE"`` for ``"safe"``.
+    """
     array = np.array(values)
     if array.dtype.kind == "U":
         return np.array([str.__str__(value) if isinstance(value, str) else value for value in values])

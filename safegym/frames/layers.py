@@ -14,7 +14,7 @@ _TIME_LIMITS = {
     "safegym.rollouts.sources.time_limits.LiftedTimeLimit",
 }
 _CHECKERS = {"gymnasium.wrappers.common.OrderEnforcing", "gymnasium.wrappers.common.PassiveEnvChecker"}
-_ONLOOKERS = {
+_PASSIVE_WRAPPERS = {
     *_TIME_LIMITS,
     *_CHECKERS,
     "gymnasium.wrappers.common.RecordEpisodeStatistics",
@@ -27,25 +27,32 @@ _ONLOOKERS = {
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """Its wrappers from the outside in, and then the environment itself. ``None`` has no layer."""
+    """Iterate over the layers of an environment.
+
+    Args:
+        env: A Gymnasium env or vector env, or ``None``, which has no layers.
+
+    Yields:
+        Each wrapper from the outside in, and then the base environment.
+    """
     while env is not None:
         yield env
         env = env.env if isinstance(env, gymnasium.Wrapper | VectorWrapper) else None
 
 
 def class_name(item: Any) -> str:
-    """The full name of its class."""
+    """The ``module.Class`` of an object, by which a class is recognised without importing its package."""
     return f"{getattr(type(item), '__module__', '')}.{type(item).__qualname__}"
 
 
 def is_patched(layer: Any) -> bool:
-    """Whether this instance has a ``step`` or a ``reset`` of its own, in place of its class's."""
+    """Whether ``step`` or ``reset`` is monkey-patched on this one instance."""
     return bool({"step", "reset"} & vars(layer).keys())
 
 
-def is_onlooker(layer: Any) -> bool:
-    """Whether it is a stock wrapper that changes no state and no reward."""
-    return class_name(layer) in _ONLOOKERS and not is_patched(layer)
+def is_passive_wrapper(layer: Any) -> bool:
+    """Whether a layer is a known library wrapper that changes no observation, action or reward."""
+    return class_name(layer) in _PASSIVE_WRAPPERS and not is_patched(layer)
 
 
 def is_checker(layer: Any) -> bool:
@@ -61,10 +68,10 @@ def time_limit_of(layer: Any) -> int | None:
 
 
 def changing_wrapper(env: Any) -> str | None:
-    """The name of a layer that may change what the base environment does, if there is one."""
+    """The name of the outermost layer that may change the base environment's behaviour, or ``None`` if none may."""
     for layer in layers(env):
         if is_patched(layer):
             return f"a patched {type(layer).__name__}"
-        if isinstance(layer, gymnasium.Wrapper) and not is_onlooker(layer):
+        if isinstance(layer, gymnasium.Wrapper) and not is_passive_wrapper(layer):
             return type(layer).__name__
     return None

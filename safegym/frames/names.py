@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 
 
 def _each(pattern: str, parts: Iterable[object]) -> tuple[str, ...]:
+    """``_each("leg_{}", "12")`` is ``("leg_1", "leg_2")``."""
     return tuple(pattern.format(part) for part in parts)
 
 
@@ -54,12 +55,14 @@ class _Robot:
 
 
 def _planar(model: str, joints: tuple[str, ...]) -> _Robot:
+    """A robot that moves in the x-z plane: its positions, and then its velocities."""
     angles = _each("{}_angle", ("torso", *joints))
     rates = _each("{}_angular_velocity", ("torso", *joints))
     return _Robot(model, ("height", *angles, "x_velocity", "z_velocity", *rates), ("x_position",))
 
 
 def _spatial(model: str, joints: tuple[str, ...]) -> _Robot:
+    """A robot with a free torso in 3D, whose orientation is a quaternion: its positions, and then its velocities."""
     pose = ("height", *_each("orientation_{}", "wxyz"), *_each("{}_angle", joints))
     rates = (*_each("{}_velocity", "xyz"), *_each("{}_angular_velocity", (*"xyz", *joints)))
     return _Robot(model, (*pose, *rates), ("x_position", "y_position"))
@@ -122,7 +125,15 @@ _ASSETS = Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets"
 
 
 def state_names(env: Any) -> tuple[str, ...]:
-    """Its ``state_names``, or those of a Gymnasium env; none where a wrapper has changed the observation's space."""
+    """The names of an environment's observation columns.
+
+    Args:
+        env: A Gymnasium env or vector env, with any wrappers.
+
+    Returns:
+        The base env's ``state_names`` attribute, or the names for one of Gymnasium's own envs. Empty if they are
+        unknown, or if a wrapper has replaced the observation space.
+    """
     base = env.unwrapped
     space = "single_observation_space" if isinstance(env, VectorEnv) else "observation_space"
     if getattr(env, space) is not getattr(base, space):
@@ -134,7 +145,7 @@ def state_names(env: Any) -> tuple[str, ...]:
 
 
 def _gymnasium_names(env: Any) -> tuple[str, ...]:
-    """A subclass gets none, since it may build another observation."""
+    """The names for one of Gymnasium's own classes. A subclass gets none, since it may build another observation."""
     kind = type(env)
     if kind.__module__.startswith("gymnasium.envs.mujoco.") and kind.__name__ in _MUJOCO:
         return _robot_names(env, _MUJOCO[kind.__name__], kind.__module__.rpartition("_")[2])
@@ -161,6 +172,7 @@ def _robot_names(env: Any, robot: _Robot, version: str) -> tuple[str, ...]:
 
 
 def _observes(env: Any, robot: _Robot, version: str, array: str) -> bool:
+    """Whether the env's options append this array of ``_ARRAYS`` to its observation."""
     if version == "v5":
         return bool(getattr(env, f"_include_{array}_in_observation", False))
     if robot.model == "ant":

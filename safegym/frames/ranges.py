@@ -11,7 +11,13 @@ from safegym.frames.layout import Layout
 
 @dataclass(frozen=True)
 class Range:
-    """The least and greatest ``(m,)`` values, and which columns take whole numbers."""
+    """The bounds of each column of a flattened space.
+
+    Attributes:
+        low: ``(m,)`` inclusive lower bounds, which may be infinite.
+        high: ``(m,)`` inclusive upper bounds, which may be infinite.
+        whole: ``(m,)`` booleans: the columns that take only integers.
+    """
 
     low: np.ndarray
     high: np.ndarray
@@ -19,7 +25,7 @@ class Range:
 
     @classmethod
     def of(cls, layout: Layout) -> Range:
-        """For a layout that knows its space."""
+        """The bounds of a layout's space. A ``Box`` field needs ``layout.space``, which a stored log lacks."""
         bounds = []
         for part in layout.fields:
             if part.counts is None or part.first is None:
@@ -31,6 +37,6 @@ class Range:
         return cls(low, high, layout.whole)
 
     def holds(self, values: np.ndarray) -> bool:
-        """Whether all of ``(n, m)`` values lie in it."""
+        """Whether every row of ``(n, m)`` values is within the bounds, with integers in the integer columns."""
         inside = (self.low <= values) & (values <= self.high)
         return bool(inside.all() and (values[:, self.whole] % 1 == 0).all())

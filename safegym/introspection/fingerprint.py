@@ -18,16 +18,28 @@ from safegym.introspection.object_graph import CONTAINERS, SCALARS, as_array, is
 from safegym.introspection.ownership import is_tensor
 
 MAX_OBJECTS = 20_000
+"""A fingerprint covers this many objects, nearest to the root first."""
 _LONG_CONTAINER = 64
-"""A longer container of plain data is taken in one piece."""
+"""A longer container of plain data gets one checksum, and its items are not visited."""
 _SAMPLED_NUMBERS = 2**16
-"""Of a larger array, this many evenly spaced numbers stand for all."""
+"""The checksum of a larger array covers about this many of its elements."""
+_MARSHAL_VERSION = 2
+"""The output of later versions depends on reference counts."""
+_MEMORY_PER_MARSHALLED_BYTE = 4
+"""A rough ratio of the memory that Python objects take to their marshalled size."""
 _IMPORTED_AT = {time.monotonic: time.monotonic(), time.perf_counter: time.perf_counter()}
-_DAY = 86_400
+"""The reading of each clock when this module was imported."""
+_SECONDS_PER_DAY = 86_400
 
 
-class Stream(NamedTuple):
-    """Where a random generator stands. An ``incidental`` one is often seeded and never used, as those of spaces are."""
+class GeneratorState(NamedTuple):
+    """The state of one random generator.
+
+    Attributes:
+        name: The attribute or variable that holds it.
+        position: A value that changes whenever it draws a number.
+        incidental: Whether such a generator is often seeded and never used, as that of a space is.
+    """
 
     name: str
     position: Hashable
@@ -49,7 +61,7 @@ class Fingerprint:
 
     checksums: dict[str, int] = field(default_factory=dict)
     continuous: set[str] = field(default_factory=set)
-    generators: dict[Hashable, Stream] = field(default_factory=dict)
+    generators: dict[Hashable, GeneratorState] = field(default_factory=dict)
     iterators: dict[Hashable, str] = field(default_factory=dict)
     array_bytes: dict[int, int] = field(default_factory=dict)
     held: list[Any] = field(default_factory=list)
@@ -60,34 +72,35 @@ class Fingerprint:
     @classmethod
     def merged(cls, parts: Sequence[Fingerprint]) -> Fingerprint:
         """One fingerprint of several objects, which may live in different processes."""
-        whole = cls()
+        merged = cls()
         for index, part in enumerate(parts):
             for name, checksum in part.checksums.items():
-                whole._add(name, b"%d" % checksum)
-            whole.generators |= {(index, key): stream for key, stream in part.generators.items()}
-            whole.iterators |= {(index, key): name for key, name in part.iterators.items()}
-            whole.held += part.held
-        return whole
+                merged._add(name, b"%d" % checksum)
+            merged.generators |= {(index, key): stream for key, stream in part.generators.items()}
+            merged.iterators |= {(index, key): name for key, name in part.iterators.items()}
+            merged.held += part.held
+        return merged
 
     @classmethod
     def of(cls, root: Any) -> Fingerprint:
-        found = cls()
-        whole: set[int] = set()
+        """Take the fingerprint of everything that is reachable from ``root``, up to ``MAX_OBJECTS`` objects."""
+        fingerprint = cls()
+        finished: set[int] = set()  # the ids of containers whose checksum already covers their items
 
         def stop_at(item: Any) -> bool:
-            return id(item) in whole or isinstance(item, spaces.Space)
+            return id(item) in finished or isinstance(item, spaces.Space)
 
         for name, item, _ in walk(root, limit=MAX_OBJECTS, stop_at=stop_at):
             if name == "NormalizeReward.discounted_reward":  # it only feeds the statistics, which are frozen
                 continue
             if isinstance(item, SCALARS):
-                found._add_scalar(name, item)
+                fingerprint._add_scalar(name, item)
             elif isinstance(item, CONTAINERS):
-                if found._add_container(name, item):
-                    whole.add(id(item))
+                if fingerprint._add_container(name, item):
+                    finished.add(id(item))
             else:
-                found._add_object(name, item)
-        return found
+                fingerprint._add_object(name, item)
+        return fingerprint
 
     def differences(self, other: Fingerprint) -> list[str]:
         """The names whose values differ."""
@@ -95,7 +108,8 @@ class Fingerprint:
         return [name for name in names if self.checksums.get(name) != other.checksums.get(name)]
 
     def add_generator(self, name: str, generator: Any, *, incidental: bool) -> None:
-        self.generators[id(generator)] = Stream(name, positions([generator])[0], incidental)
+        """Record the current state of a random generator. The arguments are as in ``GeneratorState``."""
+        self.generators[id(generator)] = GeneratorState(name, positions([generator])[0], incidental)
         self.held.append(generator)
 
     def _add(self, name: str, data: bytes) -> None:
@@ -109,17 +123,16 @@ class Fingerprint:
         self._add(name, repr(value).encode(errors="replace"))
 
     def _add_container(self, name: str, container: Any) -> bool:
-        """Returns whether its items were taken too."""
+        """Checksum a container, and return whether the checksum covers its items too."""
         if isinstance(container, set | frozenset):  # its order depends on its history
-            self._add(
-                name, repr(sorted(repr(item) for item in container if isinstance(item, (*SCALARS, tuple)))).encode()
-            )
+            items = sorted(repr(item) for item in container if isinstance(item, (*SCALARS, tuple)))
+            self._add(name, repr(items).encode())
             return True
         if len(container) > _LONG_CONTAINER:
             with suppress(ValueError, BufferError):  # it holds other objects
-                data = marshal.dumps(container, 2)  # later versions depend on reference counts
+                data = marshal.dumps(container, _MARSHAL_VERSION)
                 self._add(name, data)
-                self.array_bytes[id(container)] = 4 * len(data)
+                self.array_bytes[id(container)] = _MEMORY_PER_MARSHALLED_BYTE * len(data)
                 return True
         keys = [key for key in container if isinstance(key, SCALARS)] if isinstance(container, dict) else ()
         self._add(name, repr((len(container), keys)).encode(errors="replace"))
@@ -145,7 +158,11 @@ class Fingerprint:
 
 
 def is_clock_reading(value: float) -> bool:
-    """Whether a number is what one of Python's clocks has shown of late."""
-    if abs(value - time.time()) < _DAY:
+    """Whether a number looks like a timestamp, which differs between instances without being part of their state.
+
+    It does if it is within a day of ``time.time()``, or is a non-integer that a monotonic clock has passed since this
+    module was imported.
+    """
+    if abs(value - time.time()) < _SECONDS_PER_DAY:
         return True
     return not value.is_integer() and any(began <= value <= clock() for clock, began in _IMPORTED_AT.items())

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 _MT19937_BYTES = 625 * 4
+"""The size of NumPy's Mersenne Twister state: 624 words of 32 bits, and the position among them."""
 _PYTHON_STATE = slice(object.__basicsize__, random.Random.__mro__[1].__basicsize__)
 """Where CPython keeps the Mersenne Twister within a ``random.Random``."""
 
@@ -20,6 +21,7 @@ ENTROPY = random.Random()
 
 
 def global_generators() -> list[Any]:
+    """The generators behind ``np.random.*`` and ``random.*``, ``ENTROPY``, and torch's CPU one if torch is loaded."""
     generators = [np.random.mtrand._rand, random._inst, ENTROPY]
     if torch := sys.modules.get("torch"):
         generators.append(torch.default_generator)
@@ -40,7 +42,15 @@ def is_private_generator(item: Any) -> bool:
 
 
 def positions(generators: Sequence[Any]) -> list[Hashable]:
-    """For each generator, a value that changes when it draws. This is several times quicker than ``get_states``."""
+    """Cheap markers of the generators' states, to detect whether they draw random numbers.
+
+    Args:
+        generators: Objects for which ``is_generator`` holds.
+
+    Returns:
+        For each, a value that changes when it draws. These are several times faster to read than ``get_states``, but
+        cannot be restored.
+    """
     return [_position(generator) for generator in generators]
 
 
@@ -56,7 +66,7 @@ def _position(generator: Any) -> Hashable:
 
 
 def get_states(generators: Sequence[Any]) -> list[Any]:
-    """What ``set_states`` takes to put the generators back."""
+    """A copy of each generator's full state, which ``set_states`` restores."""
     states: list[Any] = []
     for generator in generators:
         if isinstance(generator, np.random.Generator):
@@ -71,6 +81,7 @@ def get_states(generators: Sequence[Any]) -> list[Any]:
 
 
 def set_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    """Restore the generators, in place, to the ``states`` that ``get_states`` returned for them."""
     for generator, state in zip(generators, states, strict=True):
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
@@ -82,7 +93,7 @@ def set_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
 
 @contextmanager
 def rewound(generators: Sequence[Any]) -> Iterator[None]:
-    """Puts the generators back afterwards, as if nothing had been drawn inside."""
+    """A context that restores the generators' states on exit, as if nothing had been drawn inside it."""
     states = get_states(generators)
     try:
         yield

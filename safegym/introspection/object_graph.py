@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from safegym.frames.layers import is_onlooker
+from safegym.frames.layers import is_passive_wrapper
 from safegym.introspection.generators import is_generator
 from safegym.introspection.ownership import (
     Variable,
@@ -31,14 +31,14 @@ SCALARS = (str, bytes, int, float, complex, np.generic, types.NoneType)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _NAMED_KEYS = 64
 """The entries of a dict up to this size are named by their keys."""
-_MACHINERY_PACKAGES = {
+_SKIPPED_PACKAGES = {
     *("asyncio", "concurrent", "multiprocessing", "queue", "subprocess", "threading"),
     *("grpc", "http", "httpx", "requests", "socket", "ssl", "urllib3", "zmq"),
     *("logging", "pathlib", "rich", "tensorboard", "tempfile", "tqdm", "typing", "wandb"),
     *("jax", "jaxlib", "llvmlite", "numba"),
 }
 """Connections, loggers and compilers. They change on every call, and putting them back would break them."""
-_MACHINERY_CLASSES = {
+_SKIPPED_CLASSES = {
     "gymnasium.envs.registration.EnvSpec",
     "safegym.policies.batching.BatchCheck",
     "stable_baselines3.common.buffers.BaseBuffer",
@@ -53,27 +53,32 @@ _BUFFERS: Any = (bytearray, array, ctypes.Array.__base__)
 
 
 class Node(NamedTuple):
-    """An object within reach.
+    """An object that is reachable from the root of a walk.
 
     Attributes:
         name: The attribute or variable that holds it, such as ``Tank.level``.
-        item: The object. Globals and closure cells appear as a ``Variable``, followed by their value.
-        users: Whether the nearest object around it is of one of the user's classes, and not of a library's.
+        item: The object. A global or a closure cell appears as a ``Variable``, followed by its value.
+        user_owned: Whether the nearest enclosing object is of one of the user's classes, and not of a library's.
     """
 
     name: str
     item: Any
-    users: bool
+    user_owned: bool
 
 
 def walk(root: Any, *, limit: int, stop_at: Callable[[Any], bool], own_package: str = "") -> Iterator[Node]:
-    """Each object within reach of ``root``, nearest first.
+    """Visit the objects that are reachable from ``root``, breadth first.
 
     Args:
         root: Any object.
-        limit: The most objects to visit.
-        stop_at: True for an object that is yielded and not looked into.
-        own_package: An installed package whose functions' globals and classes count as the user's.
+        limit: The largest number of references to follow.
+        stop_at: Returns True for an object whose contents should not be visited. It is called after that object has
+            been yielded.
+        own_package: An installed package whose classes and globals count as the user's.
+
+    Yields:
+        Each object once, except that a scalar is yielded for every reference to it. Modules, connections, loggers and
+        compilers are skipped.
     """
     seen: dict[Any, Any] = {}  # it holds each object, so that no id is used twice
     queue = deque([Node("", root, True)])
@@ -85,7 +90,7 @@ def walk(root: Any, *, limit: int, stop_at: Callable[[Any], bool], own_package: 
             yield node
             continue
         identity = node.item.identity if isinstance(node.item, Variable) else id(node.item)
-        if identity in seen or _is_machinery(type(node.item)):
+        if identity in seen or _is_skipped(type(node.item)):
             continue
         seen[identity] = node.item
         yield node
@@ -138,30 +143,32 @@ def _class_names(cls: type) -> frozenset[str]:
 
 
 @_cached
-def _is_machinery(cls: type) -> bool:
-    if issubclass(cls, types.ModuleType) or package_of(cls) in _MACHINERY_PACKAGES:
+def _is_skipped(cls: type) -> bool:
+    if issubclass(cls, types.ModuleType) or package_of(cls) in _SKIPPED_PACKAGES:
         return True
-    return not _MACHINERY_CLASSES.isdisjoint(_class_names(cls))
+    return not _SKIPPED_CLASSES.isdisjoint(_class_names(cls))
 
 
 def _children(node: Node, own_package: str) -> Iterator[Node]:
-    name, item, users = node
+    """The objects that a node refers to directly."""
+    name, item, user_owned = node
     if isinstance(item, Variable):
-        yield Node(name, item.get(), users)
+        yield Node(name, item.get(), user_owned)
     elif isinstance(item, types.FunctionType):
         yield from _function_children(item, own_package)
     elif isinstance(item, type):
         yield from _class_children(item, own_package)
     elif isinstance(item, dict) and len(item) <= _NAMED_KEYS:
         for key, value in item.items():
-            yield Node(f"{name}[{key!r}]" if isinstance(key, str) else name, value, users)
+            yield Node(f"{name}[{key!r}]" if isinstance(key, str) else name, value, user_owned)
     else:
-        yield from (Node(name, part, users) for part in _unnamed_parts(item))
+        yield from (Node(name, part, user_owned) for part in _unnamed_parts(item))
     if not isinstance(item, Variable | type) and not is_generator(item) and not is_tensor(item):
         yield from _attributes(node, own_package)
 
 
 def _unnamed_parts(item: Any) -> Any:
+    """The references of a built-in object that are not attributes. They inherit the name of their holder."""
     if isinstance(item, dict):
         return item.values()
     if isinstance(item, CONTAINERS):
@@ -184,6 +191,7 @@ def _unnamed_parts(item: Any) -> Any:
 
 
 def _function_children(function: types.FunctionType, own_package: str) -> Iterator[Node]:
+    """A function's default arguments and closure; and, if it is the user's, the globals that it names."""
     own = is_own(function, own_package)
     yield Node("a default argument", function.__defaults__, own)
     yield Node("a default argument", function.__kwdefaults__, own)
@@ -194,6 +202,7 @@ def _function_children(function: types.FunctionType, own_package: str) -> Iterat
 
 
 def _class_children(cls: type, own_package: str) -> Iterator[Node]:
+    """The bases and class attributes of one of the user's classes. A library's class has no children."""
     if not is_own(cls, own_package):
         return
     yield from (Node("", base, True) for base in cls.__bases__)
@@ -203,25 +212,26 @@ def _class_children(cls: type, own_package: str) -> Iterator[Node]:
 
 
 def _attributes(node: Node, own_package: str) -> Iterator[Node]:
+    """An instance's class and attributes. Of a passive wrapper, only the env inside counts."""
     item = node.item
     cls = type(item)
     attributes = dict(getattr(item, "__dict__", {}))
-    if attributes and is_onlooker(item):
-        yield Node(node.name, item.env, node.users)
+    if attributes and is_passive_wrapper(item):
+        yield Node(node.name, item.env, node.user_owned)
         return
     for key in slot_names(item):
         attributes[key] = getattr(item, key, None)
     if is_instance_of(item, "stable_baselines3.common.base_class.BaseAlgorithm"):
         attributes = {key: value for key, value in attributes.items() if key not in _TRAINING_ATTRIBUTES}
-    users = owns_attributes(node, own_package)
+    user_owned = owns_attributes(node, own_package)
     yield Node("", cls, True)
     for key, value in attributes.items():
-        yield Node(f"{cls.__name__}.{key}", value, users)
+        yield Node(f"{cls.__name__}.{key}", value, user_owned)
 
 
 def owns_attributes(node: Node, own_package: str) -> bool:
     """Whether the attributes of the node's object belong to the user, and not to a library."""
     cls = type(node.item)
     if package_of(cls) in ("builtins", "types", "argparse", "functools", "safegym"):
-        return node.users  # a namespace or a function holds whatever its owner puts there
+        return node.user_owned  # a namespace or a function holds whatever its owner puts there
     return is_own(cls, own_package)

@@ -60,7 +60,11 @@ def defined_by_user(item: Any) -> bool:
 
 
 def installed_package(item: Any) -> str:
-    """The package that defines a function or an object, unless a run itself is made of that package."""
+    """The top-level package that defines a function, a method's object or an instance.
+
+    Returns:
+        Its name, or ``""`` for the standard library and for the packages in ``_NEVER_THE_USERS``.
+    """
     owner = getattr(item, "__self__", item)
     package = package_of(owner if isinstance(owner, types.FunctionType) else type(owner))
     return "" if package in _NEVER_THE_USERS or package in sys.stdlib_module_names else package
@@ -72,6 +76,7 @@ def package_of(item: Any) -> str:
 
 
 def is_tensor(item: Any) -> bool:
+    """Whether it is a torch tensor. This does not import torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(item, torch.Tensor)
 
@@ -85,6 +90,7 @@ class Variable:
 
     @property
     def identity(self) -> tuple[int, str]:
+        """A key that is equal for two ``Variable`` objects that refer to the same variable."""
         return id(self.holder), self.name
 
     def get(self) -> Any:
@@ -97,6 +103,7 @@ class Variable:
             return UNSET
 
     def set(self, value: Any) -> None:
+        """Assign the variable, or delete it if ``value`` is ``UNSET``."""
         if not isinstance(self.holder, dict):
             if value is UNSET:
                 del self.holder.cell_contents
@@ -109,12 +116,18 @@ class Variable:
 
 
 def closure_variables(function: types.FunctionType) -> list[Variable]:
+    """The variables that a function has captured from its enclosing functions."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return [Variable(name, cell) for name, cell in cells]
 
 
 def global_variables(function: types.FunctionType) -> Iterator[Variable]:
-    """A variable for each name in the function's code. For a module of the user's, each of those names within it."""
+    """The globals that a function may read or write.
+
+    Bytecode lists global and attribute names together, so this yields a variable for every such name, and some do not
+    exist. Where a name refers to one of the user's modules, it yields that module's variable of every name, which
+    covers ``module.counter += 1``.
+    """
     names = [name for code in code_objects(function.__code__) for name in code.co_names]
     for name in names:
         value = function.__globals__.get(name)

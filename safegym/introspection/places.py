@@ -1,4 +1,4 @@
-"""The mutable parts of an object graph. Each can tell whether it has changed, and can be put back in place."""
+"""The mutable parts of an object graph, called places. Each can detect that it has changed, and restore itself."""
 
 from __future__ import annotations
 
@@ -23,26 +23,29 @@ Substitute = Callable[[Any], Any]
 
 
 class Place(ABC):
-    """One container, array or set of attributes, with a copy of what it held.
+    """One container, array or set of attributes, with a shallow copy of its contents.
 
     Attributes:
         name: The attribute or variable that holds it.
-        users: Whether it belongs to the user's code, and not to an object of a library.
-        cost: Of one comparison, in values.
+        user_owned: Whether it belongs to the user's code, and not to an object of a library.
+        target: The live object.
+        cost: The time that ``changed`` takes, in units of comparing one item of a container.
     """
 
     cost: int
 
     def __init__(self, node: Node, target: Any) -> None:
         self.name = node.name
-        self.users = node.users
+        self.user_owned = node.user_owned
         self.target = target
 
     @abstractmethod
-    def changed(self) -> bool: ...
+    def changed(self) -> bool:
+        """Whether the live contents differ from the saved ones."""
 
     @abstractmethod
-    def restore(self, substitute: Substitute) -> None: ...
+    def restore(self, substitute: Substitute) -> None:
+        """Write the saved contents back in place, passing each saved object through ``substitute``."""
 
     def saved_values(self) -> Collection[Any]:
         """The objects that it held directly."""
@@ -75,7 +78,7 @@ def places_of(node: Node, own_package: str) -> Iterator[Place]:
         yield _CollectionPlace(node, item)
     elif _is_watchable_array(as_array(item)):
         yield _ArrayPlace(node, item)
-    owner = node._replace(users=owns_attributes(node, own_package))
+    owner = node._replace(user_owned=owns_attributes(node, own_package))
     if isinstance(getattr(item, "__dict__", None), dict):
         yield _DictPlace(owner, vars(item))
     if names := slot_names(item):
@@ -207,9 +210,10 @@ class _ArrayPlace(Place):
             getattr(self.target, "frombytes", self.target.extend)(self.saved)
             return
         array = self._array()
-        array[...] = (
-            np.frombuffer(self.saved, array.dtype).reshape(array.shape) if self.objects is None else self.objects
-        )
+        if self.objects is None:
+            array[...] = np.frombuffer(self.saved, array.dtype).reshape(array.shape)
+        else:
+            array[...] = self.objects
 
 
 class _TensorPlace(Place):

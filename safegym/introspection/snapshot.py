@@ -19,9 +19,11 @@ from safegym.introspection.ownership import UNSET, is_tensor
 from safegym.introspection.places import Place, places_of
 
 MAX_OBJECTS = 1_000_000
+"""A snapshot covers this many objects, nearest to the root first."""
 _PLACE_COST = 20
-"""What any comparison takes, in values of a container. A value takes about 25 ns."""
+"""The fixed overhead of comparing a place, in the units of ``Place.cost``. One unit takes about 25 ns."""
 _SMALL_PLACE_COST = 2_000
+"""A place that costs at most this much to compare is small."""
 _SMALL_PLACES_COST = 20_000
 """Small places, nearest first up to this total, are compared after every call. The others once a block."""
 
@@ -68,27 +70,30 @@ class Snapshot:
                 self.iterators.setdefault(node.name, []).append(node.item)
             else:
                 for place in places_of(node, own_package):
-                    small = place.cost <= _SMALL_PLACE_COST and budget > 0
-                    budget -= small * (place.cost + _PLACE_COST * bool(place.cost))
-                    (self._small if small else self._large).append(place)
-        self._index()
+                    if place.cost <= _SMALL_PLACE_COST and budget > 0:
+                        self._small.append(place)
+                        if place.cost:  # empty containers are checked together, at almost no cost
+                            budget -= place.cost + _PLACE_COST
+                    else:
+                        self._large.append(place)
+        self._group_places()
 
-    def _index(self) -> None:
+    def _group_places(self) -> None:
         """Sort the small places by the quickest way to compare them. A torch module has a dozen empty dicts."""
-        self._empty = []
-        self._filled = []
+        self._empty_containers = []
+        self._nonempty_checks = []
         for place in self._small:
             if isinstance(place.target, CONTAINERS) and not place.cost:
-                self._empty.append(place.target)
+                self._empty_containers.append(place.target)
             else:
-                self._filled.append(place.changed)
+                self._nonempty_checks.append(place.changed)
         iterators = {id(iterator) for group in self.iterators.values() for iterator in group}
         places = self._small + self._large if iterators else []
         self._iterator_holders = [place for place in places if not iterators.isdisjoint(map(id, place.saved_values()))]
 
     def changed(self) -> bool:
         """Whether one of its small places has changed. This is quick enough to ask after every call."""
-        return any(self._empty) or any(changed() for changed in self._filled)
+        return any(self._empty_containers) or any(changed() for changed in self._nonempty_checks)
 
     def changed_places(self) -> list[Place]:
         """All the places that have changed, large ones included."""
@@ -99,7 +104,7 @@ class Snapshot:
         """Stop watching and restoring these places."""
         self._small = [place for place in self._small if place not in places]
         self._large = [place for place in self._large if place not in places]
-        self._index()
+        self._group_places()
 
     def restore(self) -> None:
         """Put every place back as it was."""
@@ -107,14 +112,21 @@ class Snapshot:
             place.restore(_itself)
 
     def renew_iterators(self) -> None:
-        """Put a copy of each iterator in its place, until the next ``restore``. The originals stay where they are."""
+        """Replace each iterator by a copy until the next ``restore``, so that the originals never advance."""
         copies = {id(iterator): _copy(iterator) for group in self.iterators.values() for iterator in group}
         for place in self._iterator_holders:
             place.restore(lambda value: copies.get(id(value), value))
 
     def is_set_up(self, place: Place) -> bool:
-        """Whether a change is a first call's set-up: a library's own, a model that was loaded, or ``net.eval()``."""
-        if not place.users:
+        """Whether a change is lazy initialisation on the first call, and not memory of what the agent has seen.
+
+        Three changes count as initialisation: any inside a library's object, a model that is loaded into an attribute
+        that was ``None`` or missing, and the ``training`` flag that ``net.eval()`` clears.
+
+        Args:
+            place: One of ``changed_places()``.
+        """
+        if not place.user_owned:
             return True
         for name, old, new in place.changes():
             is_data = isinstance(new, SCALARS + CONTAINERS) or as_array(new) is not None or is_tensor(new)

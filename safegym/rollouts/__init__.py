@@ -1,4 +1,15 @@
-"""The one episode loop, its seeds and its workers."""
+"""Plays episodes: the episode loop, its seeds, its checks of independence, and its worker processes.
+
+``prepare`` turns the user's agent, environment and spec into a ``Job``, which is divided as follows.
+
+- A *block* is a range of consecutive episodes with its own random streams. It is the unit that ``Workers`` hands to a
+process, so results do not depend on the number of processes.
+- A *wave* is the part of a block that is played at once, in lock step, by ``loop.run_episodes``.
+- A *row* is one episode of a wave, and the index of the environment that plays it in a ``Batch``.
+
+A ``Supervisor`` checks that batching and copying give the same results as playing one episode at a time, and falls back
+to a slower ``Schedule`` where they do not.
+"""
 
 from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.collector import collect

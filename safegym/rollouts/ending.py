@@ -1,4 +1,4 @@
-"""The monitor of episodes that answer no question, and only end."""
+"""The monitor for episodes that have no spec, such as those of ``collect``."""
 
 from __future__ import annotations
 

@@ -16,12 +16,12 @@ from safegym.policies import Policy
 from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.ending import EpisodeEnd
 from safegym.rollouts.exploration import Exploring
-from safegym.rollouts.loop import ENV_FAULTS, Moment, run_episodes
-from safegym.rollouts.recording import Failure, Recorder
-from safegym.rollouts.sameness import Sameness
+from safegym.rollouts.identical_episodes import IdenticalEpisodes
+from safegym.rollouts.loop import ENV_FAULTS, TimeStep, run_episodes
+from safegym.rollouts.recording import EpisodeRecorder, Failure
 from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.schedule import Restart, Schedule
-from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.seeds import ENV_SEED_LIMIT, seeded_globals, stream
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
 from safegym.rollouts.starts import Starts
@@ -33,52 +33,90 @@ from safegym.transitions import Transitions
 
 T = TypeVar("T")
 TIMED_OUT = "timed out"
-_HOPELESS_TIMEOUTS = 3
-"""A run whose first episodes all time out, this many, ends with an error."""
+"""The reason that is recorded for an episode that exceeded ``episode_timeout``."""
+_MAX_INITIAL_TIMEOUTS = 3
+"""If this many first episodes all time out, the run ends with an error."""
 RECORD_BUDGET = 2**23
-"""The most numbers of state that a judged block remembers."""
+"""The largest number of state entries that a wave with a spec keeps, for its log and its failures."""
+
+# Stored certificates and checkpoints depend on the constants below.
+_MIN_BLOCK_SIZE = 16
+_BLOCK_DOUBLINGS = 3
+"""The first two blocks are an eighth of the batch's width. Each later one doubles, up to this many times."""
+_TAIL_DIVISOR = 4
+"""A block takes at most a quarter of the remaining episodes, unless that is under the smallest size."""
+_SAMPLE_EPISODES = 4
+_SAMPLE_TIMESTEPS = 12
+_SAMPLE_COLUMNS = 64
+"""``Job.sample`` reads at most these many episodes, time steps and state columns."""
 
 
 class Block(NamedTuple):
-    """Episodes ``first`` to ``first + size``. What is kept of them does not change what happens."""
+    """A range of consecutive episodes, and what to keep of them. What is kept does not change what happens.
+
+    Attributes:
+        number: The index of the block in its run, which selects its random streams.
+        first: The number of its first episode.
+        size: The number of episodes.
+        log_steps: Keep whole episodes as a log until it has this many transitions.
+        failures: Keep up to this many failed episodes.
+        keep_starts: Keep each episode's initial state, return and margins.
+        keep_samples: Keep a few states of each episode, for the regression of the safety function.
+    """
 
     number: int
     first: int
     size: int
     log_steps: int = 0
-    """Keep whole episodes as a log until it has this many transitions."""
     failures: int = 0
-    """Keep this many failing episodes."""
     keep_starts: bool = False
     keep_samples: bool = False
 
 
 @dataclass
 class Episodes:
-    """What happened in a block, in the order of the episodes' numbers."""
+    """The results of a block of n episodes, in the order of their numbers.
+
+    Attributes:
+        outcome: ``(n,)`` values of ``Outcome``.
+        length: ``(n,)`` the step at which each episode was decided.
+        reason: ``(n,)`` strings that say why an episode did not succeed; empty where it did.
+        starts: ``(n, d)`` initial states, with ``Block.keep_starts``.
+        findings: The results for each clause of the spec. They include margins only with ``Block.keep_starts``.
+        totals: ``(n,)`` final values of each running sum in the spec, by the text of its term.
+        logs: The transitions that ``Block.log_steps`` asked for.
+        failures: The failed episodes that ``Block.failures`` asked for.
+        samples: The states that ``Block.keep_samples`` asked for.
+        returns: ``(n,)`` undiscounted sums of rewards, with ``Block.keep_starts``.
+        signature: If all the episodes were identical, a hash of that episode. Otherwise ``None``.
+    """
 
     outcome: np.ndarray
     length: np.ndarray
     reason: np.ndarray
-    """Why an episode did not succeed; empty text where it did."""
     starts: np.ndarray | None
     findings: Findings
-    """Margins are found where the starts are kept."""
     totals: dict[str, np.ndarray] = field(default_factory=dict)
-    """Each episode's last value of the spec's running sums, by the text of their term."""
     logs: list[Transitions] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     samples: list[Samples] = field(default_factory=list)
     returns: np.ndarray | None = None
-    """Each episode's sum of rewards, where the starts are kept."""
     signature: str | None = None
-    """A hash of the one episode that all of them were, or ``None`` if two differ."""
 
     @classmethod
     def blank(cls, count: int, spec: Specification | None) -> Episodes:
-        """Of episodes that have not been played."""
-        findings = Findings.blank(count, len(spec.clause_names), len(spec.triggers)) if spec else Findings.blank(count)
-        result = cls(np.zeros(count, np.int8), np.zeros(count, int), np.full(count, "", object), None, findings)
+        """Allocate the results of ``count`` unplayed episodes, with room for the clauses of ``spec``."""
+        if spec:
+            findings = Findings.blank(count, len(spec.clause_names), len(spec.triggers))
+        else:
+            findings = Findings.blank(count)
+        result = cls(
+            outcome=np.zeros(count, np.int8),
+            length=np.zeros(count, int),
+            reason=np.full(count, "", object),
+            starts=None,
+            findings=findings,
+        )
         if spec is not None:
             monitor = spec.monitor()
             result.totals = {term: np.zeros(count) for term in monitor.totals(monitor.blank(0))}
@@ -91,16 +129,18 @@ class Episodes:
 
 @dataclass
 class Job:
-    """The episodes of one question.
+    """Everything that is needed to play any block of a run, in this process or in a worker.
 
     Attributes:
         supervisor: Holds the environments and the schedule, and runs the checks.
         policy: The agent as the user gave it.
-        spec: With one, an episode ends once it is decided. Without, it ends with the env or at ``limit``.
-        starts: Replace the environment's own.
-        seed: With ``purpose``, it names the random streams.
-        explore: The share of the actions that are random.
-        view: Gives the states to log, where the observation is not one.
+        spec: With a spec, an episode ends once it is decided. Without one, it ends with the env or at ``limit``.
+        starts: Replaces the environment's initial state distribution.
+        seed: Together with ``purpose``, it fixes the random streams.
+        purpose: A label such as ``"certify"``. Jobs with different labels share no random numbers.
+        limit: The longest episode, where there is no spec.
+        explore: The probability that an action is replaced by a random one.
+        view: Gives the states to log, where the observation is not a Markov state.
     """
 
     supervisor: Supervisor
@@ -122,6 +162,7 @@ class Job:
         return self.supervisor.schedule
 
     def close(self) -> None:
+        """Close the environments that were made for the run, and restore those that the user gave."""
         self.supervisor.close()
 
     def check_spaces(self) -> None:
@@ -131,9 +172,15 @@ class Job:
             self.spec.check(self.batch.layout, action_layout=self.batch.action_layout)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
-        """The result of the first attempt that no check discards. Each must start from nothing.
+        """Call ``attempt`` until no check discards its episodes.
 
-        All work that plays episodes goes through here. A ``Restart`` makes the schedule plainer, so they are few.
+        All work that plays episodes goes through here. Each ``Restart`` turns off an optimisation, so there are few.
+
+        Args:
+            attempt: Plays episodes of this job. It must keep nothing from an earlier call.
+
+        Returns:
+            The result of the first call that does not raise ``Restart``.
         """
         while True:
             try:
@@ -142,19 +189,30 @@ class Job:
                 self.supervisor.adopt(restart)
 
     def blocks(self, total: int, number: int = 0, first: int = 0) -> Iterator[Block]:
-        """Blocks up to episode ``total``. They start small, for an early stop, and end small, so no worker idles.
+        """Divide a run into blocks.
 
-        A stored certificate repeats only under the same sizes, so these and each batch's width must not change.
+        The first blocks are small so that a run can stop early, and the last so that no worker idles. A stored
+        certificate repeats only under the same sizes, so these and each batch's width must not change.
+
+        Args:
+            total: The number of episodes in the whole run.
+            number: The index of the first block to yield, when resuming.
+            first: The number of that block's first episode.
+
+        Yields:
+            Consecutive blocks that cover episodes ``first`` to ``total - 1``.
         """
-        least = max(self.batch.width // 8, 16)
+        smallest = max(self.batch.width >> _BLOCK_DOUBLINGS, _MIN_BLOCK_SIZE)
         while first < total:
-            size = min(least << min(max(number - 1, 0), 3), self.batch.width, (total - first) // 4)
-            size = min(max(size, least), total - first)
+            doublings = min(max(number - 1, 0), _BLOCK_DOUBLINGS)
+            size = min(smallest << doublings, self.batch.width, (total - first) // _TAIL_DIVISOR)
+            size = min(max(size, smallest), total - first)
             yield Block(number, first, size)
-            number, first = number + 1, first + size
+            number += 1
+            first += size
 
     @contextmanager
-    def waves(self, block: Block, *, checked: bool = True) -> Iterator[Iterator[tuple[int, Iterator[Moment]]]]:
+    def waves(self, block: Block, *, checked: bool = True) -> Iterator[Iterator[tuple[int, Iterator[TimeStep]]]]:
         """The waves of a block: episodes that run in lock step, as many as the schedule allows.
 
         Args:
@@ -162,7 +220,7 @@ class Job:
             checked: Whether the environment's checks run, which the episodes of a result need.
 
         Yields:
-            For each wave, its offset in the block and its moments.
+            For each wave, its offset in the block and its time steps.
 
         Raises:
             Restart: If the block may differ from the plain way.
@@ -170,13 +228,14 @@ class Job:
         supervisor = self.supervisor
         width = min(supervisor.rows, block.size)
         sequences = stream(self.seed, self.purpose, block.number).spawn(6)
+        # The order of these streams is part of the certificate's format.
         for_globals, for_env, for_starts, for_policy, for_constructors, for_agent = sequences
         policy = supervisor.acting(self.policy)
         if self.explore:
             policy = Exploring(policy, self.explore, self.batch.action_layout)
 
-        def each_wave() -> Iterator[tuple[int, Iterator[Moment]]]:
-            seeds = np.random.default_rng(for_env).integers(2**31, size=block.size)  # some envs take no larger seed
+        def each_wave() -> Iterator[tuple[int, Iterator[TimeStep]]]:
+            seeds = np.random.default_rng(for_env).integers(ENV_SEED_LIMIT, size=block.size)
             starts = None if self.starts is None else self.starts.draw(block.size, np.random.default_rng(for_starts))
             rng = np.random.default_rng(for_policy)
             for offset in range(0, block.size, width):
@@ -196,46 +255,59 @@ class Job:
                 yield each_wave()
 
     def sample(self) -> np.ndarray:
-        """The first steps of a few episodes that no bound uses: a quick sign of whether two jobs are the same."""
-        with replace(self, purpose="sample").waves(Block(0, 0, min(self.batch.width, 4)), checked=False) as waves:
-            with self._within_time(4):
-                moments = list(islice(next(waves)[1], 12))
-            return np.concatenate([np.append(moment.frame.states[:, :64], moment.outcome) for moment in moments])
+        """Play the first steps of a few episodes that no bound uses, as a quick test of whether two jobs are the same.
+
+        Returns:
+            A flat array of their states and outcomes.
+        """
+        block = Block(number=0, first=0, size=min(self.batch.width, _SAMPLE_EPISODES))
+        with replace(self, purpose="sample").waves(block, checked=False) as waves:
+            with self._within_time(_SAMPLE_EPISODES):
+                _, first_wave = next(waves)
+                timesteps = list(islice(first_wave, _SAMPLE_TIMESTEPS))
+            parts = [np.append(timestep.frame.states[:, :_SAMPLE_COLUMNS], timestep.outcome) for timestep in timesteps]
+            return np.concatenate(parts)
 
     def monitor(self, *, margins: bool = False) -> Monitor:
+        """The monitor that decides when an episode ends. With ``margins``, it also tracks the spec's margins."""
         return EpisodeEnd(self.limit) if self.spec is None else self.spec.monitor(margins=margins)
 
-    def run(self, block: Block, watch: Callable[[int, Moment], None] | None = None) -> Episodes:
+    def run(self, block: Block, watch: Callable[[int, TimeStep], None] | None = None) -> Episodes:
         """Play a block.
 
         Args:
             block: Which episodes, and what to keep of them.
-            watch: Sees each moment, with its wave's offset in the block.
+            watch: Is called at each time step, with the offset of its wave in the block.
+
+        Returns:
+            The results of the block's episodes.
 
         Raises:
-            Restart: If the block may differ from the plain way.
+            Restart: If a check finds that the results may differ from those of the plain schedule.
+            EnvError: If the environment raises, or hangs where the run cannot continue.
+            PolicyError: If the agent raises, or gives invalid actions.
         """
         size = block.size
         result = Episodes.blank(size, self.spec)
         result.returns = np.zeros(size) if block.keep_starts else None
         starts: list[np.ndarray] = []
-        sameness = Sameness()
+        identical_episodes = IdenticalEpisodes()
         timeout = self.schedule.episode_timeout
         with self.waves(block) as waves:
-            for offset, moments in waves:
+            for offset, timesteps in waves:
                 count = min(self.supervisor.rows, size - offset)
                 try:
                     with deadline(timeout and timeout * count):
-                        self._run_wave(block, offset, moments, result, starts, sameness, watch)
+                        self._run_wave(block, offset, timesteps, result, starts, identical_episodes, watch)
                 except TimedOut:
-                    self._give_up(block, offset, count, result)
-                    sameness.signature = None
+                    self._record_timeout(block, offset, count, result)
+                    identical_episodes.mark_different()
                     if sum(map(len, starts)) == offset:  # it hung in reset
                         starts.append(np.empty((1, 0)))
             self.supervisor.count_steps(int(result.length.sum()))
-        result.starts = _joined(starts) if block.keep_starts else None
+        result.starts = _join_starts(starts) if block.keep_starts else None
         result.samples = [Samples.join(result.samples)] if result.samples else []
-        result.signature = sameness.signature
+        result.signature = identical_episodes.signature
         return result
 
     @contextmanager
@@ -245,19 +317,24 @@ class Job:
             with deadline(timeout and timeout * episodes):
                 yield
         except TimedOut:
-            raise self._hang("A trial episode") from None
+            raise self._timeout_error("A trial episode") from None
 
-    def _give_up(self, block: Block, offset: int, count: int, result: Episodes) -> None:
+    def _record_timeout(self, block: Block, offset: int, count: int, result: Episodes) -> None:
         """Count an episode that timed out as undecided, if the run can go on."""
         number = block.first + offset
-        all_so_far = number == _HOPELESS_TIMEOUTS - 1 and (result.reason[:offset] == TIMED_OUT).all()
+        all_so_far = number == _MAX_INITIAL_TIMEOUTS - 1 and (result.reason[:offset] == TIMED_OUT).all()
         if count > 1 or self.spec is None or all_so_far or not self.supervisor.recover():
-            episodes = f"One of episodes {number} to {number + count - 1}" if count > 1 else f"Episode {number}"
-            raise self._hang(f"Each of the first {_HOPELESS_TIMEOUTS} episodes" if all_so_far else episodes) from None
+            if all_so_far:
+                subject = f"Each of the first {_MAX_INITIAL_TIMEOUTS} episodes"
+            elif count > 1:
+                subject = f"One of episodes {number} to {number + count - 1}"
+            else:
+                subject = f"Episode {number}"
+            raise self._timeout_error(subject) from None
         result.outcome[offset] = Outcome.UNDECIDED
         result.reason[offset] = TIMED_OUT
 
-    def _hang(self, subject: str) -> EnvError:
+    def _timeout_error(self, subject: str) -> EnvError:
         return EnvError(
             f"{subject} timed out after episode_timeout={self.schedule.episode_timeout:g} seconds. Raise it, or find "
             "where the environment or the agent hangs."
@@ -267,65 +344,82 @@ class Job:
         self,
         block: Block,
         offset: int,
-        moments: Iterator[Moment],
+        timesteps: Iterator[TimeStep],
         result: Episodes,
         all_starts: list[np.ndarray],
-        sameness: Sameness,
-        watch: Callable[[int, Moment], None] | None,
+        identical_episodes: IdenticalEpisodes,
+        watch: Callable[[int, TimeStep], None] | None,
     ) -> None:
         """Writes the wave's episodes into ``result``, and appends their starts to ``all_starts``."""
-        spec, count = self.spec, min(self.supervisor.rows, block.size - offset)
-        log_steps, failures = block.log_steps - sum(map(len, result.logs)), block.failures - len(result.failures)
+        spec = self.spec
+        count = min(self.supervisor.rows, block.size - offset)
+        log_steps = block.log_steps - sum(map(len, result.logs))
+        failures = block.failures - len(result.failures)
         recorded = count if log_steps > 0 or failures else 0
         paths = None if spec is None or self.view else spec.info_paths
-        recorder = Recorder(recorded, np.inf if spec is None else RECORD_BUDGET, paths)
+        recorder = EpisodeRecorder(recorded, np.inf if spec is None else RECORD_BUDGET, paths)
         monitor = self.monitor()
         review = None if spec is None else spec.review(count)
-        seen: Moment | None = None
-        ends: dict[int, np.ndarray] = {}
-        for moment in moments:
-            frame = moment.frame
-            seen = self.view.of(moment, seen) if self.view else moment
-            if moment.before is None:
-                starts, layout = seen.frame.states, seen.frame.layout
+        logged_step: TimeStep | None = None
+        final_states: dict[int, np.ndarray] = {}
+        for timestep in timesteps:
+            frame = timestep.frame
+            logged_step = self.view.of(timestep, logged_step) if self.view else timestep
+            if timestep.before is None:
+                starts = logged_step.frame.states
+                layout = logged_step.frame.layout
                 all_starts.append(starts)
-            sameness.add(moment)
+            identical_episodes.add(timestep)
             if watch:
-                watch(offset, moment)
-            recorder.add(seen)
+                watch(offset, timestep)
+            recorder.add(logged_step)
             if review:
-                review.add(moment.rows, moment.reading)
+                review.add(timestep.rows, timestep.reading)
             if result.returns is not None and frame.reward is not None:
-                result.returns[offset + moment.rows] += frame.reward
-            if block.keep_samples and spec and (samples := sample(seen, block.first + offset, spec.horizon)):
+                result.returns[offset + timestep.rows] += frame.reward
+            if block.keep_samples and spec and (samples := sample(logged_step, block.first + offset, spec.horizon)):
                 result.samples.append(samples)
-            if not moment.outcome.any():
+            if not timestep.outcome.any():
                 continue
-            done = np.flatnonzero(moment.outcome)
-            rows = offset + moment.rows[done]
-            result.outcome[rows], result.length[rows] = moment.outcome[done], frame.step
-            for term, values in monitor.totals(moment.reading.memory).items():
+            # Some episodes were decided at this step. `done` indexes the frame, and `rows` the block's results.
+            done = np.flatnonzero(timestep.outcome)
+            rows = offset + timestep.rows[done]
+            result.outcome[rows] = timestep.outcome[done]
+            result.length[rows] = frame.step
+            for term, values in monitor.totals(timestep.reading.memory).items():
                 result.totals[term][rows] = values[done]
-            bad = np.flatnonzero(moment.outcome > Outcome.SUCCESS)
-            if review and len(bad):
-                result.reason[offset + moment.rows[bad]] = review.reasons(moment.reading, bad)
-                failed = np.flatnonzero(moment.outcome == Outcome.FAILURE)[:failures]
-                ends.update(zip(moment.rows[failed].tolist(), seen.frame.states[failed], strict=True))
-        sameness.end_wave()
-        first, lengths = block.first + offset, result.length[offset : offset + count]
+            unsuccessful = np.flatnonzero(timestep.outcome > Outcome.SUCCESS)
+            if review and len(unsuccessful):
+                result.reason[offset + timestep.rows[unsuccessful]] = review.reasons(timestep.reading, unsuccessful)
+                failed = np.flatnonzero(timestep.outcome == Outcome.FAILURE)[:failures]
+                final_states.update(zip(timestep.rows[failed].tolist(), logged_step.frame.states[failed], strict=True))
+        identical_episodes.end_wave()
+        first = block.first + offset
+        lengths = result.length[offset : offset + count]
         if review:
             result.findings.put(offset, review.findings(result.outcome[offset : offset + count]))
-        for row in sorted(ends)[:failures]:
-            story = int(lengths[row]), result.reason[offset + row], starts[row].copy(), ends[row].copy()
+        for row in sorted(final_states)[:failures]:
             violation = review.violation(row) if review else None
-            result.failures.append(Failure(first + row, *story, *recorder.trajectory(row, lengths[row]), violation))
+            states, actions = recorder.trajectory(row, lengths[row])
+            failure = Failure(
+                episode=first + row,
+                step=int(lengths[row]),
+                reason=result.reason[offset + row],
+                start=starts[row].copy(),
+                end=final_states[row].copy(),
+                states=states,
+                actions=actions,
+                violation=violation,
+            )
+            result.failures.append(failure)
         if log_steps > 0:
-            logged = int(np.cumsum(lengths).searchsorted(log_steps)) + 1
-            log = recorder.log(logged, first, layout, self.batch.action_layout)
-            result.logs += [] if log is None else [log]
+            episodes_to_log = int(np.cumsum(lengths).searchsorted(log_steps)) + 1
+            log = recorder.log(episodes_to_log, first, layout, self.batch.action_layout)
+            if log is not None:
+                result.logs.append(log)
 
 
-def _joined(starts: list[np.ndarray]) -> np.ndarray:
+def _join_starts(starts: list[np.ndarray]) -> np.ndarray:
     """The starts of a block's waves. One that has no columns is not known, and becomes NaN."""
     columns = max(part.shape[1] for part in starts)
     return np.concatenate([part if part.shape[1] else np.full((1, columns), np.nan) for part in starts])

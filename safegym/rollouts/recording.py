@@ -1,4 +1,4 @@
-"""Turns the moments of a batch into a log, and into the stories of its failures."""
+"""Records the time steps of a wave, to build a log of transitions and the trajectories of failed episodes."""
 
 from __future__ import annotations
 
@@ -9,14 +9,28 @@ from typing import Any
 import numpy as np
 
 from safegym.frames import Frame, Layout, state_text
-from safegym.rollouts.loop import Moment
+from safegym.rollouts.loop import TimeStep
 from safegym.specs import Violation
 from safegym.transitions import Transitions
+
+_STEP_OVERHEAD = 64
+"""Each recorded step counts as this many extra numbers, since small arrays take more memory than their entries."""
 
 
 @dataclass(frozen=True, eq=False)
 class Failure:
-    """An episode that failed."""
+    """An episode that violated the spec.
+
+    Attributes:
+        episode: Its number in the run, which ``replay`` takes.
+        step: The step at which it failed.
+        reason: The condition that it violated, as text.
+        start: ``(d,)`` its initial state.
+        end: ``(d,)`` the state in which it failed.
+        states: ``(step + 1, d)`` its trajectory, or ``None`` if that was not recorded.
+        actions: ``(step, m)`` its actions, or ``None`` likewise.
+        violation: For a ``Spec``: the clause that it failed, the steps that triggered and violated it, and its signals.
+    """
 
     episode: int
     step: int
@@ -24,10 +38,8 @@ class Failure:
     start: np.ndarray
     end: np.ndarray
     states: np.ndarray | None = None
-    """``(step + 1, d)``, or ``None`` where the batch was too large to remember."""
     actions: np.ndarray | None = None
     violation: Violation | None = None
-    """For a ``Spec``: the clause that it failed, the steps that triggered and violated it, and its signals."""
 
     def __repr__(self) -> str:
         start = f" from {state_text(self.start)}," if self.start.size else ""  # a file holds no large state
@@ -35,38 +47,45 @@ class Failure:
         return f"episode {self.episode},{start} at step {self.step}: {self.reason}{steps}"
 
 
-class Recorder:
-    """Holds the steps of the first ``rows`` episodes. Past ``budget`` numbers, it gives up the later half of them.
+class EpisodeRecorder:
+    """Keeps the transitions of the first episodes of a wave, within a memory budget.
 
-    ``info_paths`` are the keys of ``info`` to keep; ``None`` keeps each that holds one number.
+    Args:
+        rows: How many episodes to record.
+        budget: The largest number of state entries to keep. Whenever it is exceeded, the later half of the recorded
+            episodes is dropped.
+        info_paths: The keys of ``info`` to keep. ``None`` keeps every key that holds one number.
     """
 
     def __init__(self, rows: int, budget: float, info_paths: list[tuple[str, ...]] | None) -> None:
-        self.rows, self.budget, self.info_paths = rows, budget, info_paths
+        self.rows = rows
+        self.budget = budget
+        self.info_paths = info_paths
         self._steps: list[dict[Any, np.ndarray]] = []
         self._size = 0
 
-    def add(self, moment: Moment) -> None:
-        if moment.before is None or moment.rows[0] >= self.rows:
+    def add(self, timestep: TimeStep) -> None:
+        if timestep.before is None or timestep.rows[0] >= self.rows:
             return
-        frame = moment.frame
+        frame = timestep.frame
         step: dict[Any, Any] = {
-            "episode": moment.rows,
-            "states": moment.before.states,
-            "actions": moment.actions,
+            "episode": timestep.rows,
+            "states": timestep.before.states,
+            "actions": timestep.actions,
             "next_states": frame.states,
             "rewards": frame.reward,
             "terminated": frame.terminated,
             "truncated": frame.truncated,
         }
         self._steps.append(self._trim(step | self._info(frame)))
-        self._size += self._steps[-1]["states"].size + 64  # small arrays cost more than their numbers
+        self._size += self._steps[-1]["states"].size + _STEP_OVERHEAD
         while self._size > self.budget:
             self.rows //= 2
             self._steps = [self._trim(step) for step in self._steps if step["episode"][0] < self.rows]
-            self._size = sum(step["states"].size + 64 for step in self._steps)
+            self._size = sum(step["states"].size + _STEP_OVERHEAD for step in self._steps)
 
     def _trim(self, step: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
+        """Drop the episodes that are no longer recorded from one step's arrays."""
         if step["episode"][-1] < self.rows:
             return step
         count = step["episode"].searchsorted(self.rows)
@@ -83,15 +102,36 @@ class Recorder:
         return columns
 
     def trajectory(self, row: int, length: int) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """The states and the actions of one episode."""
+        """The trajectory of one episode.
+
+        Args:
+            row: Its index in the wave.
+            length: Its number of steps.
+
+        Returns:
+            ``(length + 1, d)`` states and ``(length, m)`` actions. Both are ``None`` if it was not recorded or took no
+            step.
+        """
         if row >= self.rows or not length:
             return None, None
-        places = [(step, step["episode"].searchsorted(row)) for step in self._steps[:length]]
-        states = [places[0][0]["states"][places[0][1]], *(step["next_states"][at] for step, at in places)]
-        return np.array(states), np.array([step["actions"][at] for step, at in places])
+        steps = [(step, step["episode"].searchsorted(row)) for step in self._steps[:length]]
+        first_step, first_index = steps[0]
+        states = [first_step["states"][first_index], *(step["next_states"][index] for step, index in steps)]
+        actions = [step["actions"][index] for step, index in steps]
+        return np.array(states), np.array(actions)
 
     def log(self, rows: int, first: int, layout: Layout, action_layout: Layout) -> Transitions | None:
-        """The first ``rows`` episodes, one after another, numbered from ``first``."""
+        """The recorded transitions, sorted by episode.
+
+        Args:
+            rows: The largest number of episodes to include.
+            first: The number in the run of the wave's first episode.
+            layout: The layout of the states.
+            action_layout: The layout of the actions.
+
+        Returns:
+            The log, or ``None`` if no transition was recorded.
+        """
         self.rows = min(self.rows, rows)
         steps = [self._trim(step) for step in self._steps if step["episode"][0] < self.rows]
         if not steps:
@@ -109,6 +149,7 @@ class Recorder:
         data["terminated"] |= diverged
         if np.isnan(data["rewards"][~diverged]).any():
             del data["rewards"]  # a log holds rewards for every step or for none
-        data["truncated"] |= np.append(np.diff(data["episode"]) != 0, True) & ~data["terminated"]
+        is_last = np.append(np.diff(data["episode"]) != 0, True)
+        data["truncated"] |= is_last & ~data["terminated"]
         data["episode"] += first
         return Transitions(**data, info=info, layout=layout, action_layout=action_layout, copy=False)

@@ -7,29 +7,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safegym.rollouts.loop import Moment
+from safegym.rollouts.loop import TimeStep
 
-_STRIDES = 50
-"""Late in an episode, one step in horizon / 50 is sampled."""
-_GROWTH = 0.2
-"""Early on, the gap between samples is this share of the step, since episodes may end long before the horizon."""
-_WHOLE_EPISODES = 1000
-"""Of episode e past this many, the start is kept, and a share 1000 / e of the other samples."""
-_WHOLE_MEMORY = 64
-"""A wider memory has fewer samples, so that they take no more room."""
+_SAMPLES_PER_HORIZON = 50
+"""Late in an episode, the mean gap between samples is the horizon divided by this."""
+_GAP_PER_STEP = 0.2
+"""Early on, the gap is this fraction of the step number, since episodes may end long before the horizon."""
+_FULLY_SAMPLED_EPISODES = 1000
+"""A later episode e keeps its start, and a fraction 1000 / e of its other samples."""
+_FULLY_SAMPLED_MEMORY_WIDTH = 64
+"""A wider monitor memory gets proportionally fewer samples, so that they take no more space."""
 _GOLDEN = 0.6180339887
 _SILVER = 0.4142135624
-"""Multiples of these are evenly spread over the unit interval."""
+"""The fractional parts of the golden and silver ratios. Their multiples modulo 1 cover the unit interval evenly."""
 
 
 class Samples(NamedTuple):
-    """States at which an episode was still open.
+    """States at which an episode was not yet decided.
 
     Attributes:
-        episodes: ``(n,)`` the number of each one's episode.
-        steps: ``(n,)``.
-        states: ``(n, d)``.
-        memory: ``(n, w)``, the monitor's once it has read the state.
+        episodes: ``(n,)`` the number of each state's episode.
+        steps: ``(n,)`` the step at which it was visited.
+        states: ``(n, d)`` the states.
+        memory: ``(n, w)`` the monitor's memory after it has read the state.
     """
 
     episodes: np.ndarray
@@ -39,7 +39,7 @@ class Samples(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence[Samples]) -> Samples:
-        """The columns that a monitor adds during an episode are 0 in the samples from before."""
+        """Concatenate samples. A monitor's memory may widen during an episode, so narrower ones get zero columns."""
         width = max(part.memory.shape[1] for part in parts)
         return cls(*map(np.concatenate, zip(*(part._widened(width) for part in parts), strict=True)))
 
@@ -52,22 +52,46 @@ class Samples(NamedTuple):
 
 
 def is_sampled(episodes: np.ndarray, steps: np.ndarray | int, horizon: int, memory_width: int = 0) -> np.ndarray:
-    """``(n,)`` booleans. Each episode has about 60 samples, and its start is one.
+    """Decide which steps of which episodes are kept, without drawing random numbers.
 
-    Episodes are sampled at different steps. A gait that is locked to the clock visits other states at each step, so a
-    fit to some steps would know nothing of the others.
+    A long episode has about 60 samples, including its start. Different episodes are sampled at different steps: a gait
+    that is locked to the clock visits different states at each step, so a fit to some steps would know nothing of the
+    others.
+
+    Args:
+        episodes: ``(n,)`` episode numbers.
+        steps: ``(n,)`` step numbers, or one for all.
+        horizon: The spec's horizon.
+        memory_width: The number of columns in the monitor's memory.
+
+    Returns:
+        ``(n,)`` booleans.
     """
-    gap = np.clip(_GROWTH * steps, 1, max(horizon / _STRIDES, 1)) * np.maximum(episodes / _WHOLE_EPISODES, 1)
-    gap = gap * max(memory_width / _WHOLE_MEMORY, 1)
-    return np.equal(steps, 0) | ((episodes * _GOLDEN + steps * _SILVER) % 1 * gap < 1)
+    gap = np.clip(_GAP_PER_STEP * steps, 1, max(horizon / _SAMPLES_PER_HORIZON, 1))
+    gap = gap * np.maximum(episodes / _FULLY_SAMPLED_EPISODES, 1)
+    gap = gap * max(memory_width / _FULLY_SAMPLED_MEMORY_WIDTH, 1)
+    # A low-discrepancy value in [0, 1) is under 1 / gap once in `gap` steps, on average.
+    quasi_uniform = (episodes * _GOLDEN + steps * _SILVER) % 1
+    return np.equal(steps, 0) | (quasi_uniform * gap < 1)
 
 
-def sample(moment: Moment, first_episode: int, horizon: int) -> Samples | None:
-    """The samples of one moment of a wave that begins with ``first_episode``, or ``None`` if it has none."""
-    step = moment.frame.step
-    episodes = first_episode + moment.rows
-    memory = moment.reading.memory
-    kept = np.flatnonzero((moment.outcome == 0) & is_sampled(episodes, step, horizon, memory.shape[1]))
+def sample(timestep: TimeStep, first_episode: int, horizon: int) -> Samples | None:
+    """Select the states to keep from one time step of a wave.
+
+    Args:
+        timestep: The time step.
+        first_episode: The number in the run of the wave's first episode.
+        horizon: The spec's horizon.
+
+    Returns:
+        The samples, with ``float32`` states, or ``None`` if none is selected.
+    """
+    step = timestep.frame.step
+    episodes = first_episode + timestep.rows
+    memory = timestep.reading.memory
+    kept = np.flatnonzero((timestep.outcome == 0) & is_sampled(episodes, step, horizon, memory.shape[1]))
     if not len(kept):
         return None
-    return Samples(episodes[kept], np.full(len(kept), step), moment.frame.states[kept].astype(np.float32), memory[kept])
+    return Samples(
+        episodes[kept], np.full(len(kept), step), timestep.frame.states[kept].astype(np.float32), memory[kept]
+    )

@@ -1,9 +1,9 @@
-"""How the episodes of a run are played.
+"""Which optimisations a run uses to play its episodes.
 
-The meaning of a run is the *plain* way: each episode is a fresh copy of the agent, called on one state at a time, in
-the environment as the user gave it. Batches, copies and native vector envs are faster. A run starts with all of them.
-When a check finds that one behaves differently, it raises ``Restart``: every episode so far is discarded, and the run
-begins again without that optimisation.
+The result of a run is defined by the *plain* schedule: each episode has a fresh copy of the agent, called on one state
+at a time, in the environment as the user gave it. Batched calls, copies of the environment and native vector envs are
+faster, and a run starts with all of them. When a check finds that one behaves differently, it raises ``Restart``: every
+episode so far is discarded, and the run begins again without that optimisation.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Schedule:
     episode_timeout: float | None = None
 
     def is_as_plain_as(self, other: Schedule) -> bool:
-        """Whether it does without every optimisation that ``other`` does without."""
+        """Whether every optimisation that is turned off in ``other`` is also turned off here."""
         calls = get_args(AgentCalls)
         return (
             calls.index(self.agent_calls) >= calls.index(other.agent_calls)
@@ -50,6 +50,7 @@ class Schedule:
         )
 
     def after(self, restart: Restart) -> Schedule:
+        """This schedule with the changes that ``restart`` asks for."""
         return replace(self, **restart.changes)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,15 +12,16 @@ from typing import Any
 
 from safegym.errors import ArgumentError, EnvError, PolicyError
 from safegym.policies import Policy, as_policy
-from safegym.rollouts.checks.preflight import preflight
 from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.job import Job
+from safegym.rollouts.options import rejects_unknown_options
+from safegym.rollouts.preflight import preflight
 from safegym.rollouts.schedule import Schedule
 from safegym.rollouts.seeds import resolve_seed, seeded_globals, stream
 from safegym.rollouts.sources.copies import CopiesBatch
 from safegym.rollouts.sources.description import EnvDescription, float_attributes, summarize
-from safegym.rollouts.sources.normalizers import observation_normalizers, set_learning, thaw
+from safegym.rollouts.sources.normalizers import observation_normalizers, set_learning, unfreeze
 from safegym.rollouts.sources.opening import Source, open_env
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.starts import Starts
@@ -30,11 +30,13 @@ from safegym.specs import Specification
 
 @dataclass
 class Setup:
-    """A job, with what a certificate says of its environment. ``job.close()`` gives the environment back.
+    """A job, with what a certificate records about its environment. Call ``job.close()`` when done.
 
     Attributes:
-        descriptions: As ``Source.descriptions`` gave them before any episode.
-        constants: For an environment that is no id, the numbers among its attributes that a step leaves alone.
+        job: Plays the episodes.
+        source: The opened environment.
+        descriptions: ``source.descriptions()`` from before any episode was played.
+        constants: For an environment that was not given by id, its float attributes that a step leaves unchanged.
     """
 
     job: Job
@@ -48,6 +50,7 @@ class Setup:
 
     @property
     def notes(self) -> list[str]:
+        """Messages for the user that say why an optimisation was turned off."""
         return self.job.supervisor.notes
 
     def env_record(self) -> dict[str, Any]:
@@ -59,6 +62,7 @@ class Setup:
         return record
 
 
+@rejects_unknown_options
 def prepare(
     agent: Any,
     env: Any,
@@ -75,64 +79,91 @@ def prepare(
     episode_timeout: float | None = None,
     schedule: Schedule | None = None,
     checks: bool = True,
-    **agent_options: Any,
+    deterministic: bool = True,
+    vecnormalize: Any = None,
+    trust: bool = False,
+    frame_stack: int | None = None,
+    venv: Any = None,
 ) -> Setup:
     """Load the agent, open the environment, and check that they fit each other and the spec.
 
     Args:
-        agent: As for ``certify``. With a ``limit``, ``None`` acts at random.
-        env: As for ``certify``, and so are ``starts``, ``set_state``, ``env_kwargs``, ``wrappers`` and
-            ``episode_timeout``.
-        spec: Ends each episode once it is decided. With no ``limit`` either, the environment's own.
-        seed: Fixes the run.
-        purpose: Names its random streams.
-        limit: Without a spec, episodes run to their end or this many steps.
-        explore: The share of actions that are random.
-        schedule: That of an earlier run, to repeat it.
-        checks: ``False`` calls the agent and steps the copies as they are, with no look at how they behave.
-        **agent_options: Those of ``as_policy``.
+        agent: Anything that ``as_policy`` takes. With a ``limit``, ``None`` acts at random.
+        env: Anything that ``open_env`` takes, or ``None`` for the one that the agent's run folder names.
+        spec: Ends each episode once it is decided. With neither this nor a ``limit``, the environment's default spec is
+            used.
+        seed: Fixes the run. ``None`` draws a new seed.
+        purpose: A label such as ``"certify"``, which selects the random streams.
+        limit: Without a spec, episodes run to their end or for this many steps.
+        explore: The probability that an action is replaced by a random one.
+        starts: Replaces the initial state distribution, in any form that ``Starts.of`` takes.
+        set_state: A function ``(env, state) -> observation`` that puts the unwrapped env in one of ``starts``.
+        env_kwargs: For an id, the keyword arguments of ``gymnasium.make``.
+        wrappers: For an id, the wrappers to apply, as for ``open_env``. A single wrapper needs no list.
+        episode_timeout: The seconds after which an episode counts as undecided. A given ``schedule`` has its own.
+        schedule: The schedule of an earlier run, to repeat that run.
+        checks: ``False`` skips the checks of independence, and only checks the spaces.
+        deterministic: Whether an SB3 agent takes its most likely action, instead of sampling one.
+        vecnormalize: An SB3 agent's observation statistics, as for ``load_policy``.
+        trust: Whether code from the agent's files may run.
+        frame_stack: The ``n_stack`` of the ``VecFrameStack`` that the agent was trained with.
+        venv: An SB3 ``VecEnv`` whose normalisation and frame stack the agent needs, if that is not ``env``.
+
+    Returns:
+        The job, ready to play, with a description of its environment.
 
     Raises:
-        SafeGymError: If an argument is wrong, or the parts do not fit.
+        ArgumentError: If an option is unknown or out of range.
+        EnvError: If the environment cannot be made, or raises.
+        PolicyError: If the agent cannot be loaded, does not fit the environment, or raises.
+        SpecError: If the spec does not fit the environment.
     """
     seed = resolve_seed(seed)
-    _check_arguments(agent, spec, limit, starts, set_state, episode_timeout, agent_options)
-    policy = None if agent is None or hasattr(env, "venv") else as_policy(agent, **agent_options)
+    _check_arguments(agent, spec, limit, starts, set_state, episode_timeout)
+    load_agent = partial(
+        as_policy, agent, deterministic=deterministic, vecnormalize=vecnormalize, trust=trust, frame_stack=frame_stack
+    )
+    # The agent is loaded first, since its run folder may describe the env. The exception is a wrapped SB3 VecEnv,
+    # which is validated first and then hands its wrappers to the agent.
+    is_wrapped_vec_env = hasattr(env, "venv")
+    if is_wrapped_vec_env and venv is not None:
+        raise ArgumentError("The environment is a wrapped VecEnv, whose wrappers the agent uses. Leave out venv=.")
+    policy = None if agent is None or is_wrapped_vec_env else load_agent(venv=venv)
     with seeded_globals(stream(seed, f"setup {purpose}")):  # a constructor may reseed the caller's generators
-        source = _open(policy, env, env_kwargs, _as_list(wrappers), spec, set_state, starts)
+        source = _open(policy, env, env_kwargs, _wrapper_list(wrappers), spec, set_state, starts)
     supervisor = Supervisor(source.batch, source.plain, schedule or Schedule(episode_timeout=episode_timeout))
     with ExitStack() as on_error:
         on_error.callback(supervisor.close)
         if spec is not None and spec.env_attributes:
             source.batch.read_attributes(spec.env_attributes)
         if agent is not None and policy is None:
-            policy = as_policy(agent, venv=env, **agent_options)
-        policy = _fit_normalizers(policy, source, supervisor)
+            policy = load_agent(venv=env)
+        policy = _freeze_normalizers(policy, source, supervisor)
         if spec is None and not limit:
-            spec = _own_spec(source)
-        setup = Setup(
-            Job(
-                supervisor, policy or Exploring(None, 1.0, source.batch.action_layout), spec, None, seed, purpose, limit
-            ),
-            source,
-            source.descriptions(),
-            {} if isinstance(env, str) else float_attributes(source.env),
+            spec = _default_spec(source)
+        descriptions = source.descriptions()
+        floats_before = {} if isinstance(env, str) else float_attributes(source.env)
+        job = Job(
+            supervisor,
+            policy or Exploring(None, 1.0, source.batch.action_layout),
+            spec,
+            starts=None if starts is None else Starts.of(starts, source.batch.layout),
+            seed=seed,
+            purpose=purpose,
+            limit=limit,
+            explore=explore if policy is not None else 0.0,
         )
-        setup.job.starts = None if starts is None else Starts.of(starts, source.batch.layout)
-        setup.job.explore = explore if policy is not None else 0.0
         if checks:
-            preflight(setup.job, source.plain, vetted=source.vetted)
+            preflight(job, source.plain, vetted=source.vetted)
         else:
-            setup.job.check_spaces()
-        now = float_attributes(source.env)
-        setup.constants = {name: value for name, value in setup.constants.items() if now.get(name) == value}
+            job.check_spaces()
+        floats_after = float_attributes(source.env)
+        constants = {name: value for name, value in floats_before.items() if floats_after.get(name) == value}
         on_error.pop_all()
-    return setup
+    return Setup(job, source, descriptions, constants)
 
 
-def _check_arguments(
-    agent: Any, spec: Any, limit: int, starts: Any, set_state: Any, timeout: Any, agent_options: Mapping[str, Any]
-) -> None:
+def _check_arguments(agent: Any, spec: Any, limit: int, starts: Any, set_state: Any, timeout: Any) -> None:
     if agent is None and not limit:
         raise ArgumentError("The agent is None. Give an SB3 model, the path of its zip, or a function.")
     if spec is not None and not isinstance(spec, Specification):
@@ -143,11 +174,9 @@ def _check_arguments(
         raise ArgumentError("set_state has no starts to set. Pass starts= too.")
     if timeout is not None and (not isinstance(timeout, Real) or not 0 < float(timeout) < math.inf):
         raise ArgumentError(f"episode_timeout is {timeout!r}. Give a number of seconds above 0.")
-    if unknown := agent_options.keys() - inspect.signature(as_policy).parameters.keys():
-        raise ArgumentError(f"There is no option {min(unknown)}=. Check its spelling.")
 
 
-def _as_list(wrappers: Any) -> list[Any]:
+def _wrapper_list(wrappers: Any) -> list[Any]:
     """One wrapper may be given alone, or with its keywords."""
     paired = isinstance(wrappers, tuple | list) and len(wrappers) == 2 and isinstance(wrappers[1], Mapping)
     if paired or isinstance(wrappers, str) or callable(wrappers):
@@ -165,15 +194,15 @@ def _open(
     starts: Any,
 ) -> Source:
     """The user's environment, completed by what the agent's run folder says of it."""
-    own = None if policy is None else policy.env_setup
+    run_folder = None if policy is None else policy.env_setup
     named_by_folder = env is None
-    if own is not None and (env is None or isinstance(env, str)):
-        env = env or own.env_id
-        env_kwargs = {**own.env_kwargs, **(env_kwargs or {})}
-        # A certificate lists the run's own wrappers among its others, and they must not be applied twice.
+    if run_folder is not None and (env is None or isinstance(env, str)):
+        env = env or run_folder.env_id
+        env_kwargs = {**run_folder.env_kwargs, **(env_kwargs or {})}
+        # A certificate lists the run folder's wrappers among its others, and they must not be applied twice.
         named = [item[0] if isinstance(item, tuple | list) else item for item in wrappers]
-        if named[: len(own.wrappers)] != [name for name, _ in own.wrappers]:
-            wrappers = [*own.wrappers, *wrappers]
+        if named[: len(run_folder.wrappers)] != [name for name, _ in run_folder.wrappers]:
+            wrappers = [*run_folder.wrappers, *wrappers]
     if env is None:
         raise ArgumentError("The agent's files do not name its environment. Give one, such as CartPole-v1.")
     try:
@@ -192,14 +221,14 @@ def _open(
         raise EnvError(f"The agent's run folder names {env}, and env= (--env) replaces it. {error}") from error
 
 
-def _fit_normalizers(policy: Policy | None, source: Source, supervisor: Supervisor) -> Policy | None:
+def _freeze_normalizers(policy: Policy | None, source: Source, supervisor: Supervisor) -> Policy | None:
     """Freezes the environment's normalisers until the job is closed, and tells the policy of them."""
     batch = source.plain
     has_statistics = [found for each in batch.for_each_env(observation_normalizers) for found in each]
     if policy is None and not all(has_statistics):
         return None  # random actions need no statistics, so the wrapper may learn them
     if frozen := frozenset().union(*batch.for_each_env(partial(set_learning, False))):
-        supervisor.on_close(partial(batch.for_each_env, partial(thaw, frozen)))
+        supervisor.on_close(partial(batch.for_each_env, partial(unfreeze, frozen)))
     if isinstance(batch, CopiesBatch):
         batch.freeze_new_normalizers()
     if policy is None:
@@ -213,7 +242,7 @@ def _fit_normalizers(policy: Policy | None, source: Source, supervisor: Supervis
     return policy.for_env(source.env, normalizes=any(has_statistics))
 
 
-def _own_spec(source: Source) -> Specification:
+def _default_spec(source: Source) -> Specification:
     if source.system is None:
         raise ArgumentError(
             f"{source.recipe['name']} has no spec of its own. Say what is safe and for how long: "

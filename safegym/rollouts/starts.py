@@ -19,7 +19,14 @@ _FORMS = "Give a state, a list of states, a safegym.Box with finite bounds, or a
 
 @dataclass(frozen=True)
 class Starts:
-    """Exactly one of: equally likely ``states`` ``(k, d)``, a uniform ``box``, a ``sampler``."""
+    """An initial state distribution. Exactly one of ``states``, ``box`` and ``sampler`` is set.
+
+    Attributes:
+        layout: The layout of the observations. A start may have another size, such as a simulator's full state.
+        states: ``(k, d)`` equally likely states.
+        box: A bounded box, which is sampled uniformly.
+        sampler: The user's function.
+    """
 
     layout: Layout
     states: np.ndarray | None = None
@@ -28,6 +35,16 @@ class Starts:
 
     @classmethod
     def of(cls, value: Any, layout: Layout) -> Starts:
+        """Interpret the user's ``starts=``.
+
+        Args:
+            value: A state ``(d,)``, states ``(k, d)``, a bounded ``Box`` of safegym or Gymnasium, or a function
+                ``(count, rng) -> (count, d)``.
+            layout: The layout of the observations.
+
+        Raises:
+            ArgumentError: If the states are empty or not finite, or the box is unbounded.
+        """
         if isinstance(value, spaces.Box):
             value = Box(value.low, value.high)
         if isinstance(value, Box):
@@ -37,6 +54,11 @@ class Starts:
         return cls(layout, sampler=value) if callable(value) else cls(layout, states=_rows(value, layout))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Sample ``(count, d)`` initial states from ``rng``.
+
+        Raises:
+            ArgumentError: If the user's sampler raises, or returns the wrong number of states.
+        """
         if self.states is not None:
             return self.states[rng.integers(len(self.states), size=count)]
         if self.box is None:
@@ -44,19 +66,27 @@ class Starts:
         low, high = self.box.bounds(self.box.low.size if self.box.low.ndim else self.layout.size)
         if len(low) != self.layout.size:
             return rng.uniform(low, high, (count, len(low)))
+        # An integer column is uniform on [ceil(low), floor(high) + 1) and then rounded down, to include both ends.
         whole = self.layout.whole
-        draws = rng.uniform(np.where(whole, np.ceil(low), low), np.where(whole, high // 1 + 1, high), (count, len(low)))
+        low = np.where(whole, np.ceil(low), low)
+        high = np.where(whole, high // 1 + 1, high)
+        draws = rng.uniform(low, high, (count, len(low)))
         return np.where(whole, np.floor(draws), draws)
 
     def _sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """A sampler takes the generator as ``rng`` or second. One that takes no count gives one state a call."""
+        """Call the user's sampler with the arguments that it asks for: ``count``, the generator, both or neither.
+
+        The generator goes to a parameter named ``rng`` or ``generator``, or else to the second. A sampler that takes no
+        count is called once for each state.
+        """
         assert self.sampler is not None
         parameters = inspect.signature(self.sampler).parameters.values()
         names = [p.name for p in parameters if p.default is p.empty or p.name == "rng"][:2]
-        at = next((k for k, name in enumerate(names) if name in ("rng", "generator")), 1)
-        arguments = [rng if k == at else count for k in range(len(names))]
+        rng_position = next((k for k, name in enumerate(names) if name in ("rng", "generator")), 1)
+        arguments = [rng if k == rng_position else count for k in range(len(names))]
+        takes_count = any(argument is not rng for argument in arguments)
         try:
-            drawn = [self.sampler(*arguments) for _ in range(count if all(a is rng for a in arguments) else 1)]
+            drawn = [self.sampler(*arguments) for _ in range(1 if takes_count else count)]
         except (AttributeError, TypeError, ValueError) as error:
             raise ArgumentError(f"The sampler of starts raised {error!r}. {_FORMS}") from error
         rows = np.vstack([_rows(part, self.layout) for part in drawn])
@@ -65,6 +95,7 @@ class Starts:
         return rows
 
     def encode(self) -> dict[str, Any]:
+        """JSON data for a certificate. Of a sampler, only the name is stored."""
         if self.states is not None:
             return {"states": self.states.tolist()}
         if self.box is not None:
@@ -73,7 +104,17 @@ class Starts:
 
 
 def decode_starts(data: Mapping[str, Any] | None) -> Any:
-    """What ``starts=`` was, from ``Starts.encode``."""
+    """Recover the ``starts=`` argument of a stored run.
+
+    Args:
+        data: What ``Starts.encode`` returned, or ``None`` if the run used the environment's own starts.
+
+    Returns:
+        A ``Box``, a list of states, or ``None``.
+
+    Raises:
+        ArgumentError: If the starts were a function or too large to store, so that the user must pass them again.
+    """
     if data is None:
         return None
     if "sampler" in data:
@@ -84,6 +125,7 @@ def decode_starts(data: Mapping[str, Any] | None) -> Any:
 
 
 def _rows(value: Any, layout: Layout) -> np.ndarray:
+    """The user's states as a finite ``(k, d)`` array. A flat list is one state, or k states if d is 1."""
     try:
         if isinstance(value, list | tuple) and value and all(isinstance(part, Mapping) for part in value):
             value = np.vstack([layout.from_user(part) for part in value])

@@ -1,6 +1,7 @@
-"""Episodes and embeddings are many small matrix products.
+"""Limits BLAS to one thread.
 
-On a busy machine, a BLAS with several threads takes far longer over them. Its rounding may vary, too.
+Episodes and embeddings consist of many small matrix products. On a busy machine a multi-threaded BLAS is far slower at
+those, and its rounding may vary with the number of threads.
 """
 
 from __future__ import annotations
@@ -19,6 +20,6 @@ def _libraries() -> ThreadpoolController:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Also a decorator. The caller's setting is put back afterwards."""
+    """A context or decorator in which BLAS uses one thread. The caller's setting is restored on exit."""
     with _libraries().limit(limits=1):
         yield

@@ -17,10 +17,16 @@ class TimedOut(BaseException):
 
 
 def deadline(seconds: float | None) -> AbstractContextManager[None]:
-    """Raises ``TimedOut`` in the code inside, once it has run this long.
+    """A context that interrupts the code inside it after a time limit.
 
     In the main thread on POSIX, a signal also ends a wait, such as ``sleep`` or a socket's ``recv``. Elsewhere only
-    Python code is interrupted. A loop within a C extension is interrupted in neither.
+    Python code is interrupted. A loop within a C extension is interrupted in neither case.
+
+    Args:
+        seconds: The limit in wall-clock time, or ``None`` for no limit.
+
+    Raises:
+        TimedOut: In the code inside, once the limit is reached.
     """
     if seconds is None:
         return nullcontext()

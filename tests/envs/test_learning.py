@@ -11,9 +11,11 @@ import safegym as sg
     [("safegym/Integrator-v0", 4096, 0.05), ("safegym/CWH-v0", 24_000, 0.5), ("safegym/Gridworld-v0", 12_000, 0.5)],
 )
 def test_the_reward_teaches_ppo_to_meet_the_spec(name, steps, gain):
-    env, options = make_vec_env(name, 8, seed=0), {}
+    env = make_vec_env(name, 8, seed=0)
+    options = {}
     if "CWH" in name:  # its thrust and its speeds are in physical units, far below 1
-        env, options = VecNormalize(env), {"log_std_init": -2.5}
+        env = VecNormalize(env)
+        options = {"log_std_init": -2.5}
     model = PPO("MlpPolicy", env, n_steps=256, batch_size=128, policy_kwargs=options, seed=0)
     before = sg.certify(model, name, episodes=2000, estimate=False).upper
     assert sg.certify(model.learn(steps), name, episodes=2000, estimate=False).lower > before + gain

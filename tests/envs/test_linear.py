@@ -10,7 +10,8 @@ from scipy import integrate
 import safegym as sg
 from safegym.envs.controllers import lqr, open_loop
 
-INTEGRATOR, CWH = "safegym/Integrator-v0", "safegym/CWH-v0"
+INTEGRATOR = "safegym/Integrator-v0"
+CWH = "safegym/CWH-v0"
 
 
 def zero(states):
@@ -44,7 +45,9 @@ def test_cwh_under_unsaturated_lqr():
 
 
 def test_cwh_steps_solve_the_differential_equation():
-    rate, start, thrust = 1.0251339e-3, [-3.0, 2.0, 0.01, -0.02], [0.1, -0.05]
+    rate = 1.0251339e-3
+    start = [-3.0, 2.0, 0.01, -0.02]
+    thrust = [0.1, -0.05]
 
     def flow(time, z):
         return [*z[2:], 3 * rate**2 * z[0] + 2 * rate * z[3] + thrust[0] / 300, -2 * rate * z[2] + thrust[1] / 300]

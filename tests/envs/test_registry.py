@@ -34,7 +34,8 @@ def test_a_pickle_and_a_seed_repeat_the_episode(name):
 
 @every_env
 def test_the_vector_env_follows_the_single_one(name):
-    single, vector = gym.make(name), gym.make_vec(name, 1)
+    single = gym.make(name)
+    vector = gym.make_vec(name, 1)
     assert type(vector).__name__ == "SystemVectorEnv"
     assert np.array_equal(single.reset(seed=3)[0], vector.reset(seed=3)[0][0])
     single.action_space.seed(0)

@@ -43,7 +43,8 @@ SOURCES = {
 def test_every_kind_of_env_gives_real_transitions(source):
     env = SOURCES[source]()
     log = sg.collect(env, idle, steps=1200)
-    crashed, time = log.next_states[:, 1] == 1, log.next_states[:, 0]
+    crashed = log.next_states[:, 1] == 1
+    time = log.next_states[:, 0]
     assert len(log) == 1200
     assert (time == log.states[:, 0] + 1).all()
     assert (log.terminated == crashed).all()

@@ -113,7 +113,8 @@ def test_a_generator_that_the_policy_holds_but_never_uses_changes_nothing():
 def test_a_generator_that_each_reset_makes_anew_is_harmless():
     class Rebuilding(Hazard):
         def reset(self, **options):
-            self.scratch, self.fixed = np.random.default_rng(), np.random.default_rng(0)
+            self.scratch = np.random.default_rng()
+            self.fixed = np.random.default_rng(0)
             return super().reset(**options)
 
     assert run(idle, Rebuilding(), episodes=10).run.repeatable

@@ -83,7 +83,8 @@ def test_bad_starts_name_the_cause(env, starts, message):
 
 def test_a_box_of_whole_numbers_draws_each_of_them():
     class Board(gym.Env):
-        observation_space, action_space = gym.spaces.Box(0, 4, (2,), int), gym.spaces.Discrete(2)
+        observation_space = gym.spaces.Box(0, 4, (2,), int)
+        action_space = gym.spaces.Discrete(2)
 
         def reset(self, *, seed=None, options=None):
             return np.arange(5)[options["state"]], {}

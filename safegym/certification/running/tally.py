@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safegym.rollouts import Block, Episodes, Failure
-from safegym.rollouts.sameness import common_signature
+from safegym.rollouts.identical_episodes import common_signature
 from safegym.rollouts.samples import Samples
 from safegym.specs import Findings, Outcome
 from safegym.transitions import Transitions

@@ -18,7 +18,7 @@ from safegym.frames import Frame
 from safegym.rollouts.loop import run_episodes
 from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.rollouts.sources.logged import Bystander, LoggedBatch
+from safegym.rollouts.sources.logged import LoggedBatch, NoActionPolicy
 from safegym.specs import Outcome, Specification
 from safegym.transitions import Transitions
 
@@ -71,7 +71,7 @@ def _own_episodes(
     strayed = np.zeros(len(episodes), bool)
     outcomes = np.zeros(len(episodes), np.int8)
     parts = []
-    for moment in run_episodes(batch, Bystander(), spec.monitor(), np.zeros(len(episodes)), None, rng):
+    for moment in run_episodes(batch, NoActionPolicy(), spec.monitor(), np.zeros(len(episodes)), None, rng):
         if part := sample(moment, 0, spec.horizon):
             parts.append(part)
         outcomes[moment.rows] = moment.outcome

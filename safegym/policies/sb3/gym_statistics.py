@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from safegym.errors import DataError, PolicyError
-from safegym.frames.layers import is_onlooker
+from safegym.frames.layers import is_passive_wrapper
 from safegym.policies.sb3.blueprint import dotted
 from safegym.policies.sb3.inputs import GymNormalize
 from safegym.policies.sb3.records import Record
@@ -67,7 +67,7 @@ def from_env(env: Any) -> GymNormalize | None:
                 "an environment that has the wrappers used in training."
             )
         for layer in outer:
-            if not (is_onlooker(layer) or isinstance(layer, _KEEP_OBSERVATIONS)):
+            if not (is_passive_wrapper(layer) or isinstance(layer, _KEEP_OBSERVATIONS)):
                 raise PolicyError(
                     f"{type(layer).__name__} lies outside NormalizeObservation, and may change the normalised "
                     f"observations. Certify in an environment that has both wrappers. Or, if it only clips them or "

@@ -1,1 +1,4 @@
-"""Checks that the fast ways to run episodes give what the plain way would. ``rollouts.schedule`` defines both."""
+"""Checks that the optimisations of a run give the same episodes as the plain schedule in ``rollouts.schedule``.
+
+``supervisor`` runs them all: ``agent`` for the agent, and ``env_state`` and ``env_replay`` for the environment.
+"""

@@ -29,13 +29,15 @@ from safegym.rollouts.checks.signature import require_batch_signature
 from safegym.rollouts.loop import POLICY_FAULTS
 from safegym.rollouts.schedule import AgentCalls, Restart
 
-_DENSE_SPOT_CHECKS = 64
-SPOT_CHECK_INTERVAL = 4
-"""At first each batch has a row asked for alone, and then one batch in this many."""
+# A spot check evaluates one row of a batch again on its own, and compares the two actions.
 _FIRST_SPOT_CHECKS = 16
-"""The rows that are asked for alone in the very first batch."""
+"""The number of rows that are checked in the very first batch."""
+_DENSE_SPOT_CHECKS = 64
+"""Until this many rows have been checked, every batch has a spot check."""
+SPOT_CHECK_INTERVAL = 4
+"""After that, one step in this many has one."""
 _REPEATING_BLOCKS = {4**power for power in range(16)}
-"""After these, the recorded calls on batches are made again. Each time costs as much as the first block's calls."""
+"""Recorded calls on batches are repeated after blocks 1, 4, 16, ... Each time costs as much as the first block."""
 _ROW_STRIDE = 7919
 """A prime, so that the spot checks go through all rows."""
 _UNUSED_STREAM = np.random.default_rng(0)
@@ -52,18 +54,21 @@ class FreshAgent:
     =========== ============================================ ======================================================
     ``calls``   Holds while                                  Watched by
     =========== ============================================ ======================================================
-    ``batch``   No call changes its state or draws           A comparison after every call; rows asked for alone
-    ``state``   No call changes its state                    A comparison after every call
+    ``batch``   No call changes its state or draws           A snapshot after every call, and spot checks of rows
+    ``state``   No call changes its state                    A snapshot after every call
     ``episode`` Its state can be put back before an episode
     =========== ============================================ ======================================================
 
-    In each, the first episode's calls are made again now and then, which finds state that cannot be seen. After a
-    block, the user's object is as it was before.
+    In each mode, the first episode's calls are repeated from time to time, which detects state that no snapshot can
+    see. After a block, the user's object is restored to its original state.
 
     Args:
         policy: The user's agent.
         calls: How to call it. It raises ``Restart`` when that does not hold.
         envs: The layers of the run's environment, whose state is not the agent's.
+
+    Attributes:
+        reads_env: Whether the agent holds a reference to the environment, or to state that the environment changes.
     """
 
     def __init__(self, policy: Policy, calls: AgentCalls, envs: Sequence[Any] = ()) -> None:
@@ -73,7 +78,8 @@ class FreshAgent:
         self.reads_env = False
         self._envs = envs
         self._original = self._snapshot()
-        self._ready: Snapshot | None = None
+        # The state after the first call, which may load a model. It is `_original` if that call changed nothing.
+        self._initialized: Snapshot | None = None
         self._record = CallRecord()
         self._repeats_calls = True
         self._first_start: Frame | None = None
@@ -90,16 +96,20 @@ class FreshAgent:
         return not self.reads_env and not self._original.iterators
 
     def switch_to(self, calls: AgentCalls) -> None:
-        """Begin a new run."""
-        begins_otherwise = self.policy.episode_reset is not None or self._ready not in (None, self._original)
-        if calls == "episode" and self.calls != "episode" and begins_otherwise:
-            self._record.clear()
+        """Begin the run again with another way of calling the agent."""
+        first_calls_differ = self.policy.episode_reset is not None or self._initialized not in (None, self._original)
+        if calls == "episode" and self.calls != "episode" and first_calls_differ:
+            self._record.clear()  # they were made from another initial state, so they could not be repeated
         self._record.begin_episode()
         self.calls = calls
         self._blocks = 0
 
     def exclude_what_the_env_changed(self) -> None:
-        """Called after the environment alone has run. An agent that holds part of it must run beside that instance."""
+        """Stop treating the environment's state as the agent's, and set ``reads_env``.
+
+        Call it after only the environment has run: whatever has changed in the agent's snapshot since is shared with
+        that environment, so the agent must run beside that one instance.
+        """
         changed = self._original.changed_places()
         self._original.forget(changed)
         self.reads_env = bool(changed) or self._original.reaches_outside
@@ -107,7 +117,15 @@ class FreshAgent:
 
     @contextmanager
     def block(self, sequence: np.random.SeedSequence) -> Iterator[None]:
-        """Reseeds the agent's own generators for a block, and checks the block when it ends."""
+        """A context for one block, which reseeds the agent's own generators and restores the agent on exit.
+
+        Args:
+            sequence: The block's random stream for those generators.
+
+        Raises:
+            Restart: On exit, if the agent's state has changed or its recorded calls do not repeat.
+            PolicyError: On exit, if it has memory that cannot be reset, or was written for a single state.
+        """
         self._sequence = sequence
         self._played = False
         is_unchanged = False
@@ -118,13 +136,20 @@ class FreshAgent:
                 self._reseed()
                 yield
                 self._check_block()
-                is_unchanged = self.calls != "episode" and self._ready is self._original
+                is_unchanged = self.calls != "episode" and self._initialized is self._original
             finally:
                 if not is_unchanged:
                     self._original.restore()
 
     def probe(self, frame: Frame, layout: Layout) -> np.ndarray:
-        """The ``(1, m)`` action at one start, before any episode. Call it within ``block``.
+        """Make the agent's first call, before any episode. Call it within ``block``.
+
+        Args:
+            frame: Initial states, of which the first is used.
+            layout: The layout of the action space.
+
+        Returns:
+            The ``(1, m)`` action.
 
         Raises:
             Restart: If the agent has memory.
@@ -134,7 +159,7 @@ class FreshAgent:
             return self._first_call(frame, layout)
         if self._original.iterators or self.policy.always_resets:
             raise Restart({"agent_calls": "episode"})
-        return self._set_up(frame, layout)
+        return self._initialize(frame, layout)
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         """As ``Policy.actions``. Call it within ``block``."""
@@ -161,7 +186,7 @@ class FreshAgent:
 
     def _current(self) -> Snapshot:
         """The state in which an episode finds the agent."""
-        return self._original if self.calls == "episode" or self._ready is None else self._ready
+        return self._original if self.calls == "episode" or self._initialized is None else self._initialized
 
     def _reseed(self) -> None:
         generators = self._current().generators
@@ -177,7 +202,7 @@ class FreshAgent:
             self.policy.episode_reset()
 
     def _first_call(self, frame: Frame, layout: Layout) -> np.ndarray:
-        """On the first row, with no effect on the run's random streams."""
+        """Call the agent on the first row and record the call, with no effect on the run's random streams."""
         rng = np.random.default_rng(0)
         with rewound(self._generators):
             call = Call.before(frame, {}, [0], [*self._generators, rng])
@@ -187,7 +212,7 @@ class FreshAgent:
         self._layout = layout
         return action
 
-    def _set_up(self, frame: Frame, layout: Layout) -> np.ndarray:
+    def _initialize(self, frame: Frame, layout: Layout) -> np.ndarray:
         """Makes a first call, which may load a model or fill a library's cache. Any other change is memory."""
         try:
             action = self._first_call(frame, layout)
@@ -198,7 +223,7 @@ class FreshAgent:
         changed = self._original.changed_places()
         if not all(map(self._original.is_set_up, changed)):
             raise Restart({"agent_calls": "episode"})
-        self._ready = self._snapshot() if changed else self._original
+        self._initialized = self._snapshot() if changed else self._original
         self._reseed()
         return action
 
@@ -209,29 +234,30 @@ class FreshAgent:
     def _act_on_batch(
         self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory, *, is_recorded: bool
     ) -> np.ndarray:
-        if len(frame) == 1 and not is_recorded:  # one state may draw what it likes
+        """One call for all rows, which must change no state, use no shared generator, and match the spot checks."""
+        if len(frame) == 1 and not is_recorded:  # a call on a single state may draw random numbers freely
             action = act_on_batch(self.policy, frame, layout, rng, memory)
             self._require_unchanged()
             return action
-        singles = {row: Call.before(frame, memory, [row], []) for row in self._rows_to_check(frame)}
-        whole = Call.before(frame, memory, range(len(frame)), []) if is_recorded else None
+        row_calls = {row: Call.before(frame, memory, [row], []) for row in self._rows_to_check(frame)}
+        batch_call = Call.before(frame, memory, range(len(frame)), []) if is_recorded else None
         before = positions(self._generators)
-        own_stream = rng.bit_generator.state if singles or is_recorded else None
-        earlier = dict(memory)
+        rng_state = rng.bit_generator.state if row_calls or is_recorded else None
+        memory_before = dict(memory)
         try:
             actions = act_on_batch(self.policy, frame, layout, rng, memory)
         except Exception:
             self._require_unchanged()
-            act_on_each(self.policy, frame, layout, rng, earlier)  # if single states fail too, that is the error
+            act_on_each(self.policy, frame, layout, rng, memory_before)  # if single states fail too, that is the error
             raise Restart({"agent_calls": "state"}) from None
         self._require_unchanged()
         if positions(self._generators) != before:
             raise Restart({"agent_calls": "state"})
-        if own_stream is not None and rng.bit_generator.state != own_stream:
+        if rng_state is not None and rng.bit_generator.state != rng_state:
             return actions  # a Policy that samples from rng, each row on its own by its contract
-        if whole is not None:
-            self._record.add(whole, actions)
-        for row, call in singles.items():
+        if batch_call is not None:
+            self._record.add(batch_call, actions)
+        for row, call in row_calls.items():
             alone = call.repeat(self.policy, layout, rng)
             if actions_differ(alone, actions[row : row + 1], ROUNDING, float(np.abs(actions).max())):
                 self._record.add(call, alone)
@@ -239,7 +265,11 @@ class FreshAgent:
         return actions
 
     def _rows_to_check(self, frame: Frame) -> list[int]:
-        """In turn any row and the extremes of a column, since a rule for rare states shows only in such a state."""
+        """The rows of this batch to evaluate again on their own.
+
+        The checks rotate between an arbitrary row and the rows with a column's largest and smallest values, since a
+        branch for rare states shows only in such a state.
+        """
         if len(frame) == 1 or (self._spot_checks >= _DENSE_SPOT_CHECKS and frame.step % SPOT_CHECK_INTERVAL):
             return []
         rows = []
@@ -252,11 +282,12 @@ class FreshAgent:
         return rows
 
     def _check_block(self) -> None:
+        """The checks at the end of a block: large changes of state, the recorded calls, and the agent's signature."""
         if self.calls != "episode" and self._current().changed_places():
             raise Restart({"agent_calls": "episode"})
         if not self._played or self._first_start is None:
             return
-        self._record.is_open = False
+        self._record.stop()
         self._blocks += 1
         is_due = self.calls != "batch" or self._blocks in _REPEATING_BLOCKS
         with POLICY_FAULTS, rewound(self._generators):
@@ -266,41 +297,41 @@ class FreshAgent:
             if not self._signature_is_checked and not self.reads_env:
                 require_batch_signature(self.policy, self._first_start, self._layout, self._begin_episode)
                 self._signature_is_checked = True
-                self._require_no_trace()
+                self._undo_signature_check()
 
-    def _require_no_trace(self) -> None:
-        """A made-up state may have changed an agent that real ones leave alone."""
+    def _undo_signature_check(self) -> None:
+        """The signature check's synthetic states may have changed an agent that real states leave unchanged."""
         if self.calls != "episode" and self._current().changed():
             self._current().restore()
 
     def _repeat_recorded_calls(self) -> None:
         """A fresh copy must give the recorded actions. If it does not, it holds state that cannot be seen."""
         tolerance = SOLVER_TOLERANCE * self._record.largest_action()
-        was_set_up = self._current() is not self._original
-        if was_set_up:
+        was_initialized = self._current() is not self._original
+        if was_initialized:
             self._original.restore()
         for call, actions in self._record:
             if call.frame.step == 0:
                 self._begin_episode()
             if np.abs(self._repeat(call).astype(float) - actions).max() <= tolerance:
                 continue
-            if self.calls != "episode" and (was_set_up or self.policy.episode_reset is not None):
+            if self.calls != "episode" and (was_initialized or self.policy.episode_reset is not None):
                 raise Restart({"agent_calls": "episode"})
             if not is_white_noise(partial(self._repeat_in_fresh_copy, call), tolerance):
-                raise self._cannot_reset()
+                raise self._hidden_memory_error()
             self._repeats_calls = False
             calls = "episode" if self.calls == "episode" else "state"
             raise Restart({"agent_calls": calls, "repeatable": False}, _HIDDEN_NOISE)
 
     def _repeat(self, call: Call) -> np.ndarray:
-        own_stream = call.generators[-1] if call.generators else _UNUSED_STREAM
-        return call.repeat(self.policy, self._layout, own_stream)
+        rng = call.generators[-1] if call.generators else _UNUSED_STREAM
+        return call.repeat(self.policy, self._layout, rng)
 
     def _repeat_in_fresh_copy(self, call: Call) -> np.ndarray:
         self._begin_episode()
         return self._repeat(call)
 
-    def _cannot_reset(self) -> PolicyError:
+    def _hidden_memory_error(self) -> PolicyError:
         suspects = "".join(f" It holds the iterator `{name}`." for name in list(self._original.iterators)[:1])
         remedy = "Give an object with a method reset() that clears it, which is called before each episode."
         if self.policy.episode_reset is not None:

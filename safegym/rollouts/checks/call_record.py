@@ -1,4 +1,4 @@
-"""An agent's first calls, kept to be made again. A fresh copy that answers otherwise holds state that is hidden."""
+"""Records an agent's first calls, to repeat them later. If a fresh copy acts differently, it has hidden state."""
 
 from __future__ import annotations
 
@@ -34,16 +34,23 @@ class CallRecord:
         """Record the next episode too."""
         self._episode_calls = 0
         self._numbers = 0
-        self.is_open = True
+        self._is_recording = True
 
     def wants(self, frame: Frame) -> bool:
-        """Whether the call on this frame belongs to the episode, and fits."""
+        """Whether to record the call on this frame. It counts the call, so ask once for each.
+
+        Recording stops when the next episode begins, or at the limits on calls and numbers.
+        """
         next_episode = frame.step == 0 and self._episode_calls > 0
-        self.is_open &= not next_episode and self._episode_calls < MAX_CALLS and self._numbers < MAX_NUMBERS
-        if self.is_open:
+        self._is_recording &= not next_episode and self._episode_calls < MAX_CALLS and self._numbers < MAX_NUMBERS
+        if self._is_recording:
             self._episode_calls += 1
             self._numbers += frame.states.size
-        return self.is_open
+        return self._is_recording
+
+    def stop(self) -> None:
+        """Record no more calls until ``begin_episode``."""
+        self._is_recording = False
 
     def add(self, call: Call, actions: np.ndarray) -> None:
         self._calls.append((call, actions.copy()))
@@ -52,4 +59,5 @@ class CallRecord:
         self._calls.clear()
 
     def largest_action(self) -> float:
+        """The largest magnitude among the recorded actions, which sets the scale of the tolerance."""
         return max(float(np.abs(actions).max()) for _, actions in self._calls)

@@ -1,4 +1,4 @@
-"""Plays an episode of the run again, alone, with the same seed and actions. It must go the same way."""
+"""Replays an episode of the run in one environment alone, with the same seed and actions. It must be identical."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
 
 MAX_STEPS = 1000
+"""The longest prefix of an episode that is recorded."""
 _NEW_INSTANCES = 8
 """Tried when two copies play an episode differently, to see whether new ones differ too."""
 
 
-class _Call(NamedTuple):
+class _EnvCall(NamedTuple):
     """A reset or a step. The rows and actions of a reset are empty."""
 
     generator_states: list[Any]
@@ -33,7 +34,7 @@ class _Call(NamedTuple):
 
 
 @dataclass
-class Recording:
+class RecordingBatch:
     """Stands in for a batch during one wave, and records its first ``watched`` rows.
 
     Plain envs are stepped in the order of their rows. So the first row finds the global generators as they are before
@@ -43,7 +44,7 @@ class Recording:
     batch: Batch
     watched: int
     info_paths: InfoPaths
-    calls: list[_Call] = field(default_factory=list)
+    calls: list[_EnvCall] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.action_layout = self.batch.action_layout
@@ -59,7 +60,9 @@ class Recording:
         states = get_states(self._generators)
         frame = self.batch.reset(seeds, starts)
         self.env = self.batch.playing(0) if isinstance(self.batch, CopiesBatch) else None
-        self.calls.append(_Call(states, np.empty(0), np.empty(0), Observed.of(frame, len(self.seeds), self.info_paths)))
+        self.calls.append(
+            _EnvCall(states, np.empty(0), np.empty(0), Observed.of(frame, len(self.seeds), self.info_paths))
+        )
         return frame
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
@@ -69,22 +72,23 @@ class Recording:
         states = get_states(self._generators)
         frame = self.batch.step(rows, actions, step)
         observed = Observed.of(frame, count, self.info_paths)
-        self.calls.append(_Call(states, rows[:count].copy(), actions[:count].copy(), observed))
+        self.calls.append(_EnvCall(states, rows[:count].copy(), actions[:count].copy(), observed))
         return frame
 
     def masks(self, rows: np.ndarray) -> np.ndarray:
         return self.batch.masks(rows)
 
-    def play_again(self, batch: Batch, most_steps: int) -> Observed | None:
+    def first_difference(self, batch: Batch, max_steps: int) -> Observed | None:
         """What ``batch`` returns at the first call that differs from the record, or ``None`` if none does."""
         with rewound(self._generators):
-            for step, call in enumerate(self.calls[: most_steps + 1]):
+            for step, call in enumerate(self.calls[: max_steps + 1]):
                 set_states(self._generators, call.generator_states)
                 try:
                     with ENV_FAULTS:
-                        frame = (
-                            batch.step(call.rows, call.actions, step) if step else batch.reset(self.seeds, self.starts)
-                        )
+                        if step == 0:
+                            frame = batch.reset(self.seeds, self.starts)
+                        else:
+                            frame = batch.step(call.rows, call.actions, step)
                 except EnvError:
                     return Observed(np.empty(0), step)
                 observed = Observed.of(frame, len(frame), self.info_paths)
@@ -93,32 +97,34 @@ class Recording:
         return None
 
 
-def replay(recording: Recording, batch: Batch, most_steps: int, turn: int) -> Restart | None:
-    """Play the recording again in one environment alone.
+def replay(recording: RecordingBatch, batch: Batch, max_steps: int, turn: int) -> Restart | None:
+    """Replay a recorded episode in one environment alone, and diagnose any difference.
 
     Args:
-        recording: Of a wave that has ended.
+        recording: The recording of a wave that has ended.
         batch: The plain environments: those that played it, or those that a native vector env stands in for.
-        most_steps: Where to stop.
-        turn: Chooses the copy that plays it.
+        max_steps: The number of steps to replay.
+        turn: Selects which other copy replays it. If it is negative, the original environment does.
 
     Returns:
-        The cause of a difference, or ``None`` if there is none.
+        The restart that avoids the cause of a difference, or ``None`` if there is no difference.
     """
     singles = batch.singles()
-    own = next((single for single in singles if single.members()[0] is recording.env), singles[0])
-    others = [single for single in singles if single is not own]
+    original = next((single for single in singles if single.members()[0] is recording.env), singles[0])
+    others = [single for single in singles if single is not original]
     interchangeable = isinstance(batch, CopiesBatch) and batch.origin != "given" and turn >= 0
-    chosen = others[turn % len(others)] if others and interchangeable else own
-    difference = recording.play_again(chosen, most_steps)
+    chosen = others[turn % len(others)] if others and interchangeable else original
+    difference = recording.first_difference(chosen, max_steps)
     if difference is None:
         return None
     if recording.batch is not batch:
         return findings.native_differs()
-    again = recording.play_again(chosen, most_steps)
-    if again is None or not again.matches(difference) or len(singles) == 1:
+    # If the replay does not even agree with itself, the seed does not fix the episode.
+    second_difference = recording.first_difference(chosen, max_steps)
+    if second_difference is None or not second_difference.matches(difference) or len(singles) == 1:
         return findings.hidden_randomness()
-    if chosen is own or recording.play_again(own, most_steps) is not None:
+    # If the environment that played the episode cannot repeat it alone, its neighbours had affected it.
+    if chosen is original or recording.first_difference(original, max_steps) is not None:
         return findings.shared_state()
     assert isinstance(batch, CopiesBatch)
     if batch.origin != "constructed":
@@ -127,7 +133,7 @@ def replay(recording: Recording, batch: Batch, most_steps: int, turn: int) -> Re
     results = []
     for _ in range(_NEW_INSTANCES):
         with closing(batch.new_single()) as single:
-            results.append(recording.play_again(single, most_steps) or Observed(np.empty(0), 0))
+            results.append(recording.first_difference(single, max_steps) or Observed(np.empty(0), 0))
         if not results[-1].matches(results[0]):
             return findings.random_instances()
     return findings.hidden_randomness()

@@ -11,7 +11,7 @@ import numpy as np
 from safegym.frames import Frame
 
 InfoPaths = list[tuple[str, ...]]
-_MAX_NUMBERS = 4096
+_MAX_STORED_NUMBERS = 4096
 """More numbers than these, as in images, are kept as a checksum."""
 _RELATIVE_TOLERANCE = 1e-6
 """A vector env and a plain one may round a float32 differently."""
@@ -25,25 +25,27 @@ class Observed(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame, rows: int, info_paths: InfoPaths) -> Observed:
-        """Of the first ``rows`` rows of the frame."""
+        """Extract the first ``rows`` rows of a frame, with the keys ``info_paths`` of its ``info``."""
         states = frame.states[:rows]
         parts = [values[:rows] for values in (frame.reward, frame.terminated, frame.truncated) if values is not None]
         checksum = 0
-        if states.size > _MAX_NUMBERS:
+        if states.size > _MAX_STORED_NUMBERS:
             checksum = zlib.crc32(states.tobytes())
         else:
             parts.append(states)
-        info = frame.info.take(np.arange(rows)) if info_paths and frame.info is not None else None
-        for path in info_paths if info is not None else ():
-            with suppress(KeyError, TypeError, ValueError):  # the spec says what a missing or ragged value means
-                values = info.column(path)  # type: ignore[union-attr]
-                if values.dtype.kind in "biuf":
-                    parts.append(values)
-                elif values.dtype.kind == "U":
-                    checksum = zlib.crc32(repr(values.tolist()).encode(), checksum)
+        if info_paths and frame.info is not None:
+            info = frame.info.take(np.arange(rows))
+            for path in info_paths:
+                with suppress(KeyError, TypeError, ValueError):  # the spec says what a missing or ragged value means
+                    values = info.column(path)
+                    if values.dtype.kind in "biuf":
+                        parts.append(values)
+                    elif values.dtype.kind == "U":
+                        checksum = zlib.crc32(repr(values.tolist()).encode(), checksum)
         return cls(np.concatenate([np.empty(0), *parts], axis=None, dtype=float), checksum)
 
     def matches(self, other: Observed) -> bool:
+        """Whether the checksums are equal and the numbers agree up to rounding. NaN matches NaN."""
         if self.checksum != other.checksum or self.numbers.shape != other.numbers.shape:
             return False
         if self.numbers.tobytes() == other.numbers.tobytes():

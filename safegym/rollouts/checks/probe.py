@@ -1,4 +1,4 @@
-"""One reset and one step under a fixed seed, which any copy of an environment should answer alike."""
+"""A probe is one reset and one step under a fixed seed. Every copy of an environment should give the same result."""
 
 from __future__ import annotations
 
@@ -14,38 +14,38 @@ from safegym.introspection.fingerprint import Fingerprint
 from safegym.introspection.generators import global_generators, positions
 from safegym.rollouts.checks.observed import InfoPaths, Observed
 from safegym.rollouts.loop import ENV_FAULTS
-from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.rollouts.seeds import ENV_SEED_LIMIT, seeded_globals, stream
 from safegym.rollouts.sources.batches import Batch
 
 FIRST_ROW = np.zeros(1, int)
 
 
-class Answer(NamedTuple):
-    """What an environment showed and held after a reset or a step.
+class ProbeResult(NamedTuple):
+    """What an environment returned and held after the probe's reset or step.
 
     Attributes:
         frame: What it returned.
-        observed: The same, for comparing.
-        held: Its attributes.
-        globals_moved: For each global generator that it drew from or seeded, the generator's new position.
+        observed: The same, in a form that can be compared.
+        fingerprint: Checksums of its attributes.
+        globals_moved: The new position of each global generator that it drew from or seeded, by its index.
     """
 
     frame: Frame
     observed: Observed
-    held: Fingerprint
+    fingerprint: Fingerprint
     globals_moved: dict[int, Hashable]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """No bound uses its episode.
+    """A reset and a step that can be repeated exactly. No confidence bound uses its episode.
 
     Attributes:
-        seed: That of the run.
+        seed: The seed of the run.
         info_paths: The keys of ``info`` that the spec reads.
-        start: ``(1, d)``, or ``None`` for the environment's own.
-        action: ``(1, m)``, or ``None`` to take no step.
-        variant: Another number gives other random numbers.
+        start: The ``(1, d)`` initial state, or ``None`` for the environment's own.
+        action: The ``(1, m)`` action, or ``None`` to take no step.
+        variant: Probes with different variants use different random numbers.
     """
 
     seed: int
@@ -57,24 +57,27 @@ class Probe:
     def other_seed(self) -> Probe:
         return replace(self, variant=self.variant + 1)
 
-    def reset(self, batch: Batch) -> Answer:
+    def reset(self, batch: Batch) -> ProbeResult:
         with self._seeded(0) as before:
-            seeds = np.random.default_rng(stream(self.seed, "probe seed", self.variant)).integers(2**31, size=1)
-            return self._answer(batch, batch.reset(seeds, self.start), before)
+            seeds = np.random.default_rng(stream(self.seed, "probe seed", self.variant)).integers(
+                ENV_SEED_LIMIT, size=1
+            )
+            return self._result(batch, batch.reset(seeds, self.start), before)
 
-    def step(self, batch: Batch, after_reset: Answer) -> Answer:
-        """The step that follows ``reset``. Without an action, the answer is that of the reset."""
+    def step(self, batch: Batch, after_reset: ProbeResult) -> ProbeResult:
+        """Take the step that follows ``reset``. Without an action, it returns ``after_reset``."""
         if self.action is None:
             return after_reset
         with self._seeded(1) as before:
-            return self._answer(batch, batch.step(FIRST_ROW, self.action, 1), before)
+            return self._result(batch, batch.step(FIRST_ROW, self.action, 1), before)
 
     @contextmanager
     def _seeded(self, step: int) -> Iterator[list[Hashable]]:
+        """Seed the global generators for this step of the probe, and yield their positions."""
         with seeded_globals(stream(self.seed, "probe", self.variant, step)), ENV_FAULTS:
             yield positions(global_generators())
 
-    def _answer(self, batch: Batch, frame: Frame, before: list[Hashable]) -> Answer:
+    def _result(self, batch: Batch, frame: Frame, before: list[Hashable]) -> ProbeResult:
         after = positions(global_generators()[: len(before)])
         moved = {index: position for index, position in enumerate(after) if position != before[index]}
-        return Answer(frame, Observed.of(frame, 1, self.info_paths), batch.fingerprint(), moved)
+        return ProbeResult(frame, Observed.of(frame, 1, self.info_paths), batch.fingerprint(), moved)

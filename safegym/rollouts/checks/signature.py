@@ -16,35 +16,38 @@ from safegym.policies.batching import ROUNDING, act_on_batch, actions_differ
 
 _PROBE_STATES = 8
 _PROBE_SPREAD = 0.1
+"""The agent is tried on this many states. The k-th is the start plus Gaussian noise of k times this deviation."""
 
 
-def require_batch_signature(policy: Policy, frame: Frame, layout: Layout, begin_again: Callable[[], None]) -> None:
-    """For example, ``state[:2].sum()`` adds two columns of a flat state, and all the columns of a batch of one.
+def require_batch_signature(policy: Policy, frame: Frame, layout: Layout, reset_agent: Callable[[], None]) -> None:
+    """Refuse a function that misreads a batch of one as a flat state.
+
+    For example, ``state[:2].sum()`` adds two columns of a flat state, but all the columns of a batch of one.
 
     Args:
         policy: The agent.
-        frame: One start, on which it has acted.
-        layout: The action space.
-        begin_again: Puts the agent in the state in which an episode finds it.
+        frame: One initial state, on which it has already acted.
+        layout: The layout of the action space.
+        reset_agent: Puts the agent in the state in which an episode finds it.
 
     Raises:
-        PolicyError: If its output has no batch axis, it takes no batch, and it does take a flat state.
+        PolicyError: If its output has no batch axis, it fails on a batch, and it works on a flat state.
     """
     if type(policy) not in (FunctionPolicy, TimeVarying) or layout.nested:
         return
     assert isinstance(policy, FunctionPolicy)
     rng = np.random.default_rng(0)
-    begin_again()
-    axes = np.ndim(policy.act(frame, rng, {}))
-    if axes > len(layout.fields[0].shape) or (axes and policy.always_resets):
+    reset_agent()
+    output_axes = np.ndim(policy.act(frame, rng, {}))
+    if output_axes > len(layout.fields[0].shape) or (output_axes and policy.always_resets):
         return
     # With as many rows as a state or an action has columns, a function of a flat state could pass for a batch's.
-    count = min({3, 4, 5} - {frame.layout.size, layout.size})
+    batch_size = min({3, 4, 5} - {frame.layout.size, layout.size})
     with suppress(Exception):  # the user's code may raise anything
-        begin_again()
-        act_on_batch(policy, frame.take(np.zeros(count, int)), layout, rng, {})
+        reset_agent()
+        act_on_batch(policy, frame.take(np.zeros(batch_size, int)), layout, rng, {})
         return
-    if _is_for_flat_states(policy, frame, layout, begin_again, gives_scalar=not axes):
+    if _is_for_flat_states(policy, frame, layout, reset_agent, gives_scalar=not output_axes):
         raise PolicyError(
             "The policy takes one flat state, and must take a batch of states (n, d). For a function f of one state, "
             "give lambda states: np.array([f(state) for state in states])."
@@ -52,7 +55,7 @@ def require_batch_signature(policy: Policy, frame: Frame, layout: Layout, begin_
 
 
 def _is_for_flat_states(
-    policy: FunctionPolicy, frame: Frame, layout: Layout, begin_again: Callable[[], None], *, gives_scalar: bool
+    policy: FunctionPolicy, frame: Frame, layout: Layout, reset_agent: Callable[[], None], *, gives_scalar: bool
 ) -> bool:
     """Whether it takes a flat state; and, unless it gives a scalar, acts otherwise than on a batch of one."""
     rng = np.random.default_rng(0)
@@ -61,11 +64,11 @@ def _is_for_flat_states(
         nearby = replace(frame, states=(frame.states + noise).astype(frame.states.dtype))
         try:
             with rewound(global_generators()):
-                begin_again()
+                reset_agent()
                 output = policy.call(frame.layout.unstack(nearby.states.copy())[0], frame.step)
                 flat = np.asarray(output, float).reshape(1, layout.size)
             with rewound(global_generators()):
-                begin_again()
+                reset_agent()
                 batched = act_on_batch(policy, nearby, layout, rng, {})
         except Exception:  # it cannot take a flat state
             return False

@@ -1,4 +1,4 @@
-"""Keeps a run's schedule, runs its checks, and makes the schedule plainer when one of them fails."""
+"""Holds a run's schedule, runs its checks, and turns off an optimisation when a check fails."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from safegym.policies import Memory, Policy
 from safegym.policies.policy import cast_to_space
 from safegym.rollouts.checks import findings
 from safegym.rollouts.checks.agent import FreshAgent
-from safegym.rollouts.checks.env_replay import Recording, replay
+from safegym.rollouts.checks.env_replay import RecordingBatch, replay
 from safegym.rollouts.checks.env_state import StateCheck
+from safegym.rollouts.checks.probe import Probe
 from safegym.rollouts.loop import ENV_FAULTS, Acting, Stepping
 from safegym.rollouts.schedule import Restart, Schedule
 from safegym.rollouts.sources.batches import Batch
@@ -29,7 +30,7 @@ from safegym.rollouts.timeouts import TimedOut, deadline
 
 REPLAY_SHARE = 1 / 8
 SWEEP_SHARE = 1 / 16
-"""Of the steps played, those that replays and sweeps may add. Together they stay under a fifth."""
+"""The extra env steps that replays and sweeps may take, as fractions of the steps played. They sum to under 1/5."""
 _EARLY_BLOCKS = 4
 _REPLAY_INTERVAL = 4
 """Each of the early blocks has an episode replayed, and then one block in this many."""
@@ -40,17 +41,17 @@ _STATEFUL_STARTS = (
 
 
 class Supervisor:
-    """Shared by all the jobs that are derived from one ``prepare``.
+    """Owns the environments and the checks of a run. All jobs that derive from one ``prepare`` share it.
 
     Args:
-        batch: The fastest batch that may be the same as the user's environment.
+        batch: The fastest batch that may be equivalent to the user's environment.
         plain: The batch that it stands in for, if it is a native vector env.
-        schedule: Where to begin.
+        schedule: The schedule to begin with. By default, every optimisation is on.
 
     Attributes:
-        agent: Runs the policy, if that holds the user's code.
+        agent: Calls and checks the policy, if that contains the user's code.
         state_check: Examines the environment, unless it is known to need no check.
-        notes: Why the schedule is plainer than it might be.
+        notes: Messages for the user that say why an optimisation was turned off.
     """
 
     def __init__(self, batch: Batch, plain: Batch | None = None, schedule: Schedule | None = None) -> None:
@@ -62,17 +63,18 @@ class Supervisor:
         self._plain = plain or batch
         self._start_functions: list[Any] = []
         self._cleanups: list[Callable[[], object]] = []
-        self._wants_recording = False
+        self._record_next_wave = False
         self._blocks = 0
         self._steps_played = 0
         self._steps_replayed = 0
-        self._recording: Recording | None = None
+        self._recording: RecordingBatch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cleanups": [], "_recording": None, "_steps_played": 0, "_steps_replayed": 0}
 
     @property
     def batch(self) -> Batch:
+        """The environments that the current schedule uses."""
         return self._fast if self.schedule.native_vector_env else self._plain
 
     @property
@@ -80,7 +82,9 @@ class Supervisor:
         """How many episodes run at once."""
         schedule = self.schedule
         may_hang = schedule.episode_timeout is not None and self.state_check is not None
-        return 1 if schedule.in_sequence or schedule.agent_calls == "episode" or may_hang else self.batch.rows
+        if schedule.in_sequence or schedule.agent_calls == "episode" or may_hang:
+            return 1
+        return self.batch.rows
 
     @property
     def portable(self) -> bool:
@@ -88,12 +92,24 @@ class Supervisor:
         agent_is_portable = self.agent is None or self.agent.portable
         return self.schedule.repeatable and not self.schedule.in_sequence and self.batch.portable and agent_is_portable
 
+    def watch_agent(self, policy: Policy, envs: list[Any]) -> None:
+        """From now on, call ``policy`` through a ``FreshAgent``. The state of the layers ``envs`` is not its own."""
+        self.agent = FreshAgent(policy, self.schedule.agent_calls, envs)
+
+    def watch_env(self, probe: Probe) -> StateCheck:
+        """From now on, check the environments with this probe. Returns the new check."""
+        self.state_check = StateCheck(probe)
+        return self.state_check
+
     def watch_start_functions(self, functions: list[Any]) -> None:
-        """The sampler and the setter go on from episode to episode, so a worker's copy would repeat their values."""
+        """From now on, check the user's sampler of starts and ``set_state`` for state of their own.
+
+        Each worker's copy of such state would produce the same values again. ``None`` entries are ignored.
+        """
         self._start_functions = [function for function in functions if function is not None]
 
     def adopt(self, restart: Restart) -> None:
-        """Make the schedule plainer. The caller discards all episodes so far."""
+        """Apply a restart's changes to the schedule, and keep its note. The caller must discard all episodes so far."""
         self.resume(self.schedule.after(restart))
         if restart.note and restart.note not in self.notes:
             self.notes.append(restart.note)
@@ -106,9 +122,9 @@ class Supervisor:
         self.schedule = schedule
         if self.agent is not None:
             self.agent.switch_to(schedule.agent_calls)
-        mixed = self.state_check is not None and self.state_check.sub_envs_differ
+        sub_envs_differ = self.state_check is not None and self.state_check.sub_envs_differ
         if schedule.in_sequence and isinstance(self._plain, CopiesBatch):
-            if mixed:
+            if sub_envs_differ:
                 self._plain.keep_in_step()
             else:
                 self._plain.keep_one()
@@ -120,15 +136,21 @@ class Supervisor:
 
     @contextmanager
     def block(self, sequence: np.random.SeedSequence, *, checks_env: bool) -> Iterator[None]:
-        """Around one block, whose environments are made and whose global generators are seeded.
+        """A context that runs the checks before and after one block.
+
+        Enter it once the block's environments are made and the global generators are seeded.
+
+        Args:
+            sequence: The block's random stream for the agent's own generators.
+            checks_env: Whether to check the environment too, and not only the agent.
 
         Raises:
-            Restart: When the block ends, if it may differ from the plain way.
+            Restart: If the block's episodes may differ from those of the plain schedule.
         """
         state_check = self.state_check if checks_env and not self.schedule.in_sequence else None
         reuses_copies = not self.schedule.new_instances and self.batch is self._plain
         self._recording = None
-        self._wants_recording = state_check is not None and self._is_replay_due()
+        self._record_next_wave = state_check is not None and self._is_replay_due()
         if state_check is not None and reuses_copies:
             with self._limited_time():
                 state_check.admit(self._plain)
@@ -163,23 +185,25 @@ class Supervisor:
     def recover(self) -> bool:
         """After an episode has timed out: prepare for the next one, and say whether there can be one."""
         self._recording = None
-        self._wants_recording = self._is_replay_due() and not self.schedule.in_sequence
+        self._record_next_wave = self._is_replay_due() and not self.schedule.in_sequence
         with ENV_FAULTS:
             return self.batch.recover()
 
     def stepping(self) -> Stepping:
         """The batch for the next wave. It is recorded, if it is the one of its block that is played again."""
-        if not self._wants_recording or self.state_check is None:
+        if not self._record_next_wave or self.state_check is None:
             return self.batch
-        self._wants_recording = self.schedule.new_instances  # the instances of earlier waves are closed
+        self._record_next_wave = self.schedule.new_instances  # the instances of earlier waves are closed
         watched = 1 if isinstance(self._plain, CopiesBatch) else self.batch.width
-        self._recording = Recording(self.batch, watched, self.state_check.probe.info_paths)
+        self._recording = RecordingBatch(self.batch, watched, self.state_check.probe.info_paths)
         return self._recording
 
     def count_steps(self, steps: int) -> None:
+        """Add to the number of env steps played, which sets the budget of the checks."""
         self._steps_played += steps
 
     def on_close(self, action: Callable[[], object]) -> None:
+        """Have ``close`` call ``action``. The last action added runs first."""
         self._cleanups.append(action)
 
     def close(self) -> None:
@@ -194,16 +218,19 @@ class Supervisor:
         return self._blocks < _EARLY_BLOCKS or self._blocks % _REPLAY_INTERVAL == 0
 
     def _replay(self, state_check: StateCheck) -> None:
+        """Replay the block's recorded episode if the budget of steps allows. Raises ``Restart`` if it differs."""
         recording = self._recording
         if recording is None or not recording.calls:
             return
         envs_stepped = self._plain.singles()[0].width
-        allowed = max(REPLAY_SHARE * self._steps_played, 2 * recording.steps) - self._steps_replayed - state_check.steps
+        # However short the run, the budget covers two episodes.
+        budget = max(REPLAY_SHARE * self._steps_played, 2 * recording.steps)
+        allowed = budget - self._steps_replayed - state_check.steps
         steps = min(recording.steps, max(int(allowed // envs_stepped), 0))
         if steps < recording.steps and self._steps_replayed:
             return  # a whole episode later tells more than a part of one now
         self._steps_replayed += steps * envs_stepped
-        turn = -1 if self.schedule.new_instances else self._blocks
+        turn = -1 if self.schedule.new_instances else self._blocks  # instances that differ must replay their own
         if finding := replay(recording, self._plain, steps, turn):
             if not self.schedule.new_instances and self.batch is self._plain:
                 state_check.sweep(self._plain, math.inf, math.inf)  # what a copy visibly carries is the surer cause

@@ -1,1 +1,1 @@
-"""Each kind of environment as a batch of episodes."""
+"""Adapts each kind of environment to ``Batch``, the interface of the episode loop. ``open_env`` chooses the adapter."""

@@ -12,7 +12,14 @@ from safegym.specs.references import attribute_path
 
 
 def read_attributes(names: Sequence[str], env: Any) -> dict[str, Any]:
-    """A copy of each named attribute of the unwrapped env, which may change it in place at its next step.
+    """Read the attributes that a spec names from the unwrapped env.
+
+    Args:
+        names: The names as the spec writes them, such as ``"env.vehicle.speed"``.
+        env: A plain Gymnasium env.
+
+    Returns:
+        A copy of each value by its name, since the env may modify it in place at its next step.
 
     Raises:
         SpecError: If the env has no such attribute.
@@ -33,13 +40,13 @@ def read_attributes(names: Sequence[str], env: Any) -> dict[str, Any]:
 
 
 class _ReadingReset:
-    """Stands in for an env's ``reset`` during one step of a vector env, and reads the attributes before they go."""
+    """Replaces a sub-env's ``reset`` during one step of a vector env, to read the attributes before an autoreset."""
 
     def __init__(self, names: Sequence[str], env: Any) -> None:
         self.names = names
         self.env = env
         self.reset = env.reset
-        self.was_own = "reset" in vars(env)
+        self.was_patched = "reset" in vars(env)
         self.found: dict[str, Any] | Exception | None = None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -58,7 +65,7 @@ def watch_reset(names: Sequence[str], env: Any) -> None:
 def stop_watching(env: Any) -> _ReadingReset:
     """Give the sub-env its own ``reset`` back."""
     watch: _ReadingReset = vars(env).pop("reset")
-    if watch.was_own:
+    if watch.was_patched:
         env.reset = watch.reset
     return watch
 
@@ -72,6 +79,7 @@ def read_watched(env: Any) -> dict[str, Any]:
 
 
 def unreadable(names: Sequence[str], why: str) -> SpecError:
+    """The error for a vector env whose attributes cannot be read. ``why`` completes "this vector env ..."."""
     return SpecError(
         f"The spec reads `{names[0]}`, and this vector env {why}. Give an id or a function that makes one plain env, "
         "or put the value in info."

@@ -17,19 +17,33 @@ from safegym.rollouts.sources.setters import Setter
 
 T = TypeVar("T")
 
+# Stored certificates depend on these.
+_NUMBERS_PER_SYSTEM_BATCH = 2**20
+_MIN_SYSTEM_WIDTH = 16
+_MAX_SYSTEM_WIDTH = 4096
+"""A ``SystemBatch`` is as wide as fits that many state entries, within these limits."""
+_SEEDS_PER_WAVE = 8
+"""All rows of a ``SystemBatch`` share one generator, which is seeded from this many of their seeds."""
+
 
 class Batch(ABC):
-    """Runs one episode in each of up to ``rows`` rows. A row is never reset until all are."""
+    """Environments that play one episode in each of up to ``rows`` rows. All rows reset together, never on their own.
+
+    Attributes:
+        layout: The layout of the observations.
+        action_layout: The layout of the actions.
+        width: The number of episodes in a full block. Stored certificates depend on it.
+        setter: The user's ``set_state``, if any.
+        portable: Whether another process can make the same batch.
+        attributes: The env attributes that each frame's ``info`` also holds, such as ``"env.vehicle.speed"``.
+    """
 
     layout: Layout
     action_layout: Layout
     width: int
-    """The size of a full block. A stored certificate depends on it."""
     setter: Setter | None = None
     portable: bool = True
-    """Whether another process can make the same batch."""
     attributes: tuple[str, ...] = ()
-    """Those of the environment that each frame's ``info`` also holds, such as ``"env.vehicle.speed"``."""
 
     @property
     def rows(self) -> int:
@@ -37,10 +51,16 @@ class Batch(ABC):
         return self.width
 
     def describe_spaces(self, observations: Any, actions: Any, names: Any = ()) -> None:
+        """Set the layouts from one env's observation and action spaces. ``names`` are used if each column has one."""
         self.layout = Layout.of(observations)
         self.action_layout = Layout.of(actions)
         if len(names) == self.layout.size:
             self.layout = Layout.of(observations, names)
+
+    def copy_layouts_from(self, other: Batch) -> None:
+        """Use the layouts of another batch of the same environment."""
+        self.layout = other.layout
+        self.action_layout = other.action_layout
 
     def read_attributes(self, names: tuple[str, ...]) -> None:
         """From now on, put these attributes of each environment in ``info``. Raises ``SpecError`` if it cannot."""
@@ -51,20 +71,39 @@ class Batch(ABC):
 
     @abstractmethod
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        """Start one episode for each seed."""
+        """Start a wave of n episodes.
+
+        Args:
+            seeds: ``(n,)`` reset seeds.
+            starts: ``(n, d)`` initial states, or ``None`` for the environment's own.
+
+        Returns:
+            The frame x_0.
+        """
 
     @abstractmethod
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
-        """Advance these rows to x_step. The frame's arrays are never changed afterwards."""
+        """Advance the episodes that are still running.
+
+        Args:
+            rows: ``(k,)`` their indices in the wave, in increasing order.
+            actions: ``(k, m)`` actions.
+            step: The number of the state that this step leads to, counting x_0 as 0.
+
+        Returns:
+            A frame of k rows. Its arrays are never modified afterwards.
+        """
 
     def masks(self, rows: np.ndarray) -> np.ndarray:
+        """The ``action_masks()`` of these rows, as one row of booleans each. Raises ``EnvError`` if there are none."""
         raise EnvError("The agent needs action masks, and the environment has no action_masks(). Add that method.")
 
     def render(self, row: int) -> np.ndarray:
+        """An RGB image of one row's current state. Raises ``EnvError`` if a single episode cannot be drawn."""
         raise EnvError("A vector environment cannot draw one episode. Give an id or a plain environment.")
 
     def members(self) -> list[Any]:
-        """The users' objects that it steps in this process."""
+        """The Gymnasium or SB3 environments that it steps in this process."""
         return []
 
     def for_each_env(self, function: Callable[[Any], T]) -> list[T]:
@@ -72,7 +111,7 @@ class Batch(ABC):
         return [function(env) for env in self.members()]
 
     def fingerprint(self) -> Fingerprint:
-        """Of all that its environments hold."""
+        """Checksums of everything that its environments hold."""
         return Fingerprint.of(self.members())
 
     def singles(self) -> list[Batch]:
@@ -88,13 +127,22 @@ class Batch(ABC):
 
 
 class SystemBatch(Batch):
+    """Steps a ``System`` directly, with no Gymnasium env around it.
+
+    Args:
+        system: The dynamics.
+        limit: The step at which episodes are truncated, or ``inf``.
+    """
+
     def __init__(self, system: System, limit: float) -> None:
-        self.system, self.limit = system, limit
+        self.system = system
+        self.limit = limit
         self.describe_spaces(system.observation_space, system.action_space, system.state_names)
-        self.width = int(np.clip(2**20 // self.layout.size, 16, 4096))
+        self.width = int(np.clip(_NUMBERS_PER_SYSTEM_BATCH // self.layout.size, _MIN_SYSTEM_WIDTH, _MAX_SYSTEM_WIDTH))
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        self._rng, count = np.random.default_rng(seeds[:8]), len(seeds)
+        self._rng = np.random.default_rng(seeds[:_SEEDS_PER_WAVE])
+        count = len(seeds)
         self._rows = np.arange(count)
         self._states = self.system.starts(count, self._rng) if starts is None else self.system.admit(starts, count)
         return Frame(self._states, self.layout, info=InfoColumns(self.system.start_info(self._states), self._rows))
@@ -102,8 +150,10 @@ class SystemBatch(Batch):
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         states = self._states if len(rows) == len(self._rows) else self._states[self._rows.searchsorted(rows)]
         result = self.system.step(states, actions, self._rng)
-        self._rows, self._states = rows, result.states
-        truncated, info = np.full(len(rows), step >= self.limit), InfoColumns(result.info, np.arange(len(rows)))
+        self._rows = rows
+        self._states = result.states
+        truncated = np.full(len(rows), step >= self.limit)
+        info = InfoColumns(result.info, np.arange(len(rows)))
         return Frame(result.states, self.layout, step, result.reward, result.terminated, truncated, info)
 
     def render(self, row: int) -> np.ndarray:

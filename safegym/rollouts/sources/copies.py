@@ -17,29 +17,34 @@ from safegym.rollouts.sources.attributes import read_attributes
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.normalizers import set_learning
 from safegym.rollouts.sources.setters import Setter, reset_to
-from safegym.rollouts.sources.time_limits import peel
+from safegym.rollouts.sources.time_limits import strip_outer_wrappers
 
 Origin = Literal["constructed", "copied", "given"]
 """Whether further environments come from a constructor, are copies of the user's instance, or cannot be had."""
 COPIES_BYTES = 2**29
-"""What the copies of an environment may take together."""
+"""The memory that the copies of an environment may take together."""
 _WIDTH_FOR_IMAGES = 8
 _WIDTH_FOR_PHYSICS = 32
 _WIDTH = 256
-"""A physics engine or an image makes each copy costly, and its step dwarfs the loop's overhead."""
+"""The number of copies. A physics engine or an image makes each one costly, and its step dwarfs the loop's overhead."""
 _IMAGE_SIZE = 2048
+"""An observation with more numbers than this counts as an image."""
+_UNLIMITED_ROWS = 2**62
+_SAFETY_GYMNASIUM_RESULTS = 6
+"""Safety-Gymnasium's ``step`` returns the cost as a sixth value, between the reward and ``terminated``."""
+_GYMNASIUM_RESULTS = 5
 
 
 class CopiesBatch(Batch):
     """Steps plain environments one after another. Rows that have finished are not stepped.
 
     Args:
-        given: Environments to use as they are. Where there are several, they may differ, so each wave gives its
-            episodes to them at random.
-        make: Gives one more, or ``None``.
-        origin: Where ``make`` takes it from.
+        given: Environments to use as they are. If there are several they may differ, so each wave assigns its episodes
+            to them at random.
+        make: Makes one more environment, or ``None`` if that is impossible.
+        origin: Whether ``make`` constructs or copies.
         owned: Whether ``given`` were made for this run, and are closed with it.
-        names: Of the state's columns.
+        names: The names of the observation's columns, or empty.
         setter: The user's ``set_state``.
     """
 
@@ -60,31 +65,34 @@ class CopiesBatch(Batch):
         self.describe_spaces(given[0].observation_space, given[0].action_space, names)
         self._envs = list(given)
         self._borrowed = [] if owned else list(given)
-        self._most_rows = 2**62
-        self._freezes = False
-        self._all_play = False
-        self._unread: list[Any] = []
+        self._max_rows = _UNLIMITED_ROWS
+        self._freeze_normalizers = False
+        self._step_idle_envs = False
+        self._idle_envs: list[Any] = []
         self._singles: dict[int, Batch] = {}
         if make is None:
             self.width = len(given)
         elif self.layout.size > _IMAGE_SIZE:
             self.width = _WIDTH_FOR_IMAGES
+        elif isinstance(given[0].unwrapped, gymnasium.utils.EzPickle):  # as the Box2D and MuJoCo envs are
+            self.width = _WIDTH_FOR_PHYSICS
         else:
-            self.width = _WIDTH_FOR_PHYSICS if isinstance(given[0].unwrapped, gymnasium.utils.EzPickle) else _WIDTH
+            self.width = _WIDTH
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_envs": [], "_borrowed": [], "_playing": [], "_inner": [], "_singles": {}}
 
     @property
     def rows(self) -> int:
-        return min(self.width, self._most_rows)
+        return min(self.width, self._max_rows)
 
     def fit_in_memory(self, bytes_each: int) -> None:
         """Run no more copies at once than ``COPIES_BYTES`` holds."""
-        self._most_rows = max(COPIES_BYTES // max(bytes_each, 1), 1)
+        self._max_rows = max(COPIES_BYTES // max(bytes_each, 1), 1)
 
     def freeze_new_normalizers(self) -> None:
-        self._freezes = True
+        """Stop the normalising wrappers of environments that are made from now on from updating their statistics."""
+        self._freeze_normalizers = True
 
     def read_attributes(self, names: tuple[str, ...]) -> None:
         self.attributes = names
@@ -98,14 +106,15 @@ class CopiesBatch(Batch):
         kept = [] if self.origin == "constructed" else self._envs[:1]
         self._drop(self._envs[len(kept) :])
         self._envs = kept
-        self._most_rows = 1
+        self._max_rows = 1
 
     def keep_in_step(self) -> None:
-        """From now on, the environments that have no episode play along unread, as those of a vector env do.
+        """From now on, also step the environments that have no episode, as a vector env does.
 
-        Sub-envs that hold the same generator or table then move through it together, so no part of it is read twice.
+        Their results are discarded. Sub-envs that hold equal generators or tables then advance through them together,
+        so no part is used twice.
         """
-        self._all_play = True
+        self._step_idle_envs = True
 
     def renew(self, count: int, sequence: np.random.SeedSequence) -> None:
         """Construct ``count`` new environments. Generators of their own are reseeded, or all would start alike."""
@@ -136,7 +145,7 @@ class CopiesBatch(Batch):
     def _new_env(self) -> Any:
         assert self.make is not None
         env = self.make()
-        if self._freezes:
+        if self._freeze_normalizers:
             set_learning(False, env)
         return env
 
@@ -149,13 +158,13 @@ class CopiesBatch(Batch):
         if self.make is None and len(self._envs) > 1:
             order = np.random.default_rng(seeds).permutation(len(self._envs))
             self._playing = [self._envs[index] for index in order[: len(seeds)]]
-            if self._all_play:
-                self._unread = [self._envs[index] for index in order[len(seeds) :]]
-        for env in self._unread:
+            if self._step_idle_envs:
+                self._idle_envs = [self._envs[index] for index in order[len(seeds) :]]
+        for env in self._idle_envs:
             env.reset(seed=int(seeds[0]))
-        peeled = [peel(env) for env in self._playing]
-        self._inner = [inner for inner, _ in peeled]
-        self._limits = np.array([limit for _, limit in peeled])
+        stripped = [strip_outer_wrappers(env) for env in self._playing]
+        self._inner = [inner for inner, _ in stripped]
+        self._limits = np.array([limit for _, limit in stripped])
         pairs = zip(self._playing, seeds.tolist(), strict=True)
         if starts is None:
             results = [env.reset(seed=seed) for env, seed in pairs]
@@ -182,12 +191,13 @@ class CopiesBatch(Batch):
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         layout = self.action_layout
         inner = self._inner
-        moves = layout.unstack(actions.copy()) if layout.nested else layout.for_env(actions)
-        self._unread = [env for env in self._unread if not any(env.step(copy.deepcopy(moves[0]))[-3:-1])]
-        results = [inner[row].step(move) for row, move in zip(rows.tolist(), moves, strict=True)]
-        if len(results[0]) == 6:  # Safety-Gymnasium puts the cost third
+        env_actions = layout.unstack(actions.copy()) if layout.nested else layout.for_env(actions)
+        if self._idle_envs:
+            self._idle_envs = [env for env in self._idle_envs if not _step_ends_episode(env, env_actions[0])]
+        results = [inner[row].step(action) for row, action in zip(rows.tolist(), env_actions, strict=True)]
+        if len(results[0]) == _SAFETY_GYMNASIUM_RESULTS:
             results = [(x, reward, *ends, {**info, "cost": cost}) for x, reward, cost, *ends, info in results]
-        elif len(results[0]) != 5:
+        elif len(results[0]) != _GYMNASIUM_RESULTS:
             raise EnvError(f"step returned {len(results[0])} values. Update the environment to the Gymnasium API.")
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         return Frame(
@@ -225,7 +235,13 @@ class CopiesBatch(Batch):
         return any(env.unwrapped is given.unwrapped for given in self._borrowed)
 
 
+def _step_ends_episode(env: Any, action: Any) -> bool:
+    """Step an idle environment with a copy of the action, and return whether it terminated or was truncated."""
+    return any(env.step(copy.deepcopy(action))[-3:-1])
+
+
 def _column(values: tuple[Any, ...], dtype: type) -> np.ndarray:
+    """One scalar from each environment, as an ``(n,)`` array."""
     try:
         return np.array(values, dtype).reshape(len(values))
     except ValueError:  # some rows are arrays of one number and some are plain numbers

@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from safegym.envs.system import System
 from safegym.frames import Frame, Layout
-from safegym.frames.layers import class_name, is_checker, is_onlooker, layers, time_limit_of
+from safegym.frames.layers import class_name, is_checker, is_passive_wrapper, layers, time_limit_of
 from safegym.introspection.fingerprint import is_clock_reading
 from safegym.introspection.object_graph import SCALARS
 from safegym.introspection.ownership import UNSET, package_of
@@ -28,10 +28,17 @@ Keywords = Mapping[int, Mapping[str, Any]]
 """The arguments that a wrapper was given, by the id of the wrapper."""
 _NOT_ARGUMENTS = {"env", "render_mode", "entry"}
 _SECRET = re.compile(r"passw|secret|token|credential|auth|(api|access|private|licen[sc]e)_?key", re.IGNORECASE)
-_LONGEST_VALUE = 80
-_MOST_CONSTANTS = 200
-_CONTAINERS_OF_ENVS = ("gymnasium.vector.", "stable_baselines3.common.vec_env.")
-_PLUMBING_MODULES = ("builtins", "abc", "typing", "gymnasium.core", "gymnasium.utils", "gymnasium.vector", "safegym.")
+_MAX_SHOWN_CHARACTERS = 80
+_MAX_SHOWN_ITEMS = 20
+_MAX_CONSTANTS = 200
+_VECTOR_ENV_MODULES = ("gymnasium.vector.", "stable_baselines3.common.vec_env.")
+_UNHASHED_MODULES = ("builtins", "abc", "typing", "gymnasium.core", "gymnasium.utils", "gymnasium.vector", "safegym.")
+
+# The hash of a System covers this many random trajectories. Stored certificates depend on these numbers.
+_HASHED_TRAJECTORIES = 16
+_HASHED_STEPS = 4
+_HASHED_COLUMNS = 32
+_HASHED_DECIMALS = 4
 
 
 @dataclass
@@ -50,7 +57,12 @@ class EnvDescription:
 
 
 def describe(env: Any, given: Keywords | None = None) -> EnvDescription:
-    """Of a plain or a vector env, before it has played."""
+    """Describe an environment layer by layer. Call it before any episode, since playing changes its attributes.
+
+    Args:
+        env: A plain or a vector env.
+        given: The keyword arguments of the wrappers that safegym applied itself.
+    """
     found = EnvDescription()
     for layer in reversed(list(layers(env))):
         if is_checker(layer):
@@ -59,10 +71,10 @@ def describe(env: Any, given: Keywords | None = None) -> EnvDescription:
         if (limit := time_limit_of(layer)) is not None:
             found.layers.append(f"TimeLimit(max_episode_steps={limit})")
             found.hashed.append(f"limit {limit} stated as {layer._max_episode_steps}")
-        elif class_name(layer).startswith(_CONTAINERS_OF_ENVS) and layer is layer.unwrapped:
+        elif class_name(layer).startswith(_VECTOR_ENV_MODULES) and layer is layer.unwrapped:
             found.layers.append(f"{name}(num_envs={layer.num_envs})")
             found.hashed.append(f"{layer.num_envs} sub-envs")
-        elif is_onlooker(layer):
+        elif is_passive_wrapper(layer):
             found.layers.append(name)
         else:
             _add_layer(found, layer, name, (given or {}).get(id(layer)))
@@ -70,7 +82,12 @@ def describe(env: Any, given: Keywords | None = None) -> EnvDescription:
 
 
 def summarize(descriptions: list[EnvDescription], layout: Layout, action_layout: Layout) -> dict[str, Any]:
-    """The JSON data for a run's environments.
+    """Combine the descriptions of a run's environments into JSON data for its certificate.
+
+    Args:
+        descriptions: That of the environment, followed by those of its sub-envs, if it has any.
+        layout: The layout of the observations.
+        action_layout: The layout of the actions.
 
     Returns:
         ``layers``, ``sha256``, and where they apply ``sub_envs`` and ``unhashed``.
@@ -86,32 +103,41 @@ def summarize(descriptions: list[EnvDescription], layout: Layout, action_layout:
 
 
 def float_attributes(env: Any) -> dict[str, float]:
-    """Such as ``CartPoleEnv.gravity``, which a user may set on an instance after it is made."""
+    """The finite float attributes of each layer, such as ``CartPoleEnv.gravity``, which a user may have changed."""
     found = {}
     for layer in layers(env):
-        for key, value in {} if is_onlooker(layer) else vars(layer).items():
+        if is_passive_wrapper(layer):
+            continue
+        for key, value in vars(layer).items():
             if isinstance(value, float | np.floating) and np.isfinite(value) and not is_clock_reading(float(value)):
                 found[f"{type(layer).__name__}.{key}"] = float(value)
-    return dict(list(found.items())[:_MOST_CONSTANTS])
+    return dict(list(found.items())[:_MAX_CONSTANTS])
 
 
 def show(name: str, value: Any) -> str:
-    """An argument as short text that can be published: with no secret, address in memory or home folder."""
+    """Format an argument as short text that is safe to publish.
+
+    Args:
+        name: The argument's name. If it suggests a secret, a text value is replaced by ``***``.
+        value: Its value. Memory addresses, credentials in URLs and the home folder are removed.
+    """
     if _SECRET.search(name) and isinstance(value, str | bytes):
         return "***"
     if isinstance(value, Mapping):
-        text = "{" + ", ".join(f"{key!r}: {show(str(key), part)}" for key, part in list(value.items())[:20]) + "}"
+        items = list(value.items())[:_MAX_SHOWN_ITEMS]
+        text = "{" + ", ".join(f"{key!r}: {show(str(key), part)}" for key, part in items) + "}"
     elif isinstance(value, (*SCALARS, list, tuple, set, np.ndarray, spaces.Space, Path)):
         text = " ".join(repr(value.item() if isinstance(value, np.generic) else value).split())
     else:
         text = getattr(value, "__name__", f"<{type(value).__name__}>")
-    text = re.sub(r" at 0x[0-9a-f]+|(?<=://)[^/@\s]+@", "", text)
+    text = re.sub(r" at 0x[0-9a-f]+|(?<=://)[^/@\s]+@", "", text)  # memory addresses, and user:password@ in URLs
     if len(home := os.path.expanduser("~")) > 1:
         text = text.replace(home, "~")
-    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[: _MAX_SHOWN_CHARACTERS - 3] + "..."
 
 
 def _add_layer(found: EnvDescription, layer: Any, name: str, given: Mapping[str, Any] | None) -> None:
+    """Add a layer's text and hash inputs to ``found``. The keys and their format are part of the stored hash."""
     arguments, shown = _arguments(layer, given)
     arguments |= {key: vars(layer)[key] for key in ("step", "reset") if key in vars(layer)}
     if "obs_rms" in vars(layer) or "return_rms" in vars(layer):
@@ -121,9 +147,9 @@ def _add_layer(found: EnvDescription, layer: Any, name: str, given: Mapping[str,
     listed = ", ".join(f"{key}={show(key, arguments[key])}" for key in shown)
     found.layers.append(f"{name}({listed})" if listed else name)
     values = {key: None if value is UNSET else _canonical(value) for key, value in arguments.items()}
-    values["its code"] = _code(type(layer))
+    values["its code"] = _source_hash(type(layer))
     if isinstance(system := vars(layer).get("system"), System):
-        values["its system"] = _behaviour(system) + str(_code(type(system)))
+        values["its system"] = _dynamics_hash(system) + str(_source_hash(type(system)))
     found.hashed.append(f"{name} {sorted(values.items())}")
     found.unhashed += [f"{key} of {name}" for key, value in values.items() if value is None]
 
@@ -184,11 +210,11 @@ def _canonical(value: Any) -> str | None:
     return None if package_of(type(value)) == "safegym" else digest(value)  # our classes change between releases
 
 
-def _code(cls: type) -> str | None:
+def _source_hash(cls: type) -> str | None:
     """A hash of the source files of a class and its parents. Ours are known by their behaviour instead."""
     sha = hashlib.sha256()
     for base in cls.__mro__:
-        if f"{base.__module__}.".startswith(_PLUMBING_MODULES):
+        if f"{base.__module__}.".startswith(_UNHASHED_MODULES):
             continue
         file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
         if file.is_file():
@@ -200,17 +226,17 @@ def _code(cls: type) -> str | None:
     return sha.hexdigest()
 
 
-def _behaviour(system: System) -> str:
+def _dynamics_hash(system: System) -> str:
     """A hash of a few random steps, rounded so that it is the same on every machine."""
     rng = np.random.default_rng(0)
     layout = Layout.of(system.observation_space)
     action_layout = Layout.of(system.action_space)
     explorer = Exploring(None, 1.0, action_layout)
-    states = system.starts(16, rng)
-    numbers = [states]
-    for _ in range(4):
+    states = system.starts(_HASHED_TRAJECTORIES, rng)
+    numbers = []
+    for _ in range(_HASHED_STEPS):
         step = system.step(states, explorer.actions(Frame(states, layout), action_layout, rng, {}), rng)
         states = step.states
-        numbers += [states[:, :32], step.reward, step.terminated]
-    rounded = np.concatenate(numbers[1:], axis=None, dtype=float).round(4) + 0.0  # adding 0 turns -0 into 0
+        numbers += [states[:, :_HASHED_COLUMNS], step.reward, step.terminated]
+    rounded = np.concatenate(numbers, axis=None, dtype=float).round(_HASHED_DECIMALS) + 0.0  # turns -0 into 0
     return hashlib.sha256(rounded.tobytes()).hexdigest()

@@ -11,16 +11,24 @@ from safegym.transitions import Transitions
 
 
 class LoggedBatch(Batch):
-    """Row i plays ``episodes[i]``, the rows of one logged episode. It is truncated where they run out."""
+    """Plays logged episodes as if they came from an environment. Each is truncated where its transitions run out.
+
+    Args:
+        log: The transitions.
+        episodes: For each episode, the indices of its transitions in ``log``, in order of time.
+    """
 
     def __init__(self, log: Transitions, episodes: list[np.ndarray]) -> None:
-        self.log, self.width = log, len(episodes)
-        self.layout, self.action_layout = log.layout, Layout.plain(0)
-        self._rows, self._lengths = np.concatenate(episodes), np.array([len(episode) for episode in episodes])
+        self.log = log
+        self.width = len(episodes)
+        self.layout = log.layout
+        self.action_layout = Layout.plain(0)
+        self._rows = np.concatenate(episodes)
+        self._lengths = np.array([len(episode) for episode in episodes])
         self._firsts = self._lengths.cumsum() - self._lengths
 
     def leaving(self, rows: np.ndarray | slice, step: int) -> np.ndarray:
-        """The log's rows that leave x_step in these episodes."""
+        """The indices in the log of the transitions from x_step to x_{step+1}, for the episodes ``rows``."""
         return self._rows[self._firsts[rows] + step]
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
@@ -32,8 +40,8 @@ class LoggedBatch(Batch):
         return frame
 
 
-class Bystander(Policy):
-    """The policy of such a batch, whose steps are already taken: its actions have no columns."""
+class NoActionPolicy(Policy):
+    """The policy for a ``LoggedBatch``, whose actions are already in the log. It returns ``(n, 0)`` arrays."""
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         return np.empty((len(frame), 0))

@@ -10,15 +10,15 @@ from safegym.frames.layers import layers
 
 
 def set_learning(learning: bool, env: Any, only: frozenset[int] | None = None) -> frozenset[int]:
-    """Freeze or thaw the normalisers of an env.
+    """Turn the updating of an env's normalisation statistics on or off.
 
     Args:
-        learning: The new value of their ``update_running_mean``.
+        learning: The new value of each normaliser's ``update_running_mean``.
         env: A plain or a vector env.
-        only: Their ids, to leave the others alone.
+        only: The ids of the wrappers to change. By default, all.
 
     Returns:
-        The ids of those that changed.
+        The ids of the wrappers that changed.
     """
     changed = set()
     for layer in layers(env):
@@ -30,7 +30,7 @@ def set_learning(learning: bool, env: Any, only: frozenset[int] | None = None) -
     return frozenset(changed)
 
 
-def thaw(frozen: frozenset[int], env: Any) -> None:
+def unfreeze(frozen: frozenset[int], env: Any) -> None:
     """Let the normalisers with these ids learn again."""
     set_learning(True, env, frozen)
 

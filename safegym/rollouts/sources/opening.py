@@ -1,4 +1,4 @@
-"""From whatever the user calls an environment to the fastest ``Batch`` that may be the same environment."""
+"""Turns any form of environment that a user may give into the fastest ``Batch`` that may be equivalent to it."""
 
 from __future__ import annotations
 
@@ -27,25 +27,27 @@ from safegym.rollouts.sources.copies import CopiesBatch, Origin
 from safegym.rollouts.sources.description import EnvDescription, describe
 from safegym.rollouts.sources.recipes import recipe_of
 from safegym.rollouts.sources.setters import Setter
-from safegym.rollouts.sources.time_limits import lift, peel
+from safegym.rollouts.sources.time_limits import extend_time_limit, strip_outer_wrappers
 from safegym.rollouts.sources.vectors import CartPoleBatch, NativeBatch, VecEnvBatch, VectorBatch
 
-_SEEDED = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
-"""Box2D is not among them: BipedalWalker keeps its world from one episode to the next."""
+_SEEDED_MODULES = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
+"""Gymnasium's envs whose episodes a seed fixes. Box2D is left out: BipedalWalker keeps its world between episodes."""
 _FORMS = "Give an id, a Gymnasium env or vector env, an SB3 VecEnv, or a function that makes one."
 
 
 @dataclass
 class Source:
-    """An environment, opened.
+    """An opened environment. Close its ``batch`` and ``plain`` when done.
 
     Attributes:
         batch: The fastest way to step it.
         plain: The same as ``batch``, unless that is a native vector env. Then, the plain envs that it stands in for.
-        recipe: JSON data: ``name``, and where they can make it again, ``id``, ``kwargs`` and ``wrappers``.
+        recipe: JSON data: its ``name``, and where they are enough to make it again, ``id``, ``kwargs`` and
+            ``wrappers``.
         env: One plain instance, where there is one.
         vetted: Whether it is known to follow its seed and to carry nothing between episodes.
-        given: The keywords of each wrapper that was applied here, by the id of the wrapper.
+        given: The keyword arguments of each wrapper that was applied here, by the id of the wrapper.
+        vector_env: The user's vector env, if they gave one.
     """
 
     batch: Batch
@@ -58,12 +60,12 @@ class Source:
 
     @property
     def system(self) -> System | None:
-        """The ``System`` under any wrappers."""
+        """The ``System`` under any wrappers, or ``None`` if this is not one of safegym's environments."""
         base = self.env.unwrapped if self.env is not None else None
         return self.batch.system if isinstance(self.batch, SystemBatch) else getattr(base, "system", None)
 
     def descriptions(self) -> list[EnvDescription]:
-        """Of the environment; or of a vector env, and then of each of its sub-envs. Ask before it has played."""
+        """Describe the environment, or a vector env and then each of its sub-envs. Call it before any episode."""
         if self.vector_env is None:
             return [describe(self.env, self.given)]
         if self.env is None and not isinstance(self.batch, SystemBatch):
@@ -84,30 +86,36 @@ def open_env(
     """Open an environment, without resetting it.
 
     Args:
-        env: An id, an instance, a vector env, or a function that makes one.
-        env_kwargs: For an id: the constructor's keywords.
-        wrappers: For an id: each a callable or its import path, alone or paired with keywords; innermost first.
-        horizon: An id's time limit is lifted to this many steps.
-        set_state: The user's function that puts the env in a start.
-        plain: Rules out another party's native vector env.
-        attributes: Rules out every stand-in for the plain envs, since their attributes will be read.
+        env: A Gymnasium id, ``EnvSpec``, env or vector env, an SB3 ``VecEnv``, or a function that makes one.
+        env_kwargs: For an id, the keyword arguments of ``gymnasium.make``.
+        wrappers: For an id, the wrappers to apply, innermost first. Each is a callable or its import path, alone or
+            paired with a dict of keyword arguments.
+        horizon: An id's time limit is extended to this many steps, unless ``env_kwargs`` sets ``max_episode_steps``.
+        set_state: The user's function that puts the env in a chosen initial state.
+        plain: Rules out a third party's native vector env.
+        attributes: Rules out every stand-in for the plain envs, because a spec will read their attributes.
+
+    Returns:
+        The environment as a batch, with what is needed to describe it and make it again.
 
     Raises:
-        EnvError: If it cannot be made.
+        ArgumentError: If an option does not apply to this form of environment.
+        EnvError: If it cannot be made, or is not an environment.
     """
-    source = _fastest(env, env_kwargs, wrappers, horizon, set_state, plain)
+    source = _open_fastest(env, env_kwargs, wrappers, horizon, set_state, plain)
     if attributes and source.env is not None:
         if isinstance(source.plain, SystemBatch):
             copier = _copier(source.env)
-            options: dict[str, Any] = {"owned": False, "names": state_names(source.env), "setter": None}
-            source.plain = CopiesBatch([source.env], copier, "copied" if copier else "given", **options)
+            origin: Origin = "copied" if copier else "given"
+            names = state_names(source.env)
+            source.plain = CopiesBatch([source.env], copier, origin, owned=False, names=names, setter=None)
         elif source.batch is not source.plain:
             source.batch.close()
         source.batch = source.plain
     return source
 
 
-def _fastest(
+def _open_fastest(
     env: Any,
     env_kwargs: Mapping[str, Any] | None,
     wrappers: Sequence[Any],
@@ -119,8 +127,9 @@ def _fastest(
         return _from_id(env, dict(env_kwargs or {}), wrappers, horizon, set_state, plain)
     if env_kwargs or wrappers:
         raise ArgumentError("env_kwargs and wrappers go with an environment id. Apply them when you make the env.")
-    make = env if callable(env) and not hasattr(env, "num_envs") and not isinstance(env, gymnasium.Env) else None
-    instance = _attempt(make, "The function that makes the environment") if make else env
+    is_factory = callable(env) and not hasattr(env, "num_envs") and not isinstance(env, gymnasium.Env)
+    make = env if is_factory else None
+    instance = _call_or_explain(make, "The function that makes the environment") if make else env
     if make and hasattr(instance, "venv"):
         raise ArgumentError(
             "The function makes a wrapped VecEnv, whose wrappers the agent needs. Pass the VecEnv itself."
@@ -147,50 +156,57 @@ def _from_id(
 ) -> Source:
     label = name if isinstance(name, str) else name.id
     what = f"The environment {label}"
-    advice = _advice_on_version(label)
+    advice = _newer_version_advice(label)
     spec = name
     if not isinstance(spec, EnvSpec):
-        spec = _attempt(partial(gymnasium.envs.registration._find_spec, label), what, advice)
+        spec = _call_or_explain(partial(gymnasium.envs.registration._find_spec, label), what, advice)
     # The class itself goes to workers: they have not imported the module that registered the id.
-    creator = _attempt(partial(_resolve, spec.entry_point), what, advice)
+    creator = _call_or_explain(partial(_resolve, spec.entry_point), what, advice)
     lifted_to = 0 if "max_episode_steps" in kwargs else horizon or 0
     options = {**kwargs, "disable_env_checker": True}
     make = partial(_make, replace(spec, entry_point=creator), options, lifted_to, list(map(_wrapper, wrappers)))
     given: dict[int, Mapping[str, Any]] = {}
-    source = _from_plain([_attempt(partial(make, given), what, advice)], make, "constructed", set_state, owned=True)
+    first_env = _call_or_explain(partial(make, given), what, advice)
+    source = _from_plain([first_env], make, "constructed", set_state, owned=True)
     source.recipe = {"name": label, **recipe_of(name, kwargs, wrappers)}
     source.given = given
-    inner, limit = peel(source.env)
-    bare = inner is source.env.unwrapped
+    inner, limit = strip_outer_wrappers(source.env)
+    has_no_wrappers = inner is source.env.unwrapped
     arguments = {**spec.kwargs, **kwargs}
-    random_lake = arguments.get("map_name", "") is None and arguments.get("desc") is None  # its constructor draws
-    source.vetted |= bare and _is_stock(creator) and not random_lake
-    cart_pole = source.vetted and creator.__name__ == "CartPoleEnv"
-    if bare and spec.vector_entry_point and set_state is None and (cart_pole or not (plain or source.vetted)):
+    # FrozenLake with neither a map's name nor a map draws a random one in its constructor.
+    random_lake = arguments.get("map_name", "") is None and arguments.get("desc") is None
+    source.vetted |= has_no_wrappers and _is_stock(creator) and not random_lake
+    is_cart_pole = source.vetted and creator.__name__ == "CartPoleEnv"
+    # A vetted env runs with no checks, so only CartPole's known vector env may replace one. A third party's vector
+    # env is compared with its plain env during the run.
+    may_use_native = is_cart_pole or not (plain or source.vetted)
+    if has_no_wrappers and spec.vector_entry_point and set_state is None and may_use_native:
         arguments.pop("render_mode", None)
         if limit < float("inf"):
             arguments["max_episode_steps"] = int(limit)
-        source.batch = _native(spec, creator, arguments, source.plain, cart_pole) or source.plain
+        source.batch = _native_batch(spec, creator, arguments, source.plain, is_cart_pole) or source.plain
     return source
 
 
 def _is_stock(creator: Any) -> bool:
     """Whether it is one of Gymnasium's seeded envs, with none of its methods replaced."""
-    if not isinstance(creator, type) or not creator.__module__.startswith(_SEEDED):
+    if not isinstance(creator, type) or not creator.__module__.startswith(_SEEDED_MODULES):
         return False
     file = sys.modules[creator.__module__].__file__
     methods = (method for method in vars(creator).values() if callable(method))
     return all(getattr(getattr(method, "__code__", None), "co_filename", None) == file for method in methods)
 
 
-def _native(spec: EnvSpec, creator: Any, arguments: dict[str, Any], plain: Batch, cart_pole: bool) -> Batch | None:
+def _native_batch(
+    spec: EnvSpec, creator: Any, arguments: dict[str, Any], plain: Batch, is_cart_pole: bool
+) -> Batch | None:
     """The registered vector env, if it comes with the plain one, names every argument and has the same spaces."""
     maker = _resolve(spec.vector_entry_point)
     if maker.__module__ != creator.__module__ or not arguments.keys() <= inspect.signature(maker).parameters.keys():
         return None
-    if arguments.get("max_episode_steps", 0) in (-1, None) or (cart_pole and not _is_stock(maker)):
+    if arguments.get("max_episode_steps", 0) in (-1, None) or (is_cart_pole and not _is_stock(maker)):
         return None
-    batch = (CartPoleBatch if cart_pole else NativeBatch)(partial(maker, **arguments), plain.layout.names)
+    batch = (CartPoleBatch if is_cart_pole else NativeBatch)(partial(maker, **arguments), plain.layout.names)
     same = batch.layout.space == plain.layout.space and batch.action_layout.space == plain.action_layout.space
     return batch if same else None
 
@@ -199,7 +215,7 @@ def _from_plain(
     envs: list[Any], make: Callable[[], Any] | None, origin: Origin, set_state: Setter | None, *, owned: bool
 ) -> Source:
     env = envs[0]
-    inner, limit = peel(env)
+    inner, limit = strip_outer_wrappers(env)
     recipe = {"name": str(env), "id": None}
     batch: Batch
     if type(inner) is SystemEnv and set_state is None and len(envs) == 1 and not is_patched(inner):
@@ -241,7 +257,10 @@ def _refuse_setter(set_state: Setter | None) -> None:
 
 
 def _copier(env: Any) -> Callable[[], Any] | None:
-    """What copies an instance, unless a copy could differ: EzPickle, for one, forgets changes made since __init__."""
+    """A function that deep-copies the instance as it is now, or ``None`` if a copy could differ from it.
+
+    ``EzPickle``, for example, loses every change made since ``__init__``.
+    """
     if any(hasattr(part, "__setstate__") or hasattr(part, "__deepcopy__") or is_patched(part) for part in layers(env)):
         return None
     try:
@@ -259,7 +278,7 @@ def _make(
 ) -> Any:
     """One instance of an id. ``given`` receives the keywords of each wrapper, by the wrapper's id."""
     env = gymnasium.make(spec, **options)
-    lift(env, lifted_to)
+    extend_time_limit(env, lifted_to)
     for wrapper in wrappers:
         env = wrapper(env)
         if given is not None:
@@ -271,7 +290,7 @@ def _wrapper(item: Any) -> partial[Any]:
     """A wrapper is a callable or its import path, alone or paired with its keywords."""
     target, keywords = item if isinstance(item, tuple | list) else (item, {})
     if isinstance(target, str):
-        target = _attempt(partial(pkgutil.resolve_name, target), f"The wrapper {target}")
+        target = _call_or_explain(partial(pkgutil.resolve_name, target), f"The wrapper {target}")
     return partial(target, **keywords)
 
 
@@ -279,8 +298,8 @@ def _resolve(entry_point: Any) -> Any:
     return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
-def _advice_on_version(label: str) -> str:
-    """For an id that has a newer version."""
+def _newer_version_advice(label: str) -> str:
+    """A sentence that points to a newer version of the id, or ``""`` if there is none."""
     try:
         namespace, name, version = parse_env_id(label.rpartition(":")[2])
     except gymnasium.error.Error:
@@ -294,8 +313,11 @@ def _advice_on_version(label: str) -> str:
     )
 
 
-def _attempt(action: Callable[[], Any], what: str, advice: str = "") -> Any:
-    """``advice`` replaces the usual remedy where Gymnasium has retired the id."""
+def _call_or_explain(action: Callable[[], Any], what: str, advice: str = "") -> Any:
+    """Return ``action()``, and turn its exception into an ``EnvError`` whose subject is ``what``.
+
+    ``advice`` replaces the usual remedy where Gymnasium has retired the id.
+    """
     try:
         return action()
     except SafeGymError:

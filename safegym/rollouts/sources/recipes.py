@@ -16,9 +16,17 @@ from safegym.rollouts.sources.description import show
 
 
 def recipe_of(name: str | EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Any]) -> dict[str, Any]:
-    """The arguments as JSON data. If one is an object, it is shown as text and ``id`` is None.
+    """Record how an environment was made from its id.
 
-    JSON has no tuples, and no keys but text. Where that would change the arguments, ``literal`` spells them in Python.
+    Args:
+        name: The id, or an ``EnvSpec``.
+        kwargs: The keyword arguments of ``gymnasium.make``.
+        wrappers: The wrappers, as ``open_env`` takes them.
+
+    Returns:
+        JSON data with ``id``, ``kwargs`` and ``wrappers``. Where JSON would change an argument, such as a tuple or an
+        integer key, ``literal`` also holds them as Python text. If an argument is any other object, ``id`` is ``None``
+        and the ``kwargs`` are only text to show.
     """
     pairs = [item if isinstance(item, tuple | list) else (item, {}) for item in wrappers]
     recipe = {"kwargs": kwargs, "wrappers": [[_import_path(wrapper), keywords] for wrapper, keywords in pairs]}
@@ -43,7 +51,17 @@ def _import_path(wrapper: Any) -> Any:
 
 
 def arguments_of(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The keywords and the wrappers that a recipe records."""
+    """Read the arguments back from a recipe, without running any code from it.
+
+    Args:
+        recipe: What ``recipe_of`` returned, as stored in a certificate's ``env``.
+
+    Returns:
+        The ``env_kwargs`` and the ``wrappers`` for ``open_env``.
+
+    Raises:
+        DataError: If its ``literal`` is not a plain Python value.
+    """
     try:
         exact = ast.literal_eval(recipe["literal"]) if "literal" in recipe else recipe
         return exact.get("kwargs") or {}, exact.get("wrappers", [])

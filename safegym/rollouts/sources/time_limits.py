@@ -1,4 +1,4 @@
-"""Lifting an environment's time limit to the horizon, without changing what its wrappers show the agent."""
+"""Extends an environment's time limit to the horizon, without changing what its wrappers show the agent."""
 
 from __future__ import annotations
 
@@ -11,7 +11,12 @@ from safegym.frames.layers import is_checker, layers, time_limit_of
 
 
 class LiftedTimeLimit(TimeLimit[Any, Any]):
-    """Truncates at ``lifted_to``, and still states its first limit to a wrapper such as ``TimeFeatureWrapper``."""
+    """A ``TimeLimit`` that truncates later, but reports its original limit to wrappers like ``TimeFeatureWrapper``.
+
+    Attributes:
+        lifted_to: The step at which it truncates.
+        replaces: The wrapper's original class.
+    """
 
     _elapsed_steps: Any
     lifted_to: int
@@ -23,7 +28,7 @@ class LiftedTimeLimit(TimeLimit[Any, Any]):
         return observation, reward, terminated, truncated or self._elapsed_steps >= self.lifted_to, info
 
 
-def lift(env: Any, steps: int) -> None:
+def extend_time_limit(env: Any, steps: int) -> None:
     """Let an env that ``gymnasium.make`` has just made run for at least this many steps."""
     for layer in layers(env):
         limit = time_limit_of(layer)
@@ -33,8 +38,12 @@ def lift(env: Any, steps: int) -> None:
             layer.__class__ = LiftedTimeLimit
 
 
-def peel(env: Any) -> tuple[Any, float]:
-    """The env under the outer wrappers that ``gymnasium.make`` adds, and the time limit that they set."""
+def strip_outer_wrappers(env: Any) -> tuple[Any, float]:
+    """Skip the outer wrappers that ``gymnasium.make`` adds, so that the loop can step the env without their overhead.
+
+    Returns:
+        The env inside them, and the time limit that they set, or ``inf``. The caller must apply that limit itself.
+    """
     limit = np.inf
     while is_checker(env) or time_limit_of(env) is not None:
         limit = min(limit, time_limit_of(env) or np.inf)

@@ -21,7 +21,7 @@ from safegym.introspection.fingerprint import Fingerprint
 from safegym.introspection.object_graph import is_instance_of
 from safegym.rollouts.sources.attributes import read_attributes, read_watched, stop_watching, watch_reset
 from safegym.rollouts.sources.batches import Batch, T
-from safegym.rollouts.sources.setters import confirm
+from safegym.rollouts.sources.setters import confirm_starts
 from safegym.rollouts.sources.subprocesses import (
     call_in_subprocesses,
     clear_pending_resets,
@@ -33,13 +33,22 @@ _FINAL_OBSERVATION = ("final_obs", "final_observation")
 """Where an env that resets in the same step puts an episode's last observation; the second is the older name."""
 Attributes = list[dict[str, Any]] | None
 """For each sub-env, the attributes that the spec reads; ``None`` if it reads none."""
+_NUMBERS_PER_NATIVE_BATCH = 2**16
+_MIN_NATIVE_WIDTH = 8
+_MAX_NATIVE_WIDTH = 4096
+"""A ``NativeBatch`` is as wide as fits that many state entries, within these limits. Stored certificates need them."""
+_ADDED_BY_SB3 = ("terminal_observation", "TimeLimit.truncated")
+_DUMMY_VEC_ENV = "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv"
 
 
 class VectorBatch(Batch):
     """A Gymnasium vector env, in any autoreset mode.
 
-    Its sub-envs may differ, so each wave gives its episodes to sub-envs at random. ``shuffles=False`` gives them out
-    in order.
+    Args:
+        env: The vector env.
+        names: The names of the observation's columns, or empty.
+        shuffles: Whether each wave assigns its episodes to sub-envs at random, which is needed if they may differ.
+            Otherwise row i is sub-env i.
     """
 
     def __init__(self, env: Any, names: Any, *, shuffles: bool = True) -> None:
@@ -68,9 +77,9 @@ class VectorBatch(Batch):
     def _attributes_now(self) -> Attributes:
         return self._in_sub_envs(partial(read_attributes, self.attributes)) if self.attributes else None
 
-    def _step_env(self, actions: Any, *, resets_at_once: bool) -> tuple[Any, Attributes]:
+    def _step_env(self, actions: Any, *, resets_in_same_step: bool) -> tuple[Any, Attributes]:
         """What the env's ``step`` returns, and the attributes as they were before any reset within it."""
-        if not (self.attributes and resets_at_once):
+        if not (self.attributes and resets_in_same_step):
             return self.env.step(actions), self._attributes_now()
         self._in_sub_envs(partial(watch_reset, self.attributes))
         try:
@@ -83,9 +92,9 @@ class VectorBatch(Batch):
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
         env = self.env
-        self._assign(seeds)
+        self._assign_sub_envs(seeds)
         self._mode = _autoreset_mode(env)
-        seed = self._for_all(seeds, self._sub_envs).tolist() if self._has_sub_envs() else int(seeds[0])
+        seed = self._pad_to_all_sub_envs(seeds, self._sub_envs).tolist() if self._has_sub_envs() else int(seeds[0])
         if self._mode is AutoresetMode.NEXT_STEP:
             clear_pending_resets(env.unwrapped, self._ended, partial(self._reset, seed, starts))
         self._ended = np.zeros(env.num_envs, bool)
@@ -94,17 +103,17 @@ class VectorBatch(Batch):
             info = _as_columns(env, info)
         states = self.layout.flatten(observations)[self._sub_envs]
         if starts is not None:
-            confirm(states, starts)
+            confirm_starts(states, starts)
         return Frame(states, self.layout, info=_info(info, self._sub_envs, self._attributes_now()))
 
-    def _assign(self, seeds: np.ndarray) -> None:
+    def _assign_sub_envs(self, seeds: np.ndarray) -> None:
         """Choose the sub-env of each row."""
         count = self.env.num_envs
         order = np.random.default_rng(seeds).permutation(count) if self.shuffles else np.arange(count)
         self._sub_envs = order[: len(seeds)]
 
-    def _for_all(self, values: np.ndarray, sub_envs: np.ndarray) -> np.ndarray:
-        """A value for every sub-env. Those that nobody reads repeat a valid one."""
+    def _pad_to_all_sub_envs(self, values: np.ndarray, sub_envs: np.ndarray) -> np.ndarray:
+        """Spread ``(k, ...)`` values for ``sub_envs`` to ``(num_envs, ...)``. Other sub-envs get the first value."""
         if not self.shuffles and len(values) == self.env.num_envs:
             return values
         full = np.repeat(values[:1], self.env.num_envs, axis=0)
@@ -115,7 +124,7 @@ class VectorBatch(Batch):
         if starts is None:
             return self.env.reset(seed=seed)
         same = (starts == starts[0]).all()
-        state = starts[0] if same else self._for_all(starts, self._sub_envs)
+        state = starts[0] if same else self._pad_to_all_sub_envs(starts, self._sub_envs)
         return self.env.reset(seed=seed, options={"state": state})
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
@@ -124,13 +133,14 @@ class VectorBatch(Batch):
         with _exact_infos(env):
             if self._mode is AutoresetMode.DISABLED and self._ended is not None and self._ended.any():
                 env.reset(options={"reset_mask": self._ended})
-            all_actions = self.action_layout.for_env(self._for_all(actions, sub_envs))
-            results, attributes = self._step_env(all_actions, resets_at_once=self._mode is AutoresetMode.SAME_STEP)
+            all_actions = self.action_layout.for_env(self._pad_to_all_sub_envs(actions, sub_envs))
+            results, attributes = self._step_env(all_actions, resets_in_same_step=self._mode is AutoresetMode.SAME_STEP)
             observations, reward, terminated, truncated, info = results
             info = _as_columns(env, info)
         self._ended = has_ended = np.logical_or(terminated, truncated)
         states = self.layout.flatten(observations)
         infos = _info(info, sub_envs, attributes)
+        # In same-step mode, a finished sub-env returns its next episode's first observation. The last one is in info.
         final_key = next((key for key in _FINAL_OBSERVATION if key in info), None)
         if (final_key or self._mode is AutoresetMode.SAME_STEP) and has_ended[sub_envs].any():
             if final_key is None:
@@ -138,15 +148,31 @@ class VectorBatch(Batch):
             ended = sub_envs[has_ended[sub_envs]]
             states[ended] = self.layout.stack([info[final_key][index] for index in ended])
             final = info.get("final_info", {})
-            own = [_row(final if has_ended[index] else info, index) for index in sub_envs]
-            infos = _joined(own, sub_envs, attributes)
+            row_infos = [_row(final if has_ended[index] else info, index) for index in sub_envs]
+            infos = _info_rows(row_infos, sub_envs, attributes)
         return self._frame(sub_envs, step, states, reward, terminated, truncated, infos)
 
-    def _frame(self, rows: np.ndarray, step: int, states: np.ndarray, *results: Any) -> Frame:
-        reward, terminated, truncated, info = results
-        pick = slice(None) if len(rows) == len(states) and not self.shuffles else rows
-        ends = np.array(terminated, bool)[pick], np.array(truncated, bool)[pick]
-        return Frame(states[pick], self.layout, step, np.array(reward, float)[pick], *ends, info)
+    def _frame(
+        self,
+        sub_envs: np.ndarray,
+        step: int,
+        states: np.ndarray,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Info,
+    ) -> Frame:
+        """The frame of these sub-envs. The arrays cover all sub-envs, while ``info`` already covers only these."""
+        selected = slice(None) if len(sub_envs) == len(states) and not self.shuffles else sub_envs
+        return Frame(
+            states[selected],
+            self.layout,
+            step,
+            np.array(reward, float)[selected],
+            np.array(terminated, bool)[selected],
+            np.array(truncated, bool)[selected],
+            info,
+        )
 
     def masks(self, rows: np.ndarray) -> np.ndarray:
         try:
@@ -177,12 +203,18 @@ class VectorBatch(Batch):
 
 
 class NativeBatch(VectorBatch):
-    """A registered native vector env, made anew at the size of each block."""
+    """A registered native vector env, which is made again whenever the size of the block changes.
+
+    Args:
+        make: Makes the vector env, given ``num_envs``.
+        names: The names of the observation's columns, or empty.
+    """
 
     def __init__(self, make: Callable[..., Any], names: Any) -> None:
         super().__init__(make(num_envs=1), names, shuffles=False)
-        self.make, self.portable = make, True
-        self.width = int(np.clip(2**16 // self.layout.size, 8, 4096))
+        self.make = make
+        self.portable = True
+        self.width = int(np.clip(_NUMBERS_PER_NATIVE_BATCH // self.layout.size, _MIN_NATIVE_WIDTH, _MAX_NATIVE_WIDTH))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "env": None}
@@ -225,27 +257,27 @@ class VecEnvBatch(VectorBatch):
         return has_subprocesses(base) or is_instance_of(base, _DUMMY_VEC_ENV)
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        self._assign(seeds)
+        self._assign_sub_envs(seeds)
         self.env.seed(int(seeds[0]))
         if starts is not None:
-            self.env.set_options([{"state": start} for start in self._for_all(starts, self._sub_envs)])
+            self.env.set_options([{"state": start} for start in self._pad_to_all_sub_envs(starts, self._sub_envs)])
         states = self.layout.flatten(self.env.reset())[self._sub_envs]
         if starts is not None:
-            confirm(states, starts)
+            confirm_starts(states, starts)
         infos = self.env.unwrapped.reset_infos
-        own = [infos[index] for index in self._sub_envs]
-        return Frame(states, self.layout, info=_joined(own, self._sub_envs, self._attributes_now()))
+        row_infos = [infos[index] for index in self._sub_envs]
+        return Frame(states, self.layout, info=_info_rows(row_infos, self._sub_envs, self._attributes_now()))
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         sub_envs = self._sub_envs[rows]
-        all_actions = self.action_layout.for_env(self._for_all(actions, sub_envs))
-        (observations, reward, done, infos), attributes = self._step_env(all_actions, resets_at_once=True)
+        all_actions = self.action_layout.for_env(self._pad_to_all_sub_envs(actions, sub_envs))
+        (observations, reward, done, infos), attributes = self._step_env(all_actions, resets_in_same_step=True)
         states = self.layout.flatten(observations)
         if done.any():
             states[done] = self.layout.stack([infos[index]["terminal_observation"] for index in np.flatnonzero(done)])
         truncated = done & np.array([info.get("TimeLimit.truncated", False) for info in infos])
-        own = [{k: v for k, v in infos[index].items() if k not in _ADDED_BY_SB3} for index in sub_envs]
-        info = _joined(own, sub_envs, attributes)
+        row_infos = [{k: v for k, v in infos[index].items() if k not in _ADDED_BY_SB3} for index in sub_envs]
+        info = _info_rows(row_infos, sub_envs, attributes)
         return self._frame(sub_envs, step, states, reward, done & ~truncated, truncated, info)
 
     def _call(self, method: str) -> Any:
@@ -254,17 +286,13 @@ class VecEnvBatch(VectorBatch):
         return self.env.env_method(method)
 
 
-_ADDED_BY_SB3 = ("terminal_observation", "TimeLimit.truncated")
-_DUMMY_VEC_ENV = "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv"
-
-
 def _info(columns: dict[str, Any], sub_envs: np.ndarray, attributes: Attributes) -> Info:
     if attributes is None:
         return InfoColumns(columns, sub_envs)
-    return _joined([_row(columns, index) for index in sub_envs], sub_envs, attributes)
+    return _info_rows([_row(columns, index) for index in sub_envs], sub_envs, attributes)
 
 
-def _joined(infos: list[dict[str, Any]], sub_envs: np.ndarray, attributes: Attributes) -> Info:
+def _info_rows(infos: list[dict[str, Any]], sub_envs: np.ndarray, attributes: Attributes) -> Info:
     """The infos of these sub-envs, each with its attributes."""
     if attributes is None:
         return InfoRows(infos)
@@ -279,7 +307,10 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
 
 @contextmanager
 def _exact_infos(env: Any) -> Iterator[None]:
-    """Gymnasium types an info column after its first sub-env, so costs of 0 and 0.7 become 0 and 0. Use floats."""
+    """A context in which a vector env stores integers and booleans in ``info`` as floats.
+
+    Gymnasium gives an info column the dtype of its first sub-env's value, so costs of 0 and 0.7 would become 0 and 0.
+    """
     base = env.unwrapped
 
     def add_info(infos: dict[str, Any], info: dict[str, Any], row: int) -> dict[str, Any]:
@@ -297,8 +328,8 @@ def _as_columns(env: Any, info: Any) -> dict[str, Any]:
     if isinstance(info, dict):
         return info
     columns: dict[str, Any] = {}
-    for row, own in enumerate(info):
-        columns = env.unwrapped._add_info(columns, own, row)
+    for row, row_infos in enumerate(info):
+        columns = env.unwrapped._add_info(columns, row_infos, row)
     return columns
 
 

@@ -15,7 +15,7 @@ from safegym.frames import Frame
 from safegym.policies import Memory, Policy, as_policy
 from safegym.policies.tables import TablePolicy
 from safegym.rollouts import Block, open_env, prepare
-from safegym.rollouts.loop import Moment
+from safegym.rollouts.loop import TimeStep
 from safegym.specs import ReachAvoid
 from safegym.specs.sets import Doubt, Set
 from safegym.tabular.learning.proxy import Placed, ProxySet, fails_to_repel, repelling_policy
@@ -150,7 +150,7 @@ def _repelled(world: World, proxy: ProxySet) -> tuple[Placed, list[str]]:
         return placed, [f"{error} {stop}"]
 
 
-def _steps(world: World, offset: int, moment: Moment) -> tuple[np.ndarray, ...]:
+def _steps(world: World, offset: int, moment: TimeStep) -> tuple[np.ndarray, ...]:
     """Episode, state, and whether the arrival was unsafe and was another end."""
     states, unsafe, goal = world.events(moment.frame)
     terminated = moment.frame.terminated

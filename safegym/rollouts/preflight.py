@@ -1,4 +1,4 @@
-"""The checks before a run: one start for the agent, and two steps of the environment."""
+"""The checks before a run, which take one call of the agent and two steps of the environment."""
 
 from __future__ import annotations
 
@@ -14,9 +14,7 @@ from safegym.frames import Frame
 from safegym.frames.layers import layers
 from safegym.policies.policy import cast_to_space
 from safegym.rollouts.checks import findings
-from safegym.rollouts.checks.agent import FreshAgent
-from safegym.rollouts.checks.env_state import StateCheck
-from safegym.rollouts.checks.probe import FIRST_ROW, Answer, Probe
+from safegym.rollouts.checks.probe import FIRST_ROW, Probe, ProbeResult
 from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.job import Block, Job
@@ -28,25 +26,25 @@ from safegym.rollouts.timeouts import TimedOut, deadline
 
 _RANDOM_EPISODES = 8
 _RANDOM_STEPS = 25
-"""At most. Only an off-policy SB3 agent with no statistics reads any, and it stops once it is cleared."""
-_PROBES = 8
-"""The preflight takes no longer than this many episodes, for ``episode_timeout``."""
+"""Limits on the random steps that show whether an off-policy SB3 agent lacks its normalisation statistics."""
+_TIMEOUT_EPISODES = 8
+"""The preflight times out after this many times ``episode_timeout``."""
 
 
 def preflight(job: Job, plain: Batch, *, vetted: bool) -> None:
-    """Check that the parts of a job fit, and give it the fastest schedule that nothing speaks against.
+    """Check that the parts of a job fit together, and choose the fastest schedule that no check rules out.
 
     Args:
-        job: Its supervisor is set up here.
+        job: The job. Its supervisor receives the checks that continue during the run.
         plain: The plain environments.
         vetted: Whether those are known to need no check.
 
     Raises:
-        SafeGymError: If the parts do not fit, or one of them raises.
+        SafeGymError: If the parts do not fit, or one of them raises or hangs.
     """
     timeout = job.schedule.episode_timeout
     try:
-        with deadline(timeout and _PROBES * timeout):
+        with deadline(timeout and _TIMEOUT_EPISODES * timeout):
             _preflight(job, plain, vetted)
     except TimedOut:
         raise EnvError(
@@ -60,29 +58,28 @@ def _preflight(job: Job, plain: Batch, vetted: bool) -> None:
     supervisor.watch_start_functions([job.starts and job.starts.sampler, plain.setter])
     if vetted and not job.policy.foreign:
         job.check_spaces()
-        _check_scale(job)
+        _check_observation_scale(job)
         return
 
     plain.reserve(1)
     single = plain.singles()[0]
-    probe = Probe(job.seed, job.spec.info_paths if job.spec else [], _start(job))
+    probe = Probe(job.seed, job.spec.info_paths if job.spec else [], _draw_probe_start(job))
     first_reset = probe.reset(single)
-    plain.layout = single.layout  # a reset may have applied a new configuration to the spaces
-    plain.action_layout = single.action_layout
+    plain.copy_layouts_from(single)  # a reset may have applied a new configuration to the spaces
     job.check_spaces()
     if job.policy.foreign:
         envs = [layer for env in plain.members() for layer in layers(env)]
-        supervisor.agent = FreshAgent(job.policy, job.schedule.agent_calls, envs)
+        supervisor.watch_agent(job.policy, envs)
     if np.isfinite(first_reset.frame.states).all():
         action = job.retrying(partial(_first_action, job, single, first_reset.frame))
         takes_steps = job.spec is None or job.spec.horizon > 0
         probe = replace(probe, action=action if takes_steps else None)
 
     found = [] if vetted else _check_env(supervisor, probe, plain, first_reset)
-    _check_scale(job)
+    _check_observation_scale(job)
     if supervisor.agent is not None:
         if not job.schedule.repeatable:
-            _start(job)  # what a sampler changes is not the agent's state either
+            _draw_probe_start(job)  # what a sampler changes is not the agent's state either
         supervisor.agent.exclude_what_the_env_changed()
         if supervisor.agent.reads_env:
             found.append(Restart({"agent_calls": "episode", "in_sequence": True}))
@@ -92,7 +89,7 @@ def _preflight(job: Job, plain: Batch, vetted: bool) -> None:
         supervisor.resume(job.schedule)
 
 
-def _start(job: Job) -> np.ndarray | None:
+def _draw_probe_start(job: Job) -> np.ndarray | None:
     """One start. A sampler with state of its own shows here, before any episode is played in vain."""
     if job.starts is None:
         return None
@@ -106,6 +103,7 @@ def _start(job: Job) -> np.ndarray | None:
 
 
 def _first_action(job: Job, single: Batch, frame: Frame) -> np.ndarray:
+    """The agent's ``(1, m)`` action at the probe's initial state."""
     if job.policy.needs_masks:
         frame.masks = single.masks(FIRST_ROW)
     agent = job.supervisor.agent
@@ -117,26 +115,29 @@ def _first_action(job: Job, single: Batch, frame: Frame) -> np.ndarray:
             return agent.probe(frame, single.action_layout)
 
 
-def _check_env(supervisor: Supervisor, probe: Probe, plain: Batch, first_reset: Answer) -> list[Restart]:
-    """Runs the state check's preflight. An env that rejects the agent's type of number gets that of its space."""
+def _check_env(supervisor: Supervisor, probe: Probe, plain: Batch, first_reset: ProbeResult) -> list[Restart]:
+    """Probe the environment, and return the findings.
+
+    If it rejects the dtype of the agent's action, the probe is tried again with the dtype of the action space.
+    """
     cast = None if probe.action is None else cast_to_space(probe.action, plain.action_layout)
     found = []
     try:
-        supervisor.state_check = StateCheck(replace(probe, action=cast) if supervisor.schedule.cast_actions else probe)
-        found += supervisor.state_check.preflight(plain, first_reset)
+        state_check = supervisor.watch_env(replace(probe, action=cast) if supervisor.schedule.cast_actions else probe)
+        found += state_check.preflight(plain, first_reset)
     except EnvError:
         if cast is None or probe.action is None or cast.dtype == probe.action.dtype:
             raise
         probe = replace(probe, action=cast)
-        supervisor.state_check = StateCheck(probe)
+        state_check = supervisor.watch_env(probe)
         found.append(Restart({"cast_actions": True}))
-        found += supervisor.state_check.preflight(plain, probe.reset(plain.singles()[0]))
-    if supervisor.batch is not plain and not _answers_alike(probe, supervisor.batch, plain.singles()[0]):
+        found += state_check.preflight(plain, probe.reset(plain.singles()[0]))
+    if supervisor.batch is not plain and not _native_matches_plain(probe, supervisor.batch, plain.singles()[0]):
         found.append(findings.native_differs())
     return found
 
 
-def _answers_alike(probe: Probe, native: Batch, single: Batch) -> bool:
+def _native_matches_plain(probe: Probe, native: Batch, single: Batch) -> bool:
     native.reserve(1)
     try:
         return probe.reset(native).observed.matches(probe.reset(single).observed)
@@ -144,7 +145,7 @@ def _answers_alike(probe: Probe, native: Batch, single: Batch) -> bool:
         return False
 
 
-def _check_scale(job: Job) -> None:
+def _check_observation_scale(job: Job) -> None:
     with closing(_random_steps(job)) as steps:
         job.policy.check_steps(steps)
 
@@ -152,8 +153,10 @@ def _check_scale(job: Job) -> None:
 def _random_steps(job: Job) -> Generator[tuple[Frame | None, Frame], None, None]:
     """Steps under random actions from the environment's own starts, played only as far as they are read."""
     policy = Exploring(None, 1.0, job.batch.action_layout)
-    free = replace(job, policy=policy, spec=None, starts=None, limit=_RANDOM_STEPS, purpose="random steps", explore=0.0)
+    random_job = replace(
+        job, policy=policy, spec=None, starts=None, limit=_RANDOM_STEPS, purpose="random steps", explore=0.0
+    )
     for number in range(_RANDOM_EPISODES):
-        with free.waves(Block(number, number, 1), checked=False) as waves:
-            for moment in next(waves)[1]:
-                yield moment.before, moment.frame
+        with random_job.waves(Block(number, number, 1), checked=False) as waves:
+            for timestep in next(waves)[1]:
+                yield timestep.before, timestep.frame
