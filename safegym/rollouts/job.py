@@ -106,10 +106,7 @@ class Episodes:
     @classmethod
     def blank(cls, count: int, spec: Specification | None) -> Episodes:
         """Allocate the results of ``count`` unplayed episodes, with room for the clauses of ``spec``."""
-        if spec:
-            findings = Findings.blank(count, len(spec.clause_names), len(spec.triggers))
-        else:
-            findings = Findings.blank(count)
+        findings = Findings.blank(count, len(spec.clause_names), len(spec.triggers)) if spec else Findings.blank(count)
         result = cls(
             outcome=np.zeros(count, np.int8),
             length=np.zeros(count, int),

@@ -1,3 +1,5 @@
+"""Finite MDPs as environments, against their transition tables and exact solutions."""
+
 import gymnasium as gym
 import numpy as np
 import pytest

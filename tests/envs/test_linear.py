@@ -1,4 +1,4 @@
-"""The published cases are SReachTools's."""
+"""The linear environments and their controllers, against closed forms and the published results of SReachTools."""
 
 import math
 
@@ -14,11 +14,11 @@ INTEGRATOR = "safegym/Integrator-v0"
 CWH = "safegym/CWH-v0"
 
 
-def zero(states):
+def zero_policy(states):
     return np.zeros(len(states))
 
 
-def success(policy, env, spec=None, episodes=200_000, **options):
+def success_rate(policy, env, spec=None, episodes=200_000, **options):
     cert = sg.certify(policy, env, spec, episodes=episodes, estimate=False, n_jobs=1, **options)
     return cert.successes / cert.episodes
 
@@ -27,7 +27,7 @@ def success(policy, env, spec=None, episodes=200_000, **options):
     ("start", "published"), [((0.5, 0.5), 0.7507), ((0.8, 0), 0.8346), ((0, 0.8), 0.8371), ((-0.9, 0.9), 0.6199)]
 )
 def test_double_integrator(start, published):
-    assert success(zero, INTEGRATOR, starts=start) == pytest.approx(published, abs=0.004)
+    assert success_rate(zero_policy, INTEGRATOR, starts=start) == pytest.approx(published, abs=0.004)
 
 
 def test_cwh_open_loop():
@@ -35,13 +35,13 @@ def test_cwh_open_loop():
     controller = open_loop(CWH, start)
     assert controller.bound == pytest.approx(0.8659, abs=1e-4)
     assert np.abs(controller.inputs).max() <= 0.1
-    assert success(controller, CWH, starts=start) == pytest.approx(0.866, abs=0.003)
+    assert success_rate(controller, CWH, starts=start) == pytest.approx(0.866, abs=0.003)
 
 
 def test_cwh_under_unsaturated_lqr():
     spec = sg.ReachAvoid("True", "abs(z1) <= 0.05 and abs(z2) <= 0.05", 23, "terminal")
     options = {"starts": [-10, 10, 0, 0], "env_kwargs": {"max_input": np.inf}}
-    assert success(lqr(CWH, state_cost=0.01), CWH, spec, 100_000, **options) == pytest.approx(0.8623, abs=0.004)
+    assert success_rate(lqr(CWH, state_cost=0.01), CWH, spec, 100_000, **options) == pytest.approx(0.8623, abs=0.004)
 
 
 def test_cwh_steps_solve_the_differential_equation():
@@ -81,6 +81,6 @@ def test_a_huge_integrator_stays_sparse():
     ],
 )
 def test_noise_moments(kwargs, mean, variance):
-    log = sg.collect(INTEGRATOR, zero, 40_000, starts=[0, 0], episode_length=1, env_kwargs=kwargs)
+    log = sg.collect(INTEGRATOR, zero_policy, 40_000, starts=[0, 0], episode_length=1, env_kwargs=kwargs)
     assert log.next_states.mean() == pytest.approx(mean, abs=0.02 * variance**0.5)
     assert log.next_states.var() == pytest.approx(variance, rel=0.04)

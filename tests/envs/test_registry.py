@@ -1,3 +1,5 @@
+"""The checks that every registered environment must pass."""
+
 import pickle
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from safegym.envs.catalog import entries
 every_env = pytest.mark.parametrize("name", list(entries()))
 
 
-def story(env, seed, steps=4):
+def rollout(env, seed, steps=4):
     env.action_space.seed(0)
     return [env.reset(seed=seed), *(env.step(env.action_space.sample()) for _ in range(steps))]
 
@@ -29,7 +31,7 @@ def test_both_checkers_pass(name):
 @every_env
 def test_a_pickle_and_a_seed_repeat_the_episode(name):
     for env in (gym.make(name), gym.make_vec(name, 3)):
-        assert data_equivalence(story(env, 1), story(pickle.loads(pickle.dumps(env)), 1))
+        assert data_equivalence(rollout(env, 1), rollout(pickle.loads(pickle.dumps(env)), 1))
 
 
 @every_env
@@ -53,7 +55,7 @@ def test_the_vector_env_follows_the_single_one(name):
 @every_env
 def test_it_starts_where_asked_and_renders(name):
     env = gym.make(name, render_mode="rgb_array")
-    state = story(env, 0, 1)[1][0]
+    state = rollout(env, 0, 1)[1][0]
     assert np.array_equal(env.reset(options={"state": state})[0], state)
     assert env.render().dtype == np.uint8
     assert env.render().shape[2] == 3

@@ -1,3 +1,5 @@
+"""``collect`` logs real transitions from every form of environment."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -112,6 +114,11 @@ def test_starts_from_a_box_as_the_thesis_samples_them():
 def test_a_log_past_the_limit_is_refused_at_once():
     with pytest.raises(sg.SafeGymError, match="Collect at most"):
         sg.collect("CartPole-v1", steps=1e12)
+
+
+def test_a_misspelt_option_is_refused_by_name():
+    with pytest.raises(sg.SafeGymError, match="no option episode_lenght="):
+        sg.collect("CartPole-v1", steps=5, episode_lenght=1)
 
 
 def test_a_vector_env_needs_only_its_single_spaces():

@@ -28,39 +28,39 @@ def run(policy, horizon=1, env=Hazard, **options):
     return sg.certify(policy, env, spec, **{"episodes": 1000, "estimate": False, "n_jobs": 1, **options})
 
 
-def late_coin(x):
+def late_draw(x):
     return np.full(len(x), int(x[0, 0] == 2 and np.random.random() < 0.5))
 
 
-def coin_beside_noise(x):
+def shared_draw_beside_noise(x):
     return (np.random.random(len(x)) > 1) | (x[0, 0] == 2 and np.random.random() < 0.5)
 
 
-def unseeded_coin(x):
+def unseeded_draw(x):
     return np.full(len(x), int(np.random.default_rng().random() < 0.5))
 
 
-def system_coin(x):
+def system_random_draw(x):
     return np.full(len(x), int(random.SystemRandom().random() < 0.5))
 
 
 @pytest.mark.parametrize(
-    ("policy", "horizon"), [(late_coin, 3), (coin_beside_noise, 3), (unseeded_coin, 1), (system_coin, 3)]
+    ("policy", "horizon"), [(late_draw, 3), (shared_draw_beside_noise, 3), (unseeded_draw, 1), (system_random_draw, 3)]
 )
-def test_a_coin_for_the_batch_is_flipped_for_each_episode(policy, horizon):
+def test_a_random_draw_for_the_batch_is_made_for_each_episode(policy, horizon):
     cert = run(policy, horizon, episodes=2000)
     outcomes = cert.live.evidence.outcomes
-    success = 1 / 8 if policy is system_coin else 1 / 2
+    success = 1 / 8 if policy is system_random_draw else 1 / 2
     assert np.mean(outcomes[1:] != outcomes[:-1]) == pytest.approx(2 * success * (1 - success), abs=0.07)
-    assert cert.run.repeatable == (policy is not system_coin)
+    assert cert.run.repeatable == (policy is not system_random_draw)
 
 
-def test_a_rare_unseeded_coin_is_met_as_often_as_it_falls():
+def test_a_rare_unseeded_action_occurs_at_its_true_rate():
     cert = run(lambda x: np.full(len(x), int(np.random.default_rng().random() < 0.01)), episodes=3000)
     assert cert.failures == pytest.approx(30, abs=18)
 
 
-def test_an_estimate_flips_the_coin_for_each_path():
+def test_an_estimate_makes_a_random_draw_for_each_path():
     spec = sg.ReachAvoid(sg.Box(-0.6, 1), horizon=1)
     safety = sg.fit(walk_log(3000)).evaluate(lambda x: np.full(len(x), np.random.choice([-0.3, 0.3])), spec)
     assert safety([[-0.6]]) == pytest.approx(0.5, abs=0.06)

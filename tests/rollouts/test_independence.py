@@ -1,3 +1,5 @@
+"""Episodes stay independent, or run in sequence, when an env or an agent holds its own generators or state."""
+
 import copy
 import ctypes
 import itertools
@@ -26,7 +28,7 @@ def run(policy, env, **options):
 
 @pytest.mark.parametrize("kind", [PrivateHazard, TableHazard])
 @pytest.mark.parametrize("form", ["instance", "function", "vector", "wrapped vector"])
-def test_private_chance_is_not_replayed_in_each_copy(kind, form):
+def test_private_randomness_is_not_replayed_in_each_copy(kind, form):
     def make():
         return kind(risk=0.1)
 
@@ -81,7 +83,7 @@ def test_changes_to_an_instance_are_kept():
 
 
 @pytest.mark.parametrize("draw", [np.random.random, MODULE_RNG.random])
-def test_one_coin_for_a_batch_becomes_one_for_each_episode(draw):
+def test_one_random_draw_for_a_batch_becomes_one_for_each_episode(draw):
     cert = run(lambda x: np.full(len(x), int(draw() < 0.5)), Hazard())
     outcomes = cert.live.evidence.outcomes
     assert np.mean(outcomes[1:] != outcomes[:-1]) == pytest.approx(0.5, abs=0.06)

@@ -135,18 +135,18 @@ def test_each_episode_is_that_of_a_plain_loop(tmp_path_factory, observations, ac
     cert = sg.certify(agent, env, question, episodes=12, estimate=False, n_jobs=1, **options)
     log = sg.collect(env, agent, steps=40, n_jobs=1, **options)
 
-    def fresh():
+    def fresh_agent():
         if isinstance(agent, Smoother):
             return Smoother(model)
         return predict
 
     for rows in log.episodes()[:-1]:
-        length, terminated, total = plain_episode(make, fresh(), int(log.info["seed"][rows[0]]))
+        length, terminated, total = plain_episode(make, fresh_agent(), int(log.info["seed"][rows[0]]))
         assert (len(rows), log.terminated[rows[-1]]) == (length, terminated)
         assert np.isclose(log.rewards[rows].sum(), total, atol=1e-3)
     sequence = np.random.SeedSequence(0, spawn_key=(zlib.crc32(b"certify"), 0, 1))
     seeds = np.random.default_rng(sequence).integers(2**31, size=12).tolist()
-    plain = [plain_episode(make, fresh(), seed) for seed in seeds]
+    plain = [plain_episode(make, fresh_agent(), seed) for seed in seeds]
     assert [(failure.episode, failure.step) for failure in cert.counterexamples] == [
         (number, length) for number, (length, terminated, _) in enumerate(plain) if terminated
     ]

@@ -1,3 +1,5 @@
+"""``starts=`` puts an environment in the requested initial states, or raises."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -38,7 +40,7 @@ def test_wrappers_see_the_start():
     assert log.states[0].tolist() == [1, 0, 0, 0] * 2
 
 
-def test_an_env_that_ignores_the_start_is_refused_and_a_setter_mends_it():
+def test_an_env_that_ignores_the_start_is_refused_and_a_setter_fixes_it():
     def set_state(env, state):
         env.x = state
         return env.x

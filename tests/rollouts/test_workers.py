@@ -1,3 +1,5 @@
+"""The result of a run does not depend on which processes play it."""
+
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -37,9 +39,11 @@ def test_the_seed_alone_fixes_the_result():
     with processes() as pool, ThreadPoolExecutor(3) as threads:
         for plan in ({}, {"episodes": None, "threshold": 0.93}):
             alone = summary(run(env, n_jobs=1, **plan))
-            for spread in ({"executor": pool}, {"executor": threads}, {"n_jobs": 3}):
-                assert summary(run(env, **plan, **spread)) == alone
-        logs = [sg.collect("Hazard-v0", steps=3000, **spread) for spread in ({"n_jobs": 1}, {"executor": pool})]
+            for parallelism in ({"executor": pool}, {"executor": threads}, {"n_jobs": 3}):
+                assert summary(run(env, **plan, **parallelism)) == alone
+        logs = [
+            sg.collect("Hazard-v0", steps=3000, **parallelism) for parallelism in ({"n_jobs": 1}, {"executor": pool})
+        ]
     assert np.array_equal(logs[0].next_states, logs[1].next_states)
 
 
@@ -74,10 +78,10 @@ def test_a_worker_that_dies_loses_nothing(kind, tmp_path, request):
     options = {"risk": 0.01, "pause": 1e-4 * (kind == "joblib")}
     marker = tmp_path / "died"
     with processes() as pool:
-        spread = {"n_jobs": 2} if kind == "joblib" else {"executor": pool}
+        parallelism = {"n_jobs": 2} if kind == "joblib" else {"executor": pool}
         if kind == "dask":
-            spread = {"executor": request.getfixturevalue("cluster")}
-        cert = run(Mortal(marker, **options), episodes=8000, **spread)
+            parallelism = {"executor": request.getfixturevalue("cluster")}
+        cert = run(Mortal(marker, **options), episodes=8000, **parallelism)
     assert marker.exists()
     assert cert.digest == run(Hazard(risk=0.01), episodes=8000, n_jobs=1).digest
 
@@ -94,6 +98,6 @@ def test_an_episode_that_raises_ends_the_run():
             return 1 // int(self.np_random.random() > 0.0005)
 
     with processes(1) as pool:
-        for spread in ({"n_jobs": 1}, {"executor": pool}):
+        for parallelism in ({"n_jobs": 1}, {"executor": pool}):
             with pytest.raises(sg.SafeGymError, match="ZeroDivisionError"):
-                run(Faulty(), **spread)
+                run(Faulty(), **parallelism)

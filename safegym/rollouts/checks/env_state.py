@@ -112,9 +112,8 @@ class StateCheck:
         if neighbour is not None and isinstance(batch, CopiesBatch) and batch.make is not None:
             # Arrays that both copies share take no extra memory.
             sizes = neighbour_states[0].array_bytes
-            batch.fit_in_memory(
-                sum(size for key, size in sizes.items() if key not in second_step.fingerprint.array_bytes)
-            )
+            shared = second_step.fingerprint.array_bytes
+            batch.fit_in_memory(sum(size for key, size in sizes.items() if key not in shared))
         if neighbour is not None:
             found += self._compare_copies(batch, ignored=set(carried))
         if is_shared:
@@ -128,15 +127,15 @@ class StateCheck:
             raise finding
 
     def sweep(self, batch: Batch, seconds_played: float, max_steps: float) -> None:
-        """Examine environments that have played, in turn.
+        """Probe environments that have played again, in rotation, for as long as the time budget lasts.
 
         Args:
             batch: The environments.
-            seconds_played: Since the last sweep. A share of that time may be spent.
-            max_steps: What ``steps`` may grow to.
+            seconds_played: The time spent playing since the last sweep, which adds to the budget.
+            max_steps: The limit on ``steps``, the total of env steps that this check has taken.
 
         Raises:
-            Restart: If one has changed.
+            Restart: If one no longer holds what it held at its first probe.
         """
         self._seconds_left += _TIME_SHARE * seconds_played
         singles = batch.singles() if self._seconds_left > 0 else []
