@@ -51,13 +51,12 @@ _HIDDEN_NOISE = (
 class FreshAgent:
     """Runs a policy that holds the user's code, in the fastest way that is the same as the plain one.
 
-    =========== ============================================ ======================================================
-    ``calls``   Holds while                                  Watched by
-    =========== ============================================ ======================================================
-    ``batch``   No call changes its state or draws           A snapshot after every call, and spot checks of rows
-    ``state``   No call changes its state                    A snapshot after every call
-    ``episode`` Its state can be put back before an episode
-    =========== ============================================ ======================================================
+    There are three modes, from the fastest to the plainest:
+
+    - ``"batch"`` is valid while no call changes the agent's state or draws from a shared random generator. The agent
+      is compared with its snapshot after every call, and some rows are evaluated again on their own.
+    - ``"state"`` is valid while no call changes its state. It is compared with its snapshot after every call.
+    - ``"episode"`` is valid if its state can be restored before each episode.
 
     In each mode, the first episode's calls are repeated from time to time, which detects state that no snapshot can
     see. After a block, the user's object is restored to its original state.
