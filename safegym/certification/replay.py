@@ -20,7 +20,7 @@ from safegym.certification.rerun_arguments import rerun_arguments
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare
-from safegym.rollouts.loop import Moment
+from safegym.rollouts.loop import TimeStep
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Outcome, Specification, Violation
 from safegym.specs.reach_avoid import MISSED
@@ -175,7 +175,7 @@ def _play(cert: Certificate, job: Job, number: int, *, renders: bool) -> tuple[R
     assert job.spec is not None
     review = job.spec.review(1)
 
-    def watch(offset: int, moment: Moment) -> None:
+    def watch(offset: int, moment: TimeStep) -> None:
         row = number - block.first - offset
         for position in np.flatnonzero(moment.rows == row):
             review.add(np.zeros(1, int), moment.reading.take(np.array([position])))

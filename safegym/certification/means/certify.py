@@ -17,8 +17,8 @@ from safegym.certification.rounding import percent
 from safegym.certification.running.plan import DEFAULT_EPISODES, Plan
 from safegym.certification.running.record import RunRecord
 from safegym.rollouts import Setup, Workers, prepare
+from safegym.rollouts.identical_episodes import common_signature
 from safegym.rollouts.progress import Progress
-from safegym.rollouts.sameness import common_signature
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Outcome, ReachAvoid
 
