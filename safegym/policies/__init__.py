@@ -1,4 +1,8 @@
-"""The agent: a function, a table, an SB3 model or its files."""
+"""Agents behind one interface, ``Policy``: a function, a table, an SB3 model or its files.
+
+``as_policy`` converts any of them. Shapes are written with n for the episodes of a batch, d for the numbers of a state,
+m for those of an action, and S and A for the numbers of discrete states and actions.
+"""
 
 from safegym.policies.functions import FunctionPolicy, TimeVarying
 from safegym.policies.loading import as_policy, load_policy

@@ -22,6 +22,13 @@ from safegym.introspection.ownership import (
 )
 
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+"""Attributes that Python adds to a class, and that say nothing of what it does."""
+_HASHED_MODULE_NAMES = {b"safegym.policies.network": b"safegym.policies.sb3.mlp"}
+"""A pickle names the module of each class, and stored certificates hold hashes that were made with the second name.
+
+The names of a pair must be equally long, since a pickle stores lengths. For the same reason, renaming any class or
+attribute that a ``Policy`` holds changes the hash of a user's function that calls that policy.
+"""
 
 
 def digest(value: Any, *, version: int = 2) -> str | None:
@@ -36,8 +43,15 @@ def digest(value: Any, *, version: int = 2) -> str | None:
     """
     sha = hashlib.sha256()
     hasher = _Hasher if version == 1 else _StableHasher
+
+    def write(chunk: Any) -> None:
+        if isinstance(chunk, bytes):  # a large array comes as a buffer
+            for name, hashed_name in _HASHED_MODULE_NAMES.items():
+                chunk = chunk.replace(name, hashed_name)
+        sha.update(chunk)
+
     try:
-        hasher(types.SimpleNamespace(write=sha.update)).dump(value)
+        hasher(types.SimpleNamespace(write=write)).dump(value)
     except Exception:  # any object that it holds may refuse, in its own way
         return None
     return sha.hexdigest()
@@ -53,6 +67,7 @@ class _Hasher(cloudpickle.Pickler):
         return sorted(map(repr, item)) if type(item) in (set, frozenset) else None
 
     def is_hashed_by_code(self, definition: Any) -> bool:
+        """Whether a function or a class is hashed by its contents. A library's is hashed by its name."""
         return is_users(sys.modules.get(getattr(definition, "__module__", "")))
 
     def reducer_override(self, item: Any) -> Any:

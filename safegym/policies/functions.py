@@ -17,9 +17,15 @@ from safegym.policies.policy import Memory, Policy
 
 
 class FunctionPolicy(Policy):
-    """``function(states)``, from a batch of states ``(n, d)`` to a batch of actions.
+    """A policy that calls ``function(states)``.
 
     Episodes call ``act`` through ``rollouts.checks.agent.FreshAgent``. Estimates and finite MDPs call ``actions``.
+
+    Args:
+        function: From a batch of states ``(n, d)`` to n actions.
+
+    Raises:
+        PolicyError: If it is not callable.
     """
 
     stochastic = None
@@ -37,7 +43,7 @@ class FunctionPolicy(Policy):
         return True
 
     def check(self, states: Layout, actions: Layout | None) -> None:
-        self._batch_check = None  # between two questions, the user may have changed the function
+        self._batch_check = None  # between two estimates, the user may have changed the function
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         if not len(frame):
@@ -54,7 +60,7 @@ class FunctionPolicy(Policy):
         return self.call(states, frame.step)
 
     def call(self, states: Any, step: int) -> Any:
-        """The function's own output."""
+        """The function's output, unchecked. It gets ``step`` only if the policy is time-varying."""
         return self.function(states, step) if self.time_varying else self.function(states)
 
     def describe(self) -> dict[str, Any]:
@@ -66,7 +72,14 @@ class FunctionPolicy(Policy):
 
 
 class TimeVarying(FunctionPolicy):
-    """``function(states, step)``, where ``step`` counts from 0 in each episode."""
+    """A policy that also reads the time, as ``function(states, step)``.
+
+    Args:
+        function: From states ``(n, d)`` and the step, which counts from 0 in each episode, to n actions.
+
+    Raises:
+        PolicyError: If it is not callable.
+    """
 
     time_varying = True
 

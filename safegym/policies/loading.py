@@ -11,8 +11,8 @@ import numpy as np
 from safegym.errors import ArgumentError, PolicyError
 from safegym.policies.functions import FunctionPolicy, TimeVarying
 from safegym.policies.policy import Policy
-from safegym.policies.sb3.agent import Options, SB3Policy
-from safegym.policies.sb3.inputs import Step, arrange
+from safegym.policies.sb3.agent import AgentOptions, SB3Policy
+from safegym.policies.sb3.inputs import InputStep, arrange
 from safegym.policies.sb3.live import NormalizingPredictor, from_live
 from safegym.policies.sb3.predictor import WrappedFunction
 from safegym.policies.sb3.saved import from_path
@@ -31,16 +31,30 @@ def as_policy(
     frame_stack: int | None = None,
     venv: Any = None,
 ) -> Policy:
-    """A policy on raw observations, from any kind of agent.
+    """Convert any kind of agent to a policy on raw observations.
 
-    ``agent`` is a ``Policy``, an object with an ``as_policy()`` method, an SB3 model or policy, a path that
-    ``load_policy`` takes, an object with SB3's ``predict`` (or that method), a function of a batch of states, or a
-    table. A live model is copied, so later training does not change the result.
+    Args:
+        agent: A ``Policy``; an object with an ``as_policy()`` method; an SB3 model or policy; a path that
+            ``load_policy`` takes; an object with SB3's ``predict``, or that method; a function from states ``(n, d)``
+            to n actions; or a table ``(S,)`` of actions or ``(S, A)`` of probabilities. A live model is copied, so
+            later training does not change the result.
+        deterministic: Take the likeliest action, or sample one.
+        vecnormalize: Observation statistics, in any form that ``load_policy`` takes. ``False`` for none; ``None`` uses
+            the model's own, or looks beside its zip.
+        trust: Whether code from the agent's files may run, as custom classes need.
+        frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training.
+        venv: An SB3 ``VecEnv`` that the agent acts through. Its normalisation and frame stack move into the policy,
+            unless the options or a live model have their own.
 
-    ``venv`` is an SB3 ``VecEnv`` that the agent acts through. Its normalisation and frame stack move into the policy,
-    unless the options or a live model have their own. The other options are ``load_policy``'s.
+    Returns:
+        The policy, which takes the observations that the environment returns.
+
+    Raises:
+        PolicyError: If the agent is of no known kind, its statistics are missing, or its files need ``trust``.
+        ArgumentError: If an option is invalid, or does not apply to this kind of agent.
+        DataError: If a file is missing or damaged.
     """
-    options = Options(deterministic, vecnormalize, trust, frame_stack)
+    options = AgentOptions(deterministic, vecnormalize, trust, frame_stack)
     wrappers = Wrappers() if venv is None else Wrappers.of(venv)
     if isinstance(agent, str | os.PathLike):
         return from_path(agent, options, wrappers)
@@ -54,7 +68,7 @@ def as_policy(
     if _is_sb3(agent):
         return from_live(agent, options, wrappers)
     if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
-        predictor = NormalizingPredictor(agent, _steps(options, wrappers, venv), deterministic)
+        predictor = NormalizingPredictor(agent, _input_steps(options, wrappers, venv), deterministic)
         predictor.always_resets = predictor.episode_reset is not None and not is_method
         return predictor
     if (vecnormalize is not None and vecnormalize is not False) or frame_stack is not None:
@@ -70,9 +84,11 @@ def as_policy(
             "of states to actions, or a table."
         )
     policy = agent if isinstance(agent, Policy) else FunctionPolicy(agent)
-    if type(policy) in (FunctionPolicy, TimeVarying) and (steps := _steps(options, wrappers, venv)):
+    if type(policy) in (FunctionPolicy, TimeVarying) and (steps := _input_steps(options, wrappers, venv)):
         return WrappedFunction(cast(FunctionPolicy, policy), steps)
-    return policy.sampled() if isinstance(policy, SB3Policy) and not deterministic else policy
+    if isinstance(policy, SB3Policy) and not deterministic:
+        return policy.sampled()
+    return policy
 
 
 def load_policy(
@@ -93,14 +109,23 @@ def load_policy(
         trust: Whether code from the agent's files may run, as custom classes need.
         deterministic: Take the likeliest action, or sample one.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training, which a zip does not record.
+
+    Returns:
+        The policy. Calling it on observations ``(n, d)`` gives the actions of SB3's ``predict``.
+
+    Raises:
+        PolicyError: If the agent's statistics are missing or ambiguous, or its files need ``trust``.
+        ArgumentError: If the path or an option is invalid.
+        DataError: If a file is missing or damaged, or is not an SB3 agent.
+        LimitError: If a file is past a limit of size.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"The path is a {type(path).__name__}. Give the path of a zip or of a run folder.")
-    return from_path(path, Options(deterministic, vecnormalize, trust, frame_stack), Wrappers())
+    return from_path(path, AgentOptions(deterministic, vecnormalize, trust, frame_stack), Wrappers())
 
 
-def _steps(options: Options, wrappers: Wrappers, venv: Any) -> tuple[Step, ...]:
-    """For the user's own code, which does not say what it takes."""
+def _input_steps(options: AgentOptions, wrappers: Wrappers, venv: Any) -> tuple[InputStep, ...]:
+    """The normalisation and frame stack to put before the user's own code, which declares no observation space."""
     if options.frame_stack is not None:
         raise ArgumentError("frame_stack= goes with an SB3 model or its files. Stack frames in predict's state.")
     source = options.vecnormalize

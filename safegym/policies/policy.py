@@ -20,7 +20,12 @@ Memory = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class EnvSetup:
-    """How the environment that an agent was trained on is built."""
+    """How the environment that an agent was trained on is built.
+
+    Attributes:
+        env_id: Its Gymnasium id, if that is known.
+        env_kwargs: The keywords for ``gymnasium.make``.
+    """
 
     env_id: str | None = None
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -31,7 +36,7 @@ class EnvSetup:
 class Policy(ABC):
     """Maps a batch of episodes to their actions.
 
-    All that belongs to an episode lives in ``memory`` and all chance comes from ``rng``. So one policy can
+    All that belongs to an episode lives in ``memory`` and all random numbers come from ``rng``. So one policy can
     serve any batch in any process, and its episodes are independent.
     """
 
@@ -63,14 +68,38 @@ class Policy(ABC):
 
     @abstractmethod
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> Any:
-        """Actions as the env applies them, batch first. ``memory`` starts empty and is updated in place."""
+        """Choose an action for each episode.
+
+        Args:
+            frame: The raw observations ``(n, d)`` of n episodes at one step.
+            rng: The only source of random numbers that it may use.
+            memory: What it carries between steps. It starts empty, and is updated in place.
+
+        Returns:
+            n actions as the env applies them, batch first.
+        """
 
     def probabilities(self, frame: Frame) -> np.ndarray | None:
-        """``(n, A)`` chances of each ``Discrete`` action, one-hot when deterministic; ``None`` where not known."""
+        """Give the distribution over the actions of a ``Discrete`` space.
+
+        Args:
+            frame: n raw observations.
+
+        Returns:
+            ``(n, A)`` probabilities, one-hot for a deterministic policy; ``None`` where they are not known.
+        """
         return None
 
     def check(self, states: Layout, actions: Layout | None) -> None:  # noqa: B027
-        """Raise ``PolicyError`` if it was made for other spaces."""
+        """Check that it fits an environment or a log.
+
+        Args:
+            states: The layout of the raw observations.
+            actions: That of the actions, if it is known.
+
+        Raises:
+            PolicyError: If it was made for other spaces.
+        """
 
     def for_env(self, env: Any, normalizes: bool) -> Policy:
         """The policy to run in an environment.
@@ -79,15 +108,23 @@ class Policy(ABC):
             env: One plain Gymnasium environment, or ``None`` where the run has none.
             normalizes: Whether it holds a ``NormalizeObservation`` wrapper with statistics.
 
+        Returns:
+            Itself, or a copy whose preprocessing suits that environment.
+
         Raises:
             PolicyError: If the agent was trained on other observations.
         """
         return self
 
     def check_steps(self, steps: Iterable[tuple[Frame | None, Frame]]) -> None:  # noqa: B027
-        """Raise ``PolicyError`` if the first steps of a run show that it was trained on observations of another scale.
+        """Compare what it saw in training with trial steps of the environment.
 
-        A step is the frame before (``None`` at a start) and the frame after.
+        Args:
+            steps: Pairs of the frame before a step (``None`` at a start) and the frame after. They are played only as
+                they are read.
+
+        Raises:
+            PolicyError: If they suggest that it was trained on observations of another scale.
         """
 
     def describe(self) -> dict[str, Any]:
@@ -99,13 +136,39 @@ class Policy(ABC):
         return self
 
     def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        """What ``act`` gives, checked against the action space, as a new ``(n, layout.size)`` array."""
+        """Call ``act``, and check the result against the action space.
+
+        Args:
+            frame: n raw observations.
+            layout: Of the action space.
+            rng: As for ``act``.
+            memory: As for ``act``.
+
+        Returns:
+            A new ``(n, layout.size)`` array.
+
+        Raises:
+            PolicyError: If the actions have another shape, are not finite, or are not among the discrete ones.
+        """
         if not len(frame):
             return np.empty((0, layout.size), layout.dtype)
         return conform(self.act(frame, rng, memory), len(frame), layout)
 
     def __call__(self, observations: Any, step: int = 0, *, seed: int | None = None, masks: Any = None) -> Any:
-        """Actions for a batch of raw observations, each taken as the first of its episode."""
+        """Act on a batch of raw observations, with empty memory, as at the start of an episode.
+
+        Args:
+            observations: ``(n, ...)``, or a dict of such arrays for a ``Dict`` space.
+            step: The time, for a time-varying policy.
+            seed: Seeds the draws of a stochastic policy.
+            masks: ``(n, A)`` booleans for the allowed actions, which MaskablePPO needs.
+
+        Returns:
+            n actions, batch first.
+
+        Raises:
+            PolicyError: If it needs masks and has none.
+        """
         layout = self._layout_for(observations)
         frame = Frame(layout.from_user(observations, "observations"), layout, step)
         frame.masks = None if masks is None else np.atleast_2d(masks)
@@ -115,25 +178,45 @@ class Policy(ABC):
         """The layout in which to read a batch that comes without one."""
         if self.layout is not None:
             return self.layout
-        parts = observations.items() if isinstance(observations, Mapping) else [(None, np.atleast_2d(observations))]
-        return Layout(
-            tuple(Field(() if key is None else (key,), np.shape(x)[1:], np.asarray(x).dtype.name) for key, x in parts)
-        )
+        if isinstance(observations, Mapping):
+            return Layout(tuple(_field_of((key,), values) for key, values in observations.items()))
+        return Layout((_field_of((), np.atleast_2d(observations)),))
+
+
+def _field_of(path: tuple[Any, ...], batch: Any) -> Field:
+    return Field(path, np.shape(batch)[1:], np.asarray(batch).dtype.name)
 
 
 def draw(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One column index for each row of ``(n, A)`` weights; a column of weight 0 is never drawn."""
+    """Sample from a categorical distribution for each row, by inverting its cumulative sum.
+
+    Args:
+        probabilities: ``(n, A)`` weights, which need not sum to 1. A column of weight 0 is never drawn.
+        rng: Gives one uniform number for each row.
+
+    Returns:
+        ``(n,)`` column indices.
+    """
     sums = np.cumsum(probabilities.T, axis=0, dtype=np.float64)
-    return (sums < (1.0 - rng.random(len(probabilities))) * sums[-1]).sum(axis=0)
+    uniform = 1.0 - rng.random(len(probabilities))  # in (0, 1], so that leading weights of 0 are passed over
+    return (sums < uniform * sums[-1]).sum(axis=0)
 
 
 def one_hot(indices: np.ndarray, count: int) -> np.ndarray:
-    """``(n,)`` indices to ``(n, count)`` rows."""
+    """Encode ``(n,)`` indices as ``(n, count)`` float64 rows. An index out of range gives a row of zeros."""
     return (np.asarray(indices).reshape(-1, 1) == np.arange(count)).astype(np.float64)
 
 
 def conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
-    """An agent's output as a new ``(count, layout.size)`` array, in the number type that the agent chose.
+    """Check an agent's output against the action space.
+
+    Args:
+        raw: What the agent returned.
+        count: The number of states that it was given.
+        layout: Of the action space.
+
+    Returns:
+        A new ``(count, layout.size)`` array, in the number type that the agent chose.
 
     Raises:
         PolicyError: If it has another shape, is not finite, or is not among the space's discrete actions.
@@ -169,7 +252,15 @@ def conform(raw: Any, count: int, layout: Layout) -> np.ndarray:
 
 
 def cast_to_space(actions: np.ndarray, layout: Layout) -> np.ndarray:
-    """``(n, m)`` actions in the space's own type. Fractions for a space of whole numbers stay as they are."""
+    """Cast actions to the dtype of their space, for an env that rejects the agent's own.
+
+    Args:
+        actions: ``(n, m)``.
+        layout: Of the action space.
+
+    Returns:
+        ``(n, m)`` actions. Fractions for a space of whole numbers stay as they are.
+    """
     cast = actions.astype(layout.dtype)
     return cast if layout.dtype.kind == "f" or np.array_equal(cast, actions) else actions
 

@@ -13,12 +13,17 @@ from safegym.frames import Frame, Layout
 from safegym.policies.policy import Memory, Policy, draw, one_hot
 
 ROW_TOLERANCE = 1e-5
+"""How far from 1 a row of probabilities may sum, which allows for float32 rounding. Rows are then rescaled."""
 
 
 class TablePolicy(Policy):
-    """An action for each state ``(S,)``, or the probability of each action ``(S, A)``, which is always sampled.
+    """A policy for a finite state space. States and actions count from the first value of their ``Discrete`` space.
 
-    States and actions are counted from the first value of their ``Discrete`` space.
+    Args:
+        table: ``(S,)`` action indices, or ``(S, A)`` probabilities, which are always sampled.
+
+    Raises:
+        PolicyError: If it has another shape, an entry is no index, or a row is no distribution.
     """
 
     def __init__(self, table: Any) -> None:
@@ -37,7 +42,8 @@ class TablePolicy(Policy):
         return one_hot(rows, self._action_count) if self.table.ndim == 1 else rows
 
     def check(self, states: Layout, actions: Layout | None) -> None:
-        if not _is_finite(states) or (states.fields[0].counts or (len(self.table),)) != (len(self.table),):
+        state_counts = states.fields[0].counts  # a log without a space has none
+        if not _is_one_category(states) or (state_counts and state_counts != (len(self.table),)):
             raise PolicyError(
                 f"The table has {len(self.table)} rows, and the observations are {states}. A table needs a Discrete "
                 "observation space and one row for each state; for other spaces, give a function."
@@ -46,18 +52,19 @@ class TablePolicy(Policy):
             return
         (count, *_) = actions.fields[0].counts or (self._action_count,)
         fits = count == self._action_count if self.table.ndim == 2 else count >= self.table.max() + 1
-        if not _is_finite(actions) or not fits:
+        if not _is_one_category(actions) or not fits:
             raise PolicyError(
                 f"The table is for {self._action_count} actions, and the action space is {actions}. Give an action "
                 "index for each state (S,), or a probability for each state and action (S, A)."
             )
-        self._action_count, self._first_action = count, _first(actions)  # the table alone may not show these
+        self._action_count = count
+        self._first_action = _first_value(actions)  # the table alone may not show these
 
     def describe(self) -> dict[str, Any]:
         return describe_tables("table", self, self.table)
 
     def _rows(self, frame: Frame) -> np.ndarray:
-        values = frame.states[:, 0] - _first(frame.layout)
+        values = frame.states[:, 0] - _first_value(frame.layout)
         wrong = ~((values >= 0) & (values < len(self.table)) & (values == np.floor(values)))
         if wrong.any():
             raise PolicyError(
@@ -68,16 +75,25 @@ class TablePolicy(Policy):
 
 
 def describe_tables(kind: str, policy: Policy, *arrays: np.ndarray) -> dict[str, Any]:
-    """What ``Policy.describe`` gives for a policy that these arrays define."""
+    """Describe a policy that arrays define, for its ``describe`` method.
+
+    Args:
+        kind: The name of its kind.
+        policy: Says whether it is stochastic.
+        *arrays: Their shapes and bytes are hashed.
+
+    Returns:
+        JSON data with ``kind``, ``sha256`` and ``deterministic``.
+    """
     text = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
     return {"kind": kind, "sha256": hashlib.sha256(text).hexdigest(), "deterministic": not policy.stochastic}
 
 
-def _first(layout: Layout) -> int:
+def _first_value(layout: Layout) -> int:
     return (layout.fields[0].first or (0,))[0]
 
 
-def _is_finite(layout: Layout) -> bool:
+def _is_one_category(layout: Layout) -> bool:
     """One category; a log without a space may hold it as a plain number."""
     return layout.size == 1 and (layout.space is None or bool(layout.discrete[0]))
 

@@ -13,7 +13,7 @@ from safegym.errors import ArgumentError
 from safegym.frames import Frame, Info, InfoColumns, Layout
 from safegym.rollouts.loop import Moment
 from safegym.specs import Outcome, ReachAvoid, Reading, Specification
-from safegym.specs.sets import Doubt
+from safegym.specs.sets import UndefinedAs
 
 
 @dataclass
@@ -46,9 +46,9 @@ class View:
         if (spec := self.fixed_sets) is None:
             flags = {"safe": moment.outcome != Outcome.FAILURE, "target": moment.outcome == Outcome.SUCCESS}
         else:
-            flags = {"safe": spec.safe.holds(frame, Doubt(skipped=True))}
+            flags = {"safe": spec.safe.holds(frame, UndefinedAs(skipped=True))}
             if spec.target is not None:
-                flags["target"] = spec.target.holds(frame, Doubt(skipped=False))
+                flags["target"] = spec.target.holds(frame, UndefinedAs(skipped=False))
         info = InfoColumns(flags, np.arange(len(frame)))
         seen = replace(frame, states=states, layout=Layout.plain(states.shape[1]), info=info)
         before = None if previous is None else previous.frame.take(previous.rows.searchsorted(moment.rows))

@@ -1,4 +1,9 @@
-"""The question: what counts as success, and the monitors that judge episodes by it."""
+"""Specifications: what counts as a successful episode, and the monitors that judge episodes by it.
+
+``ReachAvoid`` is built from sets (``sets``, ``shapes``) and from conditions as text (``conditions``, which compiles
+``terms`` and ``references``). ``Spec`` adds temporal operators (``temporal``). Shapes are written with n for the
+episodes of a batch and d for the numbers of a state. x_k is the state after k steps.
+"""
 
 from safegym.specs.conditions import Condition
 from safegym.specs.monitor import Monitor, Outcome, Reading

@@ -15,9 +15,17 @@ from safegym.specs.terms import COMPARISONS, Term, Terms
 
 
 def compile_margin(node: ast.expr, terms: Terms) -> Term:
-    """A term that is above 0 where the test is true, below 0 where it is false, and NaN where it is undefined.
+    """Compile the robustness ρ of a test (Donzé and Maler, 2010).
 
-    A comparison of numbers has the distance between its sides. A flag, and a comparison of text, have infinity.
+    ρ(a <= b) = b - a, ρ(a == b) = -|a - b| and ρ(a != b) = |a - b|. A chain and ``all`` take the minimum; ``in`` and
+    ``any`` take the maximum. A flag and a comparison of text have no distance, so their ρ is ±infinity.
+
+    Args:
+        node: The syntax tree of one comparison or flag.
+        terms: Compiles its operands.
+
+    Returns:
+        A term that is above 0 where the test is true, below 0 where it is false, and NaN where it is undefined.
     """
     match node:
         case ast.Compare(left=left, ops=[ast.In() | ast.NotIn() as op], comparators=[right]) if _lists_numbers(right):
@@ -34,6 +42,7 @@ def compile_margin(node: ast.expr, terms: Terms) -> Term:
             reduction = np.min if name == "all" else np.max
             return lambda frame: reduction(np.atleast_2d(each(frame)), axis=1, keepdims=True)
     flag = terms.compile(node)
+    # |sign| is 1 for true and 0 for false, which gives +inf and -inf. A NaN stays one.
     return lambda frame: (np.abs(np.sign(flag(frame))) - 0.5) * np.inf
 
 

@@ -12,6 +12,8 @@ from safegym.frames import Frame
 
 
 class Outcome(IntEnum):
+    """The verdict on one episode so far. Arrays of outcomes hold these values as ``int8``."""
+
     OPEN = 0
     """The episode must go on."""
     SUCCESS = 1
@@ -57,7 +59,14 @@ class Monitor(ABC):
         return np.zeros((count, self.width))
 
     def start(self, frame: Frame) -> Reading:
-        """Begin an episode at each state of a frame of step 0."""
+        """Begin an episode at each state.
+
+        Args:
+            frame: The n start states, at step 0.
+
+        Returns:
+            The reading of x_0, at which an episode may already succeed or fail.
+        """
         return self.advance(self.blank(len(frame)), frame)
 
     @abstractmethod
@@ -67,13 +76,32 @@ class Monitor(ABC):
         Args:
             memory: ``(n, w)``, from the reading of the step before.
             frame: Where the n episodes arrived, with the action that led there.
+
+        Returns:
+            The n outcomes, and the memory for the next step.
+
+        Raises:
+            SpecError: If the frame lacks a value that the spec reads.
         """
 
     def inputs(self, frame: Frame) -> np.ndarray:
-        """``(k, n)``: what it takes from a frame after step 0. Frames with equal columns are alike to it."""
+        """Extract what the monitor takes from a frame, so that a solver can merge frames that it cannot tell apart.
+
+        Args:
+            frame: n rows of a step after step 0.
+
+        Returns:
+            ``(k, n)`` floats. Rows of the frame with equal columns here have the same effect on any memory.
+        """
         reading = self.advance(self.blank(len(frame)), frame)
-        return np.vstack([reading.outcome == np.unique(reading.outcome)[1:, None], reading.memory.T], dtype=float)
+        outcome_indicators = reading.outcome == np.unique(reading.outcome)[1:, None]  # one-hot, less the first
+        return np.vstack([outcome_indicators, reading.memory.T], dtype=float)
 
     def totals(self, memory: np.ndarray) -> dict[str, np.ndarray]:
-        """``(n,)`` running sums by the text of their term. An inner sum comes before the one around it."""
+        """Read the running sums out of an ``(n, w)`` memory.
+
+        Returns:
+            The ``(n,)`` values of each ``total(...)``, by the text of its term. An inner sum comes before the one
+            around it.
+        """
         return {}

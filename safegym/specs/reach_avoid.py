@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import EllipsisType
 from typing import Any, Literal
 
 import numpy as np
@@ -16,13 +17,15 @@ from safegym.specs.monitor import Monitor, Outcome
 from safegym.specs.reach_avoid_monitor import ReachAvoidMonitor, ReachAvoidReview
 from safegym.specs.references import Reference
 from safegym.specs.review import DIVERGED, Review
-from safegym.specs.sets import Complement, Doubt, Intersection, Predicate, Set, SetLike, Tube, Union, as_set
+from safegym.specs.sets import Complement, Intersection, Predicate, Set, SetLike, Tube, UndefinedAs, Union, as_set
 from safegym.specs.shapes import Box, Polytope
 from safegym.specs.specification import Specification, checked_horizon, example_frame, made_finite
 from safegym.specs.terms import Term
 
 MISSED = ", missing "
 """Joins a reason to the part of the target that was missed."""
+_VIOLATED = "broke: "
+"""Begins the reason for leaving the safe set. Certificates store it, and a replay must give the same text."""
 EVERYWHERE = "True"
 """The safe set of a spec that only has a target."""
 
@@ -37,6 +40,21 @@ class ReachAvoid(Specification):
 
     An episode that terminates before a first-hitting target has failed. ``on_termination`` decides any other
     termination that leaves the question open; without it, such an episode is undecided.
+
+    Example:
+        >>> ReachAvoid(safe="abs(x[0]) <= 1", target="abs(x[0]) <= 0.1", horizon=50)
+
+    Args:
+        safe: A ``Box``, ``Polytope`` or ``Tube``, a condition as text, or a function from states ``(n, d)`` to ``(n,)``
+            booleans.
+        target: In the same forms.
+        horizon: N, the number of transitions.
+        hitting: ``"first"`` or ``"terminal"``.
+        on_termination: ``"success"``, ``"failure"`` or ``None``.
+
+    Raises:
+        SpecError: If there is no set or no horizon, an argument is invalid, or a tube does not have N + 1 sets.
+        LimitError: If the horizon is above ``MAX_HORIZON``.
     """
 
     safe: Set
@@ -61,7 +79,7 @@ class ReachAvoid(Specification):
             raise SpecError(f'hitting is {hitting!r}. Use "first" or "terminal".')
         if on_termination not in (None, "success", "failure"):
             raise SpecError(f'on_termination is {on_termination!r}. Use "success" or "failure"; "end" goes with Spec.')
-        vars(self).update(
+        vars(self).update(  # the dataclass is frozen
             safe=as_set(EVERYWHERE if safe is None else safe),
             target=None if target is None else as_set(target),
             horizon=horizon,
@@ -82,18 +100,37 @@ class ReachAvoid(Specification):
         return ReachAvoidReview(self, count)
 
     def judge(self, frame: Frame) -> np.ndarray:
-        """``(n,)`` ``Outcome`` values of episodes that were open until this frame."""
+        """Judge one step without a monitor.
+
+        Args:
+            frame: n episodes that were open until this step.
+
+        Returns:
+            ``(n,)`` ``Outcome`` values.
+
+        Raises:
+            SpecError: If the frame lacks a value that the spec reads. After step 0, a ``total`` needs the monitor.
+        """
         frame, finite = made_finite(frame)
         target = self.target_at(frame.step)
-        reached = None if target is None else target.holds(frame, Doubt(skipped=False))
-        return self.outcome(frame, self.safe.holds(frame, Doubt(skipped=True)) & finite, reached)
+        reached = None if target is None else target.holds(frame, UndefinedAs(skipped=False))
+        return self.outcome(frame, self.safe.holds(frame, UndefinedAs(skipped=True)) & finite, reached)
 
     def target_at(self, step: int) -> Set | None:
         """The target, if being in it at this step counts."""
         return self.target if self.hitting == "first" or step >= self.horizon else None
 
     def outcome(self, frame: Frame, is_safe: np.ndarray, reached: np.ndarray | None) -> np.ndarray:
-        """As ``judge``, given ``(n,)`` booleans for the safe set and for ``target_at``."""
+        """Combine the results of the set tests with the step's number and ending. Unsafe overrules reached.
+
+        Args:
+            frame: n episodes that were open until this step.
+            is_safe: ``(n,)`` booleans for the safe set.
+            reached: ``(n,)`` booleans for ``target_at(frame.step)``, or ``None`` if no target counts now.
+
+        Returns:
+            ``(n,)`` ``Outcome`` values.
+        """
         outcome = np.zeros(len(frame), np.int8)
         if frame.step >= self.horizon:
             outcome[:] = Outcome.SUCCESS if self.target is None else Outcome.FAILURE
@@ -115,7 +152,14 @@ class ReachAvoid(Specification):
         return Outcome.SUCCESS if self.on_termination == "success" else Outcome.UNDECIDED
 
     def explain(self, frame: Frame) -> list[str]:
-        """For each row of a frame that ``judge`` did not pass: why, naming the first clause that broke."""
+        """Say why episodes did not succeed.
+
+        Args:
+            frame: The last step of n episodes that failed or are undecided.
+
+        Returns:
+            n reasons. That of an unsafe state names the first clause that it violates.
+        """
         frame, finite = made_finite(frame)
         if frame.step >= self.horizon:
             reasons = np.full(len(frame), "target not reached", object)
@@ -128,8 +172,9 @@ class ReachAvoid(Specification):
         rows = np.arange(len(frame))
         for clause in self.safe.clauses(frame.step):
             if len(rows):
-                held = clause.holds(frame.take(rows), Doubt(skipped=True))
-                reasons[rows[~held]] = [f"broke: {text}" for text in clause.breaches(frame.take(rows[~held]))]
+                held = clause.holds(frame.take(rows), UndefinedAs(skipped=True))
+                unsafe = rows[~held]
+                reasons[unsafe] = [_VIOLATED + text for text in clause.violated_constraints(frame.take(unsafe))]
                 rows = rows[held]
         reasons[~finite] = DIVERGED
         return list(reasons)
@@ -137,18 +182,22 @@ class ReachAvoid(Specification):
     def _name_missed_parts(self, frame: Frame, reasons: np.ndarray) -> None:
         """Where the target has several parts, adds the first that the last state misses."""
         rows = np.flatnonzero(["target" in reason for reason in reasons])
-        for clause in () if self.target is None else self.target.clauses(frame.step):
+        if self.target is None:
+            return
+        for clause in self.target.clauses(frame.step):
             if len(rows):
-                held = clause.holds(frame.take(rows), Doubt(skipped=False))
-                for row, text in zip(rows[~held], clause.breaches(frame.take(rows[~held])), strict=True):
-                    reasons[row] += f"{MISSED}{text}" * (text != str(self.target))
+                held = clause.holds(frame.take(rows), UndefinedAs(skipped=False))
+                missed = rows[~held]
+                for row, text in zip(missed, clause.violated_constraints(frame.take(missed)), strict=True):
+                    if text != str(self.target):
+                        reasons[row] += f"{MISSED}{text}"
                 rows = rows[held]
 
     def check(self, layout: Layout, states: np.ndarray | None = None, action_layout: Layout | None = None) -> None:
         frame = example_frame(layout, states)
         for part in self.walk():
             if not part.children():
-                part.holds(frame, Doubt(skipped=True))
+                part.holds(frame, UndefinedAs(skipped=True))
         for reference in self.references():
             if reference.root not in ("info", "reward", "total"):
                 reference(frame)
@@ -173,14 +222,35 @@ class ReachAvoid(Specification):
     @property
     def sums(self) -> dict[str, Term]:
         """The term inside each ``total(...)``, by its text."""
-        return {key: term for p in self.walk() if isinstance(p, Condition) for key, term in p.sums.items()}
+        conditions = [part for part in self.walk() if isinstance(part, Condition)]
+        return {text: term for condition in conditions for text, term in condition.sums.items()}
 
     @cached_property
     def time_varying(self) -> bool:
         return any(isinstance(part, Tube) for part in self.walk())
 
-    def replace(self, **changes: Any) -> ReachAvoid:
-        return replace(self, **changes)
+    def replace(
+        self,
+        *,
+        safe: SetLike | EllipsisType | None = ...,
+        target: SetLike | EllipsisType | None = ...,
+        horizon: int | EllipsisType = ...,
+        hitting: str | EllipsisType = ...,
+        on_termination: str | EllipsisType | None = ...,
+    ) -> ReachAvoid:
+        """A copy with the given arguments of ``ReachAvoid`` replaced. Those that are left out keep their values.
+
+        Raises:
+            SpecError: If the result is not a valid spec.
+        """
+        given: dict[str, Any] = {
+            "safe": safe,
+            "target": target,
+            "horizon": horizon,
+            "hitting": hitting,
+            "on_termination": on_termination,
+        }
+        return replace(self, **{name: value for name, value in given.items() if value is not ...})
 
     def walk(self) -> Iterator[Set]:
         """Its sets, and all that they are made of."""
@@ -202,6 +272,11 @@ class ReachAvoid(Specification):
 
     @classmethod
     def decode(cls, data: Mapping[str, Any]) -> ReachAvoid:
+        """Rebuild a spec from the JSON data of ``encode``.
+
+        Raises:
+            SpecError: If the data names a Python function or an unknown set.
+        """
         target = None if data["target"] is None else _decode(data["target"])
         return cls(
             _decode(data["safe"]),
@@ -212,8 +287,8 @@ class ReachAvoid(Specification):
         )
 
     def __str__(self) -> str:
-        steps = f"{self.horizon} step{'s' * (self.horizon != 1)}"
-        keeping = f", keeping [{self.safe}]" * (str(self.safe) != EVERYWHERE)
+        steps = f"{self.horizon} step{'' if self.horizon == 1 else 's'}"
+        keeping = "" if str(self.safe) == EVERYWHERE else f", keeping [{self.safe}]"
         if self.target is None:
             text = f"keep [{self.safe}] for {steps}"
         elif self.hitting == "first":
@@ -229,8 +304,8 @@ class _Optimistic(Set):
 
     inner: Set
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self.inner.holds(frame, doubt._replace(undefined=True))
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self.inner.holds(frame, undefined_as._replace(nan=True))
 
     def children(self) -> Sequence[Set]:
         return (self.inner,)

@@ -11,13 +11,13 @@ from safegym.frames import Frame
 from safegym.specs.monitor import Monitor, Reading
 from safegym.specs.registers import Registers
 from safegym.specs.review import Findings, Review, signed_by_outcome
-from safegym.specs.sets import Doubt, Set
+from safegym.specs.sets import Set, UndefinedAs
 from safegym.specs.specification import made_finite
 from safegym.specs.terms import Term
 
 
-class _Rules(Protocol):
-    """What they need of a ``ReachAvoid``."""
+class _ReachAvoidLike(Protocol):
+    """What the monitor and the review need of a ``ReachAvoid``, whose module imports this one."""
 
     @property
     def safe(self) -> Set: ...
@@ -39,7 +39,7 @@ class _Rules(Protocol):
 
 @dataclass(slots=True)
 class _MarginReading(Reading):
-    """With the ``(n,)`` margins of the safe set, and of the target if it counts at this step."""
+    """A reading with the ``(n,)`` margins of the safe set, and of the target if it counts at this step."""
 
     safe: np.ndarray
     target: np.ndarray | None
@@ -52,7 +52,7 @@ class _MarginReading(Reading):
 class ReachAvoidMonitor(Monitor):
     """Its memory is a column for each running sum. With ``margins``, their signs decide, so no set is tested twice."""
 
-    def __init__(self, spec: _Rules, *, margins: bool) -> None:
+    def __init__(self, spec: _ReachAvoidLike, *, margins: bool) -> None:
         self._spec = spec
         self._margins = margins
         self._registers = Registers(spec.sums, {})
@@ -64,11 +64,11 @@ class ReachAvoidMonitor(Monitor):
         if not self._margins:
             return Reading(spec.judge(scope), memory, scope)
         tested, finite = made_finite(scope)
-        safe = spec.safe.margin(tested, Doubt(skipped=True))
-        if finite is not np.True_:
+        safe = spec.safe.margin(tested, UndefinedAs(skipped=True))
+        if finite is not np.True_:  # some state diverged
             safe = np.where(finite, safe, -np.inf)
         target_set = spec.target_at(frame.step)
-        target = None if target_set is None else target_set.margin(tested, Doubt(skipped=False))
+        target = None if target_set is None else target_set.margin(tested, UndefinedAs(skipped=False))
         outcome = spec.outcome(frame, safe > 0, None if target is None else target > 0)
         return _MarginReading(outcome, memory, scope, safe, target)
 
@@ -82,7 +82,7 @@ class ReachAvoidReview(Review):
     If there were none, it is min_k safe(x_k).
     """
 
-    def __init__(self, spec: _Rules, count: int) -> None:
+    def __init__(self, spec: _ReachAvoidLike, count: int) -> None:
         self._spec = spec
         self._has_margins = not spec.has_distance  # they are all infinite, and the outcome gives their sign
         self._safe = np.full(count, np.inf)
@@ -92,14 +92,14 @@ class ReachAvoidReview(Review):
         if not isinstance(reading, _MarginReading):
             return
         self._has_margins = True
-        places = slice(None) if len(rows) == len(self._safe) else rows
-        safe = np.minimum(self._safe[places], reading.safe)
-        self._safe[places] = safe
+        indices = slice(None) if len(rows) == len(self._safe) else rows
+        safe = np.minimum(self._safe[indices], reading.safe)
+        self._safe[indices] = safe
         if reading.target is not None:
-            self._reached[places] = np.fmax(self._reached[places], np.minimum(safe, reading.target))
+            self._reached[indices] = np.fmax(self._reached[indices], np.minimum(safe, reading.target))
 
-    def reasons(self, reading: Reading, places: np.ndarray) -> list[str]:
-        return self._spec.explain(reading.frame.take(places))
+    def reasons(self, reading: Reading, indices: np.ndarray) -> list[str]:
+        return self._spec.explain(reading.frame.take(indices))
 
     def findings(self, outcome: np.ndarray) -> Findings:
         found = Findings.blank(len(outcome))

@@ -18,22 +18,33 @@ from safegym.specs.scope import Scope
 from safegym.specs.sets import MissingValue
 from safegym.spelling import spelled
 
+_MAX_NAMES_SHOWN = 20
+"""Of the state's columns, in the message for an unknown name."""
 
-class OnlyStepsHaveIt(Exception):
-    """The frame holds no step, so the test that reads this value is skipped."""
+
+class NeedsTransition(Exception):
+    """Raised on reading a value that only a transition gives, such as ``reward`` at x_0. The test is then skipped."""
 
     def __init__(self, present: np.ndarray | None = None) -> None:
         self.present = present
         """``(n,)`` booleans: the rows whose reset gave it all the same."""
 
     def rows_left(self, count: int) -> np.ndarray:
-        """The indices of the rows, of ``count``, on which to try again."""
+        """The indices of the rows, out of ``count``, that have the value. Empty if a retry would raise again."""
         rows = np.flatnonzero([] if self.present is None else self.present)
         return rows if len(rows) < count else rows[:0]
 
 
 @dataclass(frozen=True)
 class Reference:
+    """One value that a condition reads. Calling it on a frame gives that value.
+
+    Attributes:
+        root: The name that it starts from: ``"x"``, a column's name, ``"reward"``, ``"info"``, ``"total"``, and so on.
+        keys: The indices and keys that follow the name. ``x[0, 1]`` has the one key ``(0, 1)``.
+        text: As it was written, for messages.
+    """
+
     root: str
     keys: tuple[Any, ...]
     text: str
@@ -42,17 +53,25 @@ class Reference:
 
     @classmethod
     def parse(cls, node: ast.expr) -> Reference:
-        text, default = ast.unparse(node), None
+        """Read a name with any indices, or ``info.get(key, default)``.
+
+        Raises:
+            SpecError: If the node is anything else.
+        """
+        text = ast.unparse(node)
+        default = None
         keys: list[Any] = []
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "get":
             if not 1 <= len(node.args) <= 2 or node.keywords:
                 raise SpecError(f'`{text}` takes a key and a default, such as info.get("cost", 0).')
-            keys, default = [_literal(node.args[0])], _literal(node.args[1]) if node.args[1:] else 0
+            keys = [_literal(node.args[0])]
+            default = _literal(node.args[1]) if node.args[1:] else 0
             node = node.func.value
         while isinstance(node, ast.Subscript):
             indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             group = tuple(map(_index, indices))
-            keys, node = [group if len(group) > 1 else group[0], *keys], node.value
+            keys = [group if len(group) > 1 else group[0], *keys]
+            node = node.value
         if not isinstance(node, ast.Name) or (default is not None and node.id != "info"):
             raise SpecError(
                 f'A condition cannot hold `{text}`. It may use x[i], x["key"][i], the names of the state\'s columns, '
@@ -78,10 +97,12 @@ class Reference:
 
     @property
     def is_attribute(self) -> bool:
+        """Whether it was written as ``env.name``."""
         return self.root == "info" and self.text.startswith("env.")
 
     @property
     def info_path(self) -> tuple[str, ...]:
+        """The nested keys that lead to its value in ``info``, without the indices that follow them."""
         return tuple(takewhile(lambda key: isinstance(key, str), self.keys))
 
     def __call__(self, frame: Frame) -> np.ndarray:
@@ -92,6 +113,7 @@ class Reference:
         return values if values.dtype.kind == "f" else values.astype(float)
 
     def text_values(self, frame: Frame) -> np.ndarray:
+        """``(n, k)`` strings, for a comparison with text."""
         values = self._read(frame)
         if values.dtype.kind != "U":
             raise SpecError(f"`{self.text}` is not text. Compare it with a number, without quotes.")
@@ -102,7 +124,9 @@ class Reference:
         for group in keys:
             axis = 1
             for key in group if isinstance(group, tuple) else [group]:
-                values, axis = self._descend(values, key, axis), axis + isinstance(key, slice)
+                values = self._descend(values, key, axis)
+                if isinstance(key, slice):  # a slice keeps its axis, so the next index applies to the one after
+                    axis += 1
         if isinstance(values, dict | tuple):
             if keys:
                 raise SpecError(f"`{self.text}` has parts of its own. Name one of them.")
@@ -112,47 +136,56 @@ class Reference:
         return values.reshape(len(frame), values.size // max(len(frame), 1))
 
     def _root(self, frame: Frame) -> tuple[Any, tuple[Any, ...]]:
-        layout, root = frame.layout, self.root
+        """The batch of values that the name stands for, and the keys that are still to be applied to it."""
+        layout = frame.layout
+        root = self.root
         if root == "info":
             return self._info(frame), self.keys[len(self.info_path) :]
         if self.text.startswith(("total(", "prev(")):
             return self._recalled(frame), ()
         if root == "terminated":
-            return np.zeros(len(frame)) if frame.terminated is None else frame.terminated, self.keys
+            terminated = np.zeros(len(frame)) if frame.terminated is None else frame.terminated
+            return terminated, self.keys
         if root == "reward" and frame.reward is not None:
             return frame.reward, self.keys
         if root == "reward":
             if frame.stepped:
                 raise SpecError(f"The condition reads `{self.text}`, which the log does not hold. Log it too.")
-            raise OnlyStepsHaveIt
+            raise NeedsTransition
         if (name := self._state_name(layout)) is not None:
             return frame.states[:, layout.names.index(name)], ()
         if root == "x":
             structured = layout.nested or len(layout.fields[0].shape) > 1
-            return layout.unflatten(frame.states) if structured else frame.states, self.keys
-        names = ", ".join([*layout.names[:20], "x", "reward", "terminated", "info"])
+            states = layout.unflatten(frame.states) if structured else frame.states
+            return states, self.keys
+        names = ", ".join([*layout.names[:_MAX_NAMES_SHOWN], "x", "reward", "terminated", "info"])
         hint = f" In a formula of safegym.Spec, `{root}` has a meaning." if root in ("step", "action") else ""
         raise SpecError(f"The condition uses the unknown name `{self.text}`. Use one of: {names}.{hint}")
 
     def _recalled(self, frame: Frame) -> np.ndarray:
+        """The value of a ``total(...)`` or a ``prev(...)``, which the monitor has put in the frame."""
         recalled = frame.recalled.get(f"{self.root}({self.keys[0]})") if isinstance(frame, Scope) else None
         if recalled is None:
             if frame.stepped and not isinstance(frame, Scope):
                 raise SpecError(f"`{self.text}` depends on earlier steps, so it takes the spec's monitor to judge it.")
-            raise OnlyStepsHaveIt
+            raise NeedsTransition
         if recalled.present is not None and not recalled.present.all():
-            raise OnlyStepsHaveIt(recalled.present)
+            raise NeedsTransition(recalled.present)
         return recalled.values
 
     def _state_name(self, layout: Layout) -> str | None:
-        """In any spelling, except where that could hide the whole state or a key of it."""
+        """The column of the state that it names, if any. Spelling may vary, unless that could hide ``x`` or a key of
+        it.
+        """
         named = self.root == "x" and len(self.keys) == 1 and isinstance(self.keys[0], str)
         if self.keys and not named:
             return None
         name = self.keys[0] if named else self.root
         if name in layout.names:
             return str(name)
-        return None if self.root == "x" and (layout.nested or not named) else spelled(name, layout.names)
+        if self.root == "x" and (layout.nested or not named):
+            return None
+        return spelled(name, layout.names)
 
     def _info(self, frame: Frame) -> np.ndarray:
         if self.default is not None and frame.info and (other := frame.info.mistaken(self.info_path[0])):
@@ -163,7 +196,7 @@ class Reference:
             return frame.info.column(self.info_path, self.default if frame.stepped else None)
         except KeyError:
             if not frame.stepped:
-                raise OnlyStepsHaveIt(None if frame.info is None else frame.info.has(self.info_path)) from None
+                raise NeedsTransition(None if frame.info is None else frame.info.has(self.info_path)) from None
         except ValueError:
             raise SpecError(f"`{self.text}` is a list whose length varies. Put its length in info instead.") from None
         if self.is_attribute:
@@ -178,6 +211,7 @@ class Reference:
         )
 
     def _descend(self, values: Any, key: Any, axis: int) -> Any:
+        """Apply one key, index or slice to a batch of values. In an array, it applies to ``axis``."""
         if isinstance(values, dict):
             if not isinstance(key, str) or key not in values:
                 raise SpecError(f"`{self.text}`: the state has no key {key!r}. Use one of: {', '.join(values)}.")
@@ -188,7 +222,8 @@ class Reference:
             values = values[..., None]
         size = len(values) if isinstance(values, tuple) else values.shape[axis]
         ends = (key.start or 0, (key.stop or 1) - 1) if isinstance(key, slice) else (key,)
-        if not all(-size <= end < size for end in ends) or (isinstance(key, slice) and not range(size)[key]):
+        is_empty = isinstance(key, slice) and not range(size)[key]
+        if is_empty or not all(-size <= end < size for end in ends):  # NumPy would shorten such a slice silently
             raise SpecError(f"`{self.text}` is past the end: the size is {size}. Use an index from 0 to {size - 1}.")
         if isinstance(values, tuple):
             return np.column_stack(values[key]) if isinstance(key, slice) else values[key]
@@ -200,7 +235,7 @@ class ActionReference(Reference):
 
     def _root(self, frame: Frame) -> tuple[Any, tuple[Any, ...]]:
         if frame.action is None and not frame.stepped:
-            raise OnlyStepsHaveIt
+            raise NeedsTransition
         if frame.action is None or not frame.action.shape[1]:
             raise SpecError(f"The formula reads `{self.text}`, and the log holds no actions. Log them too.")
         return frame.action, self.keys
@@ -208,7 +243,17 @@ class ActionReference(Reference):
 
 @lru_cache(maxsize=256)
 def attribute_path(name: str) -> tuple[Callable[[Any], Any], ...]:
-    """The look-ups that lead from an env to a value such as ``env.vehicles[0].speed`` or ``env.config['lanes']``."""
+    """Compile the way from an env to one of its attributes.
+
+    Args:
+        name: Such as ``env.vehicles[0].speed`` or ``env.config['lanes']``.
+
+    Returns:
+        Getters to apply in order, starting from the unwrapped env.
+
+    Raises:
+        SpecError: If an index is not a literal, or an attribute begins with two underscores.
+    """
     path: list[Callable[[Any], Any]] = []
     node = ast.parse(name, mode="eval").body
     while isinstance(node, ast.Attribute | ast.Subscript):
@@ -227,6 +272,7 @@ def _no_attribute(text: str) -> SpecError:
 
 
 def is_text(node: ast.expr) -> bool:
+    """Whether the node is a string literal."""
     return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 

@@ -38,7 +38,7 @@ class Violation:
 
 @dataclass
 class Findings:
-    """Of n episodes.
+    """What a review found out about n episodes, beyond their outcomes.
 
     Attributes:
         margin: ``(n,)`` robustness: at least 0 for a success, at most 0 for a failure, NaN if undecided or unknown.
@@ -54,7 +54,7 @@ class Findings:
 
     @classmethod
     def blank(cls, count: int, clauses: int = 0, triggers: int = 0) -> Findings:
-        """Of episodes of which nothing is known."""
+        """Findings for ``count`` episodes of which nothing is known yet, with columns for the clauses and triggers."""
         failed = np.zeros((count, clauses), bool)
         fired = np.zeros((count, triggers), bool)
         return cls(np.full(count, np.nan), failed, fired, np.zeros(count, bool))
@@ -66,19 +66,39 @@ class Findings:
 
 
 class Review(ABC):
-    """Sees every reading of a batch of episodes that began together."""
+    """Collects every reading of a batch of episodes that began together, to explain their outcomes afterwards."""
 
     @abstractmethod
     def add(self, rows: np.ndarray, reading: Reading) -> None:
-        """Note the next step. ``rows`` are the ``(n,)`` increasing numbers of the episodes that took it."""
+        """Record the next step.
+
+        Args:
+            rows: ``(n,)`` increasing numbers of the episodes that took the step.
+            reading: The monitor's reading of those n episodes.
+        """
 
     @abstractmethod
-    def reasons(self, reading: Reading, places: np.ndarray) -> list[str]:
-        """Why the episodes at these indices of a reading failed, or are undecided."""
+    def reasons(self, reading: Reading, indices: np.ndarray) -> list[str]:
+        """Say why episodes failed, or are undecided.
+
+        Args:
+            reading: That of the step at which they ended.
+            indices: ``(m,)`` their rows in the reading.
+
+        Returns:
+            m reasons.
+        """
 
     @abstractmethod
     def findings(self, outcome: np.ndarray) -> Findings:
-        """Of all the episodes, once they have ended with these ``Outcome`` values."""
+        """Compute the margins, failed clauses and triggers, once every episode has ended.
+
+        Args:
+            outcome: ``(count,)`` final ``Outcome`` values.
+
+        Returns:
+            The findings of all ``count`` episodes.
+        """
 
     def violation(self, row: int) -> Violation | None:
         """The first named clause that an episode failed, if there is one."""

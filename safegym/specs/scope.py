@@ -31,6 +31,7 @@ class Scope(Frame):
 
     @classmethod
     def of(cls, frame: Frame, recalled: Mapping[str, Recalled]) -> Scope:
+        """The frame with these values. ``recalled`` is not copied, so entries that are added later are seen too."""
         return cls(**{name: getattr(frame, name) for name in _FRAME_FIELDS}, recalled=recalled)
 
     def take(self, rows: np.ndarray) -> Scope:

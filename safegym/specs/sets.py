@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,41 +17,67 @@ NEAREST_ZERO = float(np.finfo(float).tiny)
 """The size of the margin of a test at its boundary. It is not 0, so that the sign of a margin is the test's truth."""
 
 
+_MAX_TUBE_SEGMENTS_SHOWN = 4
+"""A tube with more runs of equal sets is printed by its first and last set only."""
+
+
 def signed(held: Any, distance: Any) -> np.ndarray:
     """Margins of the size of ``distance`` that are above 0 exactly where ``held``. A NaN stays one."""
-    return np.copysign(np.maximum(np.abs(distance), NEAREST_ZERO), held - 0.5)
+    return np.copysign(np.maximum(np.abs(distance), NEAREST_ZERO), held - 0.5)  # True - 0.5 > 0 > False - 0.5
 
 
 class MissingValue(SpecError):
     """Some row lacks a key of ``info``. That is no error if an ``and`` or an ``or`` has settled the row already."""
 
 
-class Doubt(NamedTuple):
-    """What a test gives when it cannot be decided. A negation flips both, so the doubt falls the same way."""
+class UndefinedAs(NamedTuple):
+    """The truth value to give a test that has none.
+
+    A negation flips both fields (``~``), so that ``x > 1`` and ``not x <= 1`` agree on an undefined ``x``.
+
+    Attributes:
+        skipped: For a test on a value that the step lacks, such as ``reward`` at x_0. It is true in a safe set and
+            false in a target, so a skipped test neither fails an episode nor completes it.
+        nan: For a test on a NaN. By default this counts against the episode.
+    """
 
     skipped: bool
-    """For a test on a value that only steps have, at x_0."""
-    undefined: bool = False
-    """For a test on a NaN."""
+    nan: bool = False
 
-    def __invert__(self) -> Doubt:
-        return Doubt(not self.skipped, not self.undefined)
+    def __invert__(self) -> UndefinedAs:
+        return UndefinedAs(not self.skipped, not self.nan)
 
 
 class Set(ABC):
     """A set of states. Sets combine with ``&``, ``|`` and ``~``."""
 
     @abstractmethod
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        """``(n,)`` booleans."""
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        """Test which rows of a frame are in the set.
+
+        Args:
+            frame: n states, with what the step to them returned.
+            undefined_as: The result of a test that is skipped or meets a NaN.
+
+        Returns:
+            ``(n,)`` booleans.
+        """
 
     @abstractmethod
     def encode(self) -> dict[str, Any]:
         """The set as JSON data."""
 
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        """``(n,)`` robustness: above 0 exactly where it ``holds``. It is infinite for a set that has no distance."""
-        return np.where(self.holds(frame, doubt), np.inf, -np.inf)
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        """Measure how far each row is inside the set: its robustness (Donzé and Maler, 2010).
+
+        Args:
+            frame: n states, with what the step to them returned.
+            undefined_as: The result of a test that is skipped or meets a NaN.
+
+        Returns:
+            ``(n,)`` floats, above 0 exactly where the set ``holds``. They are infinite for a set that has no distance.
+        """
+        return np.where(self.holds(frame, undefined_as), np.inf, -np.inf)
 
     @property
     def has_distance(self) -> bool:
@@ -58,12 +85,24 @@ class Set(ABC):
         return any(child.has_distance for child in self.children())
 
     def contains(self, states: Any, step: int = 0) -> np.ndarray:
-        """``(n,)`` booleans for states ``(n, d)``. A state that is not finite is in no set."""
+        """Test which states are in the set. A state that is not finite is in no set.
+
+        Args:
+            states: ``(n, d)``, or one state ``(d,)``.
+            step: Selects the set of a ``Tube``.
+
+        Returns:
+            ``(n,)`` booleans.
+
+        Raises:
+            SpecError: If the set does not fit states of this size.
+        """
         rows = np.atleast_2d(np.asarray(states))
         frame = Frame(rows, Layout.plain(rows.shape[1], rows.dtype), step)
-        return self.holds(frame, Doubt(skipped=True)) & np.isfinite(rows).all(axis=1)
+        return self.holds(frame, UndefinedAs(skipped=True)) & np.isfinite(rows).all(axis=1)
 
     def children(self) -> Sequence[Set]:
+        """The sets that this one combines; none for a box, a function or a single test."""
         return ()
 
     def walk(self) -> Iterator[Set]:
@@ -73,11 +112,11 @@ class Set(ABC):
             yield from child.walk()
 
     def clauses(self, step: int) -> list[Set]:
-        """Sets whose intersection is this one at ``step``: a failure names those that broke."""
+        """Sets whose intersection is this one at ``step``. A failure names the first that was violated."""
         return [self]
 
-    def breaches(self, frame: Frame) -> list[str]:
-        """For states outside the set: what each of them breaks."""
+    def violated_constraints(self, frame: Frame) -> list[str]:
+        """For each row of a frame of states outside the set, the text of a constraint that it violates."""
         return [str(self)] * len(frame)
 
     def __and__(self, other: SetLike) -> Set:
@@ -105,13 +144,23 @@ class Set(ABC):
 SetLike = Set | str | Callable[[Any], Any]
 
 
+@singledispatch
 def as_set(value: SetLike) -> Set:
+    """Convert any form in which a user may give a set.
+
+    The ``conditions`` module, which is built on this one, registers the conversion of text.
+
+    Args:
+        value: A ``Set``, a condition as text, or a function from states ``(n, d)`` to ``(n,)`` booleans.
+
+    Returns:
+        The set.
+
+    Raises:
+        SpecError: If the value is none of those, or the text does not parse.
+    """
     if isinstance(value, Set):
         return value
-    if isinstance(value, str):
-        from safegym.specs.conditions import Condition  # which is itself built from the sets here
-
-        return Condition(value)
     if callable(value):
         return Predicate(value)
     raise SpecError(
@@ -126,7 +175,7 @@ class Predicate(Set):
 
     function: Callable[[Any], Any]
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
         try:
             result = np.asarray(self.function(frame.layout.for_user(frame.states.copy())))
         except (IndexError, KeyError) as error:
@@ -156,47 +205,58 @@ def _is_boolean(values: np.ndarray) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class _Combination(Set):
+    """An intersection or a union of ``parts``."""
+
     parts: tuple[Set, ...]
 
     @classmethod
     def of(cls, *values: SetLike) -> Set:
-        sets = map(as_set, values)
-        return cls(tuple(part for s in sets for part in (s.children() if type(s) is cls else [s])))
+        """Combine the values, flattening nested combinations of the same kind: (a & b) & c has three parts."""
+        parts: list[Set] = []
+        for part in map(as_set, values):
+            parts.extend(part.children() if type(part) is cls else [part])
+        return cls(tuple(parts))
 
     def children(self) -> Sequence[Set]:
         return self.parts
 
-    def _until(self, settling: bool, frame: Frame, doubt: Doubt) -> np.ndarray:
-        """``settling`` where some part gives that. As in Python, a later part need not have a value there."""
-        held, join = self.parts[0].holds(frame, doubt), np.logical_or if settling else np.logical_and
+    def _short_circuit(self, decisive: bool, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        """``(n,)`` booleans: ``or`` over the parts if ``decisive`` is true, and ``and`` if it is false.
+
+        As in Python, a later part may lack its value in the rows that an earlier part has decided.
+        """
+        held = self.parts[0].holds(frame, undefined_as)
+        join = np.logical_or if decisive else np.logical_and
         for part in self.parts[1:]:
             try:
-                held = join(held, part.holds(frame, doubt))
+                held = join(held, part.holds(frame, undefined_as))
             except MissingValue:
-                if len(rows := np.flatnonzero(held != settling)):
-                    held[rows] = part.holds(frame.take(rows), doubt)
+                if len(rows := np.flatnonzero(held != decisive)):
+                    held[rows] = part.holds(frame.take(rows), undefined_as)
         return held
 
-    def _joined_margin(self, settling: bool, frame: Frame, doubt: Doubt) -> np.ndarray:
-        """As ``_until``, for margins."""
-        margin = self.parts[0].margin(frame, doubt)
-        join = np.maximum if settling else np.minimum
+    def _joined_margin(self, decisive: bool, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        """As ``_short_circuit``, for margins: the maximum for ``or``, and the minimum for ``and``."""
+        margin = self.parts[0].margin(frame, undefined_as)
+        join = np.maximum if decisive else np.minimum
         for part in self.parts[1:]:
             try:
-                margin = join(margin, part.margin(frame, doubt))
+                margin = join(margin, part.margin(frame, undefined_as))
             except MissingValue:
-                if len(rows := np.flatnonzero((margin > 0) != settling)):
+                if len(rows := np.flatnonzero((margin > 0) != decisive)):
                     margin = margin.copy()
-                    margin[rows] = join(margin[rows], part.margin(frame.take(rows), doubt))
+                    margin[rows] = join(margin[rows], part.margin(frame.take(rows), undefined_as))
         return margin
 
 
 class Intersection(_Combination):
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self._joined_margin(False, frame, doubt)
+    """``a & b``. Its margin is the smallest of its parts' margins."""
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self._until(False, frame, doubt)
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self._joined_margin(False, frame, undefined_as)
+
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self._short_circuit(False, frame, undefined_as)
 
     def clauses(self, step: int) -> list[Set]:
         return [clause for part in self.parts for clause in part.clauses(step)]
@@ -209,11 +269,13 @@ class Intersection(_Combination):
 
 
 class Union(_Combination):
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self._joined_margin(True, frame, doubt)
+    """``a | b``. Its margin is the largest of its parts' margins."""
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self._until(True, frame, doubt)
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self._joined_margin(True, frame, undefined_as)
+
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self._short_circuit(True, frame, undefined_as)
 
     def encode(self) -> dict[str, Any]:
         return {"any": [part.encode() for part in self.parts]}
@@ -224,13 +286,15 @@ class Union(_Combination):
 
 @dataclass(frozen=True, repr=False)
 class Complement(Set):
+    """``~part``. Its margin is the negative of the part's."""
+
     part: Set
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return ~self.part.holds(frame, ~doubt)
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return ~self.part.holds(frame, ~undefined_as)
 
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return -self.part.margin(frame, ~doubt)
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return -self.part.margin(frame, ~undefined_as)
 
     def children(self) -> Sequence[Set]:
         return (self.part,)
@@ -243,7 +307,14 @@ class Complement(Set):
 
 
 class Tube(Set):
-    """A set for each step: ``sets[k]`` applies to x_k, so a horizon N takes N + 1 sets."""
+    """A set that changes with time.
+
+    Args:
+        sets: ``sets[k]`` applies to x_k, so a horizon N takes N + 1 sets.
+
+    Raises:
+        SpecError: If ``sets`` is empty, or is not a list of sets.
+    """
 
     def __init__(self, sets: Sequence[SetLike]) -> None:
         if isinstance(sets, str | Set) or not len(sets):
@@ -251,15 +322,20 @@ class Tube(Set):
         self.sets = tuple(map(as_set, sets))
 
     def at(self, step: int) -> Set:
+        """The set for x_step.
+
+        Raises:
+            SpecError: If the tube has no set for that step.
+        """
         if not 0 <= step < len(self.sets):
             raise SpecError(f"The tube has no set for step {step}. Give a step from 0 to {len(self.sets) - 1}.")
         return self.sets[step]
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self.at(frame.step).holds(frame, doubt)
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self.at(frame.step).holds(frame, undefined_as)
 
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        return self.at(frame.step).margin(frame, doubt)
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        return self.at(frame.step).margin(frame, undefined_as)
 
     def children(self) -> Sequence[Set]:
         return self.sets
@@ -272,7 +348,7 @@ class Tube(Set):
 
     def __str__(self) -> str:
         texts = [str(part) for part in self.sets]
-        firsts = [k for k, text in enumerate(texts) if k == 0 or text != texts[k - 1]]
-        if len(firsts) > 4:
+        segment_starts = [k for k, text in enumerate(texts) if k == 0 or text != texts[k - 1]]
+        if len(segment_starts) > _MAX_TUBE_SEGMENTS_SHOWN:
             return f"tube of {len(texts)} sets, from {texts[0]} to {texts[-1]}"
-        return "; ".join(f"from step {k}: {texts[k]}" for k in firsts)
+        return "; ".join(f"from step {k}: {texts[k]}" for k in segment_starts)

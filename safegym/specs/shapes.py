@@ -9,12 +9,25 @@ from numpy.typing import ArrayLike
 
 from safegym.errors import SpecError
 from safegym.frames import Frame
-from safegym.specs.sets import Doubt, Set, signed
+from safegym.specs.sets import Set, UndefinedAs, signed
 from safegym.storage.json_text import listed
+
+_MAX_FACE_TERMS = 6
+"""A face with more non-zero coefficients is named by its number in messages."""
+_MAX_BOUNDS_SHOWN = 12
+"""Longer lists of bounds are printed with an ellipsis."""
 
 
 class Box(Set):
-    """The states with ``low <= x <= high``. A bound may be infinite, and one number serves every column."""
+    """The states with ``low <= x <= high``.
+
+    Args:
+        low: ``(d,)`` lower bounds, or one number for every column. A bound may be infinite.
+        high: The upper bounds, likewise.
+
+    Raises:
+        SpecError: If the lengths differ, a bound is NaN, or a lower bound is above its upper bound.
+    """
 
     def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
         try:
@@ -25,7 +38,11 @@ class Box(Set):
             raise SpecError(f"{self} has a low bound above its high bound, or a NaN. Give low first.")
 
     def bounds(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """``(size,)`` low and high bounds."""
+        """The lower and the upper bounds, each ``(size,)``, for states of ``size`` numbers.
+
+        Raises:
+            SpecError: If the box has another number of dimensions.
+        """
         if self.low.ndim and self.low.size != size:
             raise SpecError(
                 f"The box has {self.low.size} dimensions and the state has {size}. "
@@ -35,11 +52,13 @@ class Box(Set):
 
     def _comparable(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The low bounds, the ``(n, d)`` states and the high bounds, in the precision in which they are compared."""
-        states, layout = frame.states, frame.layout
+        states = frame.states
+        layout = frame.layout
         low, high = self.bounds(states.shape[1])
         if states.dtype.kind == "f":  # float32(0.1) must lie in a box that ends at 0.1
             with np.errstate(over="ignore"):
-                low, high = low.astype(states.dtype), high.astype(states.dtype)
+                low = low.astype(states.dtype)
+                high = high.astype(states.dtype)
                 if layout.nested:  # each part has its own precision, as in a condition
                     low, high, states = (layout.rounded(part) for part in (low[None], high[None], states))
         return low, states, high
@@ -49,8 +68,8 @@ class Box(Set):
         low, states, high = self._comparable(frame)
         return low <= states, states <= high
 
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        """The least slack of any bound."""
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        """``(n,)`` values of min_i min(x_i - low_i, high_i - x_i)."""
         low, states, high = self._comparable(frame)
         columns = np.ascontiguousarray(states.T, float)  # NumPy is slow to reduce over a short last axis
         slack = np.minimum(columns - low.reshape(-1, 1), high.reshape(-1, 1) - columns).min(axis=0)
@@ -60,13 +79,19 @@ class Box(Set):
     def has_distance(self) -> bool:
         return True
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
         return np.logical_and.reduce(np.logical_and(*self._sides(frame)), axis=1)
 
-    def breaches(self, frame: Frame) -> list[str]:
-        size, names = frame.layout.size, frame.layout.column_names()
-        limits, sides = np.concatenate(self.bounds(size)), np.hstack(self._sides(frame)).argmin(axis=1).tolist()
-        texts = {k: f"{names[k % size]} {'<=' if k >= size else '>='} {limits[k]:g}" for k in set(sides)}
+    def violated_constraints(self, frame: Frame) -> list[str]:
+        size = frame.layout.size
+        names = frame.layout.column_names()
+        # The sides are numbered with the d lower bounds first, and then the d upper ones.
+        limits = np.concatenate(self.bounds(size))
+        sides = np.hstack(self._sides(frame)).argmin(axis=1).tolist()
+        texts = {}
+        for side in set(sides):
+            relation = "<=" if side >= size else ">="
+            texts[side] = f"{names[side % size]} {relation} {limits[side]:g}"
         return [texts[side] for side in sides]
 
     def encode(self) -> dict[str, Any]:
@@ -77,11 +102,20 @@ class Box(Set):
 
 
 class Polytope(Set):
-    """The states with ``A x <= b``, for ``A`` of shape ``(faces, d)``."""
+    """The states with ``A x <= b``.
+
+    Args:
+        A: ``(faces, d)`` finite coefficients.
+        b: ``(faces,)`` limits.
+
+    Raises:
+        SpecError: If the shapes do not agree, or an entry is NaN.
+    """
 
     def __init__(self, A: ArrayLike, b: ArrayLike) -> None:
         try:
-            self.A, self.b = np.atleast_2d(np.array(A, dtype=float)), np.array(b, dtype=float).ravel()
+            self.A = np.atleast_2d(np.array(A, dtype=float))
+            self.b = np.array(b, dtype=float).ravel()
         except (TypeError, ValueError) as error:
             raise SpecError(f"A Polytope takes a matrix and a vector of numbers: {error}") from error
         if self.A.ndim != 2 or len(self.A) != len(self.b):
@@ -98,11 +132,11 @@ class Polytope(Set):
             )
         return frame.states @ self.A.T
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
         return np.logical_and.reduce(self._products(frame) <= self.b, axis=1)
 
-    def margin(self, frame: Frame, doubt: Doubt) -> np.ndarray:
-        """The least of ``b - A x``."""
+    def margin(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
+        """``(n,)`` values of min_i (b - A x)_i. That is a Euclidean distance only if the rows of A have length 1."""
         slack = np.ascontiguousarray((self.b - self._products(frame)).T).min(axis=0, initial=np.inf)
         return signed(slack >= 0, slack)
 
@@ -110,14 +144,17 @@ class Polytope(Set):
     def has_distance(self) -> bool:
         return True
 
-    def breaches(self, frame: Frame) -> list[str]:
-        faces, names = (frame.states @ self.A.T <= self.b).argmin(axis=1).tolist(), frame.layout.column_names()
+    def violated_constraints(self, frame: Frame) -> list[str]:
+        faces = (frame.states @ self.A.T <= self.b).argmin(axis=1).tolist()
+        names = frame.layout.column_names()
         texts = {face: self._face(face, names) for face in set(faces)}
         return [texts[face] for face in faces]
 
     def _face(self, face: int, names: tuple[str, ...]) -> str:
         terms = [f"{self.A[face, k]:g} * {names[k]}".removeprefix("1 * ") for k in np.flatnonzero(self.A[face])]
-        return f"{' + '.join(terms)} <= {self.b[face]:g}" if 0 < len(terms) <= 6 else f"face {face} of {self}"
+        if 0 < len(terms) <= _MAX_FACE_TERMS:
+            return f"{' + '.join(terms)} <= {self.b[face]:g}"
+        return f"face {face} of {self}"
 
     def encode(self) -> dict[str, Any]:
         return {"polytope": [listed(self.A), listed(self.b)]}
@@ -127,4 +164,4 @@ class Polytope(Set):
 
 
 def _short(values: np.ndarray) -> str:
-    return np.array2string(values, separator=", ", threshold=12, formatter={"float_kind": "{:g}".format})
+    return np.array2string(values, separator=", ", threshold=_MAX_BOUNDS_SHOWN, formatter={"float_kind": "{:g}".format})

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,8 @@ from safegym.specs.references import Reference
 from safegym.specs.review import Review
 
 MAX_HORIZON = 1_000_000
-_MOST_NUMBERS = 2**22
-"""Of memory, for the rows that ``judge`` takes at once."""
+_MAX_MEMORY_AT_ONCE = 2**22
+"""The most floats of monitor memory (32 MiB) that ``judge`` allocates at once. It splits larger batches."""
 
 
 class Specification(ABC):
@@ -29,11 +31,18 @@ class Specification(ABC):
 
     @abstractmethod
     def monitor(self, *, margins: bool = False) -> Monitor:
-        """A new monitor, for one environment or log. With ``margins``, a review can find those from its readings."""
+        """Make a monitor, for one environment or log.
+
+        Args:
+            margins: Whether its readings must hold what a review needs to compute margins, which takes longer.
+
+        Returns:
+            A new monitor.
+        """
 
     @abstractmethod
     def review(self, count: int) -> Review:
-        """A review of ``count`` episodes."""
+        """A new ``Review``, to which the readings of ``count`` episodes that begin together can be added."""
 
     @abstractmethod
     def check(self, layout: Layout, states: np.ndarray | None = None, action_layout: Layout | None = None) -> None:
@@ -43,6 +52,9 @@ class Specification(ABC):
             layout: Of the states.
             states: ``(n, d)`` examples on which to try the user's functions.
             action_layout: Of the actions, if it is known.
+
+        Raises:
+            SpecError: If a set has another dimension, or a condition reads a name or an index that does not exist.
         """
 
     @abstractmethod
@@ -54,8 +66,10 @@ class Specification(ABC):
         """The spec in which every test on a NaN counts in favour of success."""
 
     @abstractmethod
-    def replace(self, **changes: Any) -> Specification:
-        """A spec with some of its arguments replaced."""
+    def replace(
+        self, *, horizon: int | EllipsisType = ..., on_termination: str | EllipsisType | None = ...
+    ) -> Specification:
+        """A copy with the given arguments replaced. Each kind of spec also takes its own other arguments."""
 
     @abstractmethod
     def encode(self) -> dict[str, Any]:
@@ -112,21 +126,42 @@ class Specification(ABC):
         return tuple(dict.fromkeys(r.keys[0] for r in self.references() if r.is_attribute))
 
     def judge(self, frame: Frame) -> np.ndarray:
-        """``(n,)`` ``Outcome`` values from a frame alone: that of step 0, or any step if the spec has no memory."""
+        """Judge a frame on its own, with no earlier steps.
+
+        Args:
+            frame: n rows of step 0, or of any step if the spec has no memory.
+
+        Returns:
+            ``(n,)`` ``Outcome`` values.
+        """
         monitor = self.monitor()
-        parts = -(-len(frame) * monitor.width // _MOST_NUMBERS)
+        parts = math.ceil(len(frame) * monitor.width / _MAX_MEMORY_AT_ONCE)
         if parts <= 1:
             return monitor.start(frame).outcome
         groups = np.array_split(np.arange(len(frame)), parts)
         return np.concatenate([monitor.start(frame.take(rows)).outcome for rows in groups])
 
     def open_among(self, states: np.ndarray, layout: Layout) -> np.ndarray:
-        """The starts at which the question is open, or all if there is none."""
-        undone = self.judge(Frame(states, layout)) == Outcome.OPEN
-        return states[undone] if undone.any() else states
+        """Drop the start states at which an episode would be decided before its first step.
+
+        Args:
+            states: ``(n, d)`` start states.
+            layout: Their layout.
+
+        Returns:
+            ``(m, d)`` states with an open outcome, or all n if there is none.
+        """
+        is_open = self.judge(Frame(states, layout)) == Outcome.OPEN
+        return states[is_open] if is_open.any() else states
 
 
 def checked_horizon(horizon: Any) -> int:
+    """The horizon as an ``int``.
+
+    Raises:
+        SpecError: If it is not a whole number, 0 or more.
+        LimitError: If it is above ``MAX_HORIZON``.
+    """
     if not isinstance(horizon, Integral) or isinstance(horizon, bool) or horizon < 0:
         raise SpecError(f"The horizon is {horizon!r}. Give the number of steps as a whole number, 0 or more.")
     if int(horizon) > MAX_HORIZON:
@@ -135,7 +170,11 @@ def checked_horizon(horizon: Any) -> int:
 
 
 def made_finite(frame: Frame) -> tuple[Frame, Any]:
-    """The frame with numbers that any set can test, and which of its rows were finite."""
+    """Replace NaN and infinity in the states by 0, so that any set can test them. The caller fails those rows.
+
+    Returns:
+        The frame, and ``(n,)`` booleans for the rows that were finite, or the scalar ``np.True_`` if all were.
+    """
     if frame.states.dtype.kind != "f" or np.isfinite(frame.states).all():
         return frame, np.True_
     finite = np.isfinite(frame.states)

@@ -11,5 +11,15 @@ from safegym.specs.temporal.spec import Spec
 
 
 def decode_spec(data: Mapping[str, Any]) -> Specification:
-    """The inverse of ``Specification.encode``."""
+    """Rebuild a spec from a file.
+
+    Args:
+        data: The JSON data of ``Specification.encode``.
+
+    Returns:
+        A ``Spec`` or a ``ReachAvoid``.
+
+    Raises:
+        SpecError: If the data is not a valid spec, or names a Python function, which no file can hold.
+    """
     return Spec.decode(data) if "formula" in data else ReachAvoid.decode(data)

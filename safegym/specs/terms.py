@@ -35,20 +35,43 @@ COMPARISONS = {
     ast.NotEq: np.not_equal,
 }
 _ELEMENTWISE: dict[str, np.ufunc] = {
-    **{name: getattr(np, name) for name in "abs sqrt exp log sin cos tan tanh floor ceil sign hypot".split()},  # noqa: SIM905
-    **{name: getattr(np, name) for name in ("degrees", "radians", "asin", "acos", "atan", "atan2")},
-    **{name: getattr(np, name) for name in ("arcsin", "arccos", "arctan", "arctan2")},
+    "abs": np.abs,
+    "sign": np.sign,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "sqrt": np.sqrt,
+    "hypot": np.hypot,
+    "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "tanh": np.tanh,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "arcsin": np.arcsin,
+    "arccos": np.arccos,
+    "arctan": np.arctan,
+    "arctan2": np.arctan2,
+    "degrees": np.degrees,
+    "radians": np.radians,
 }
+"""Functions of numbers, by their name in a condition. Each takes as many arguments as its ufunc."""
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "min": np.min,
     "max": np.max,
     "sum": np.sum,
     "mean": np.mean,
     "norm": np.linalg.norm,
-    "all": lambda values, **axis: np.min(np.abs(np.sign(values)), **axis),
-    "any": lambda values, **axis: np.max(np.abs(np.sign(values)), **axis),
+    "all": lambda values, axis, keepdims: np.min(_truth(values), axis=axis, keepdims=keepdims),
+    "any": lambda values, axis, keepdims: np.max(_truth(values), axis=axis, keepdims=keepdims),
 }
+"""Functions from a vector to one number. Each is called as ``f(values, axis=1, keepdims=True)`` on ``(n, k)``."""
 _CONSTANTS = {"pi": math.pi, "inf": math.inf}
+_FLOAT_LIMIT = 1e308
+"""Literals from here up count as infinity, since ``float`` raises on an integer beyond about 1.8e308."""
 
 
 class Terms:
@@ -63,9 +86,20 @@ class Terms:
         """The term inside each ``total(...)``, by its text. An inner sum comes before the one around it."""
 
     def compile(self, node: ast.expr) -> Term:
+        """Compile an expression, and add what it reads to ``references`` and ``sums``.
+
+        Args:
+            node: Its syntax tree.
+
+        Returns:
+            A function from a frame of n rows to a constant or an ``(n, k)`` array.
+
+        Raises:
+            SpecError: If it uses syntax or a function that conditions lack.
+        """
         match node:
             case ast.Constant(value=bool() | int() | float() as value):
-                number = float(value) if abs(value) < 1e308 else math.inf
+                number = float(value) if abs(value) < _FLOAT_LIMIT else math.inf
                 return lambda frame: number
             case ast.Name(id=name) if name in _CONSTANTS:
                 return lambda frame: _CONSTANTS[name]
@@ -74,7 +108,7 @@ class Terms:
             case ast.UnaryOp(op=ast.USub()):
                 return self._apply(np.negative, [node.operand])
             case ast.UnaryOp(op=ast.Not()):
-                return self._apply(lambda value: 1 - np.abs(np.sign(value)), [node.operand])
+                return self._apply(lambda value: 1 - _truth(value), [node.operand])
             case ast.BinOp(op=op) if type(op) in _ARITHMETIC:
                 return self._apply(_ARITHMETIC[type(op)], [node.left, node.right])
             case ast.BoolOp(op=op):
@@ -94,6 +128,7 @@ class Terms:
         return reference
 
     def parse_reference(self, node: ast.expr) -> Reference:
+        """The value that a name with indices stands for. A subclass may know further names."""
         return Reference.parse(node)
 
     def _apply(self, function: Callable[..., Any], nodes: list[ast.expr]) -> Term:
@@ -101,6 +136,7 @@ class Terms:
         return lambda frame: function(*(operand(frame) for operand in operands))
 
     def _chain(self, node: ast.Compare) -> Term:
+        """``a < b < c`` as ``a < b and b < c``. On truth values of 0 and 1, ``and`` is the minimum."""
         sides = [node.left, *node.comparators]
         links = [self._comparison(*link) for link in zip(sides, node.ops, sides[1:], strict=False)]
         return lambda frame: reduce(np.minimum, (link(frame) for link in links))
@@ -117,12 +153,14 @@ class Terms:
         compare = COMPARISONS[type(op)]
         for word, other in ((left, right), (right, left)):
             if isinstance(word, ast.Constant) and isinstance(word.value, str) and isinstance(op, ast.Eq | ast.NotEq):
-                reference, text = self.parse_reference(other), word.value
+                reference = self.parse_reference(other)
+                text = word.value
                 self.references.append(reference)
                 return lambda frame: compare(reference.text_values(frame), text).astype(float)
         return self._apply(lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b)), [left, right])
 
     def _call(self, name: str, node: ast.Call) -> Term:
+        """A call of a function by name. Keywords are never allowed, so a call that has one matches no case."""
         count = 0 if node.keywords else len(node.args)
         if name in _ELEMENTWISE and count == _ELEMENTWISE[name].nin:
             return self._apply(_ELEMENTWISE[name], node.args)
@@ -133,7 +171,8 @@ class Terms:
             reduction = _REDUCTIONS[name]
             return self._apply(lambda values: reduction(np.atleast_2d(values), axis=1, keepdims=True), node.args)
         if name == "total" and count == 1:
-            term, key = self.compile(node.args[0]), ast.unparse(node.args[0])
+            term = self.compile(node.args[0])
+            key = ast.unparse(node.args[0])
             self.sums[key] = term
             self.references.append(Reference("total", (key,), ast.unparse(node)))
             return self.references[-1]
@@ -165,7 +204,13 @@ def one_number(values: np.ndarray, count: int, text: str) -> np.ndarray:
     return values[:, 0] if values.shape == (count, 1) else np.broadcast_to(values.ravel()[:1], count)
 
 
+def _truth(values: Any) -> Any:
+    """1 where a value is not 0, and 0 where it is. A NaN stays one, where ``!= 0`` would make it true."""
+    return np.abs(np.sign(values))
+
+
 def _choose(test: Any, if_true: Any, if_false: Any) -> Any:
+    """``if_true if test else if_false`` for each row, and NaN where the test is NaN."""
     return np.where(np.isnan(test), np.nan, np.where(test != 0, if_true, if_false))
 
 

@@ -21,13 +21,21 @@ class Threshold(NamedTuple):
     is_upper: bool
 
     def values(self, margins: np.ndarray) -> np.ndarray:
-        """The term at each of the test's margins; NaN where the test was skipped or met a NaN."""
+        """Recover the term from the test's margins: ``limit - margin`` for an upper limit, else ``limit + margin``.
+
+        Returns:
+            An array of the shape of ``margins``, with NaN where the test was skipped or met a NaN.
+        """
         finite = np.where(np.isfinite(margins), margins, np.nan)
         return self.limit - finite if self.is_upper else self.limit + finite
 
 
 def as_threshold(text: str) -> Threshold | None:
-    """``None`` unless the text is one inequality between a term and a finite constant."""
+    """Recognise a test such as ``abs(x[2]) < 0.2``, so that a plot can show the term against its limit.
+
+    Returns:
+        The threshold, or ``None`` unless the text is one inequality between a term and a finite constant.
+    """
     try:
         test = parse_expression(text)
     except SafeGymError:

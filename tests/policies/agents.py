@@ -31,7 +31,8 @@ class Noise(gym.Env):
     """Observations drawn from the space, whatever the action."""
 
     def __init__(self, observations=VECTOR, actions=CHOICE):
-        self.observation_space, self.action_space = observations, actions
+        self.observation_space = observations
+        self.action_space = actions
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -106,7 +107,11 @@ def assert_follows(policy, model, venv, steps=6):
     base = venv.unwrapped
     layout = Layout.of(base.envs[0].observation_space)
     policy.check(layout, Layout.of(base.action_space))
-    observations, state, memory, ours, theirs = venv.reset(), None, {}, [], []
+    observations = venv.reset()
+    state = None
+    memory = {}
+    ours = []
+    theirs = []
     for _ in range(steps):
         ours.append(act(policy, Frame(layout.flatten(base._obs_from_buf()), layout), memory))
         actions, state = model.predict(observations, state, deterministic=True)

@@ -204,7 +204,8 @@ def test_the_model_and_the_callers_generators_are_left_alone(name, tmp_path):
 def test_later_training_does_not_change_a_policy(activation):
     model = make("PPO", Noise(VECTOR, TORQUE), policy_kwargs={"activation_fn": activation})
     frame, observations = frame_of(VECTOR, 20)
-    policy, expected = as_policy(model), model.predict(observations, deterministic=True)[0]
+    policy = as_policy(model)
+    expected = model.predict(observations, deterministic=True)[0]
     model.learn(8)
     assert_same_actions(act(policy, frame), expected)
     assert policy.describe()["sha256"] != as_policy(model).describe()["sha256"]

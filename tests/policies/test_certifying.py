@@ -26,7 +26,8 @@ class Ledge(gym.Env):
     centre = 0.0
 
     def __init__(self):
-        self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,))
+        self.action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -120,7 +121,8 @@ def test_gsde_draws_once_for_each_episode():
 def test_forgotten_statistics(tmp_path):
     venv = VecNormalize(make_vec_env(Follow, seed=0))
     model = linear(venv, [1.0])
-    path, raw = saved(model, tmp_path), sg.ReachAvoid(safe="not terminated and x[0] > 98", horizon=10)
+    path = saved(model, tmp_path)
+    raw = sg.ReachAvoid(safe="not terminated and x[0] > 98", horizon=10)
     with pytest.raises(PolicyError, match="VecNormalize"):
         run(path, Follow)
     assert_brackets(run(path, Follow, vecnormalize=False, spec=raw, episodes=3000), 2.0**-10)
@@ -143,7 +145,8 @@ def test_masks_reach_the_agent():
 def test_recurrent_state_survives_the_end_of_other_episodes():
     """An LSTM whose first cell holds the last sign and whose second reads the first, one step late."""
     model = make("RecurrentPPO", Recall(), policy_kwargs={"net_arch": []})
-    lstm, size = model.policy.lstm_actor, 6
+    lstm = model.policy.lstm_actor
+    size = 6
     with torch.no_grad():
         for name, parameter in lstm.named_parameters():
             parameter.zero_()

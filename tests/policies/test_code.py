@@ -1,8 +1,13 @@
+import hashlib
 import os
+import pickle
 import subprocess
 import sys
 
+import cloudpickle
+
 from safegym.policies.code import digest
+from safegym.policies.network import ACTIVATIONS, Mlp
 
 SCRIPT = """
 import numpy as np, torch
@@ -36,3 +41,11 @@ def test_the_hash_follows_code_and_closure():
 
     assert digest(scaled(1)) == digest(scaled(1)) != digest(scaled(2))
     assert digest(lambda x: x + 1) != digest(lambda x: x - 1)
+
+
+def test_a_network_is_hashed_under_the_module_name_that_stored_certificates_used():
+    """A function that calls a loaded agent is hashed with that agent's network in it."""
+    pickled = cloudpickle.dumps(Mlp([], ACTIVATIONS["torch.nn.modules.activation.Tanh"]))
+    as_stored = pickled.replace(Mlp.__module__.encode(), b"safegym.policies.sb3.mlp")
+    assert pickled != as_stored and len(pickled) == len(as_stored)
+    assert digest(pickle.loads(pickled)) == hashlib.sha256(as_stored).hexdigest()

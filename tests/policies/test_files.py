@@ -99,7 +99,8 @@ def test_the_suffix_may_be_left_out_and_a_folder_may_hold_one_zip(model, tmp_pat
     ],
 )
 def test_no_code_runs(model, place, tmp_path):
-    path, payload = saved(model, tmp_path), Touch(tmp_path / "ran")
+    path = saved(model, tmp_path)
+    payload = Touch(tmp_path / "ran")
     if place.endswith(".pth"):
         rewrite(path, members={place: torch_bytes({"weight": payload})})
     elif place.endswith(".pkl"):

@@ -54,7 +54,8 @@ def normalized(folder, name="PPO", file="vecnormalize.pkl"):
 def test_training_wrappers(observations, wrap, stack, tmp_path):
     venv = wrap(vector_env(spaces.Dict(dict(observations)) if observations is PAIR else observations))
     model = make("PPO", venv, "MultiInputPolicy" if observations is PAIR else None)
-    live, normalizer = as_policy(model), model.get_vec_normalize_env()
+    live = as_policy(model)
+    normalizer = model.get_vec_normalize_env()
     if normalizer:
         assert normalizer.training
         normalizer.save(tmp_path / "vecnormalize.pkl")
@@ -102,7 +103,9 @@ def test_recurrent_state_is_carried_and_can_be_cut_down(tmp_path):
     policy = load_policy(saved(model, tmp_path))
     assert policy.remembers
     assert_follows(policy, model, model.get_env())
-    frame, memory, rows = frame_of(VECTOR, 5)[0], {}, np.array([1, 3])
+    frame = frame_of(VECTOR, 5)[0]
+    memory = {}
+    rows = np.array([1, 3])
     first = act(policy, frame, memory)
     kept = act(policy, frame.take(rows), {key: value[rows] for key, value in memory.items()})
     np.testing.assert_allclose(kept, act(policy, frame, memory)[rows], atol=1e-6)
@@ -131,7 +134,8 @@ def test_statistics_can_be_given_and_are_frozen(tmp_path):
     model, venv, path = normalized(tmp_path, file="elsewhere.pkl")
     for source in (tmp_path / "elsewhere.pkl", venv, VecFrameStack(venv, 1)):
         assert_follows(load_policy(path, source), model, venv)
-    policy, frame = as_policy(model), frame_of(FAR, 9)[0]
+    policy = as_policy(model)
+    frame = frame_of(FAR, 9)[0]
     before = act(policy, frame)
     venv.obs_rms.mean += 1
     np.testing.assert_array_equal(act(policy, frame), before)
@@ -219,9 +223,11 @@ def test_spaces_that_do_not_fit(trained, given, message):
 
 def test_a_log_of_plain_rows_fits_by_size():
     model = make("PPO", Noise(spaces.Discrete(9)), gain=2)
-    policy, frame = as_policy(model), frame_of(spaces.Discrete(9), 30)[0]
+    policy = as_policy(model)
+    frame = frame_of(spaces.Discrete(9), 30)[0]
     expected = model.predict(frame.states[:, 0], deterministic=True)[0]
-    frame.states, frame.layout = frame.states.astype(float), Layout.plain(1)
+    frame.states = frame.states.astype(float)
+    frame.layout = Layout.plain(1)
     policy.check(frame.layout, Layout.plain(1))
     np.testing.assert_array_equal(act(policy, frame), expected)
     with pytest.raises(PolicyError, match="whole numbers"):

@@ -8,7 +8,8 @@ from safegym.errors import ArgumentError, PolicyError
 from safegym.frames import Frame, Layout
 from safegym.policies import TimeVarying, as_policy
 
-LINE, CHOICE = Layout.of(spaces.Box(-9, 9, (1,))), Layout.of(spaces.Discrete(2))
+LINE = Layout.of(spaces.Box(-9, 9, (1,)))
+CHOICE = Layout.of(spaces.Discrete(2))
 
 
 def run(policy, states, layout=LINE, memory=None):
@@ -52,7 +53,8 @@ def test_an_object_that_makes_its_own_policy():
 
 
 def test_a_predictors_state_follows_its_episode():
-    policy, memory = as_policy(Adder().predict), {}
+    policy = as_policy(Adder().predict)
+    memory = {}
     policy.check(LINE, LINE)
     assert policy.remembers
     assert run(policy, [1, 2, 3], memory=memory) == [1, 2, 3]

@@ -57,7 +57,8 @@ def test_gsde_noise_belongs_to_its_episode(activation):
     keywords = {"log_std_init": -3, "activation_fn": activation}
     model = make("PPO", Noise(VECTOR, spaces.Box(-99, 99, (2,))), policy_kwargs=keywords, use_sde=True)
     policy = as_policy(model, deterministic=False)
-    frame, memory = one_state(6)[0], {}
+    frame = one_state(6)[0]
+    memory = {}
     first = act(policy, frame, memory)
     assert len(np.unique(first, axis=0)) == 6
     for rows in (np.array([1, 4, 5]), np.array([3])):  # the batch shrinks as episodes end

@@ -7,7 +7,8 @@ from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
 from safegym.policies import as_policy
 
-STATES, ACTIONS = Layout.of(spaces.Discrete(2)), Layout.of(spaces.Discrete(4))
+STATES = Layout.of(spaces.Discrete(2))
+ACTIONS = Layout.of(spaces.Discrete(4))
 
 
 def test_a_table_of_actions():
@@ -28,7 +29,8 @@ def test_probabilities_are_always_sampled():
 
 
 def test_indices_count_from_the_start_of_each_space():
-    states, actions = Layout.of(spaces.Discrete(2, start=5)), Layout.of(spaces.Discrete(3, start=-1))
+    states = Layout.of(spaces.Discrete(2, start=5))
+    actions = Layout.of(spaces.Discrete(3, start=-1))
     policy = as_policy([[0, 0, 1], [1, 0, 0]])
     policy.check(states, actions)
     assert policy.actions(Frame(np.array([[5], [6]]), states), actions, np.random.default_rng(0), {}).tolist() == [

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from safegym.errors import PolicyError
 from safegym.frames import Frame, Layout
 from safegym.policies import load_policy
+from safegym.policies.sb3.inputs import Normalize
 from safegym.policies.sb3.trace import Trace
 from tests.policies.agents import Noise, make, saved
 
@@ -19,13 +20,17 @@ def trial_steps(env, episodes=8, first_seed=100):
     layout = Layout.of(env.observation_space)
     env.action_space.seed(1)
     for seed in range(first_seed, first_seed + episodes):
-        before, frame, ended = None, Frame(layout.stack([env.reset(seed=seed)[0]]), layout), False
+        before = None
+        frame = Frame(layout.stack([env.reset(seed=seed)[0]]), layout)
+        ended = False
         for _ in range(25):
             yield before, frame
             if ended:
                 break
             observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
-            before, frame, ended = frame, Frame(layout.stack([observation]), layout), terminated or truncated
+            before = frame
+            frame = Frame(layout.stack([observation]), layout)
+            ended = terminated or truncated
 
 
 def refused(last, original, space, steps):
@@ -48,7 +53,8 @@ def refusal_rates(build, count, length=300):
     for _ in range(length):
         earlier = venv.get_original_obs()
         normalised, *_ = venv.step(np.array([venv.action_space.sample() for _ in range(count)]))
-        raw, space = venv.get_original_obs(), venv.observation_space
+        raw = venv.get_original_obs()
+        space = venv.observation_space
         results.append([refused(normalised, raw, space, steps), refused(raw, earlier, space, steps)])
     return np.mean(results, axis=0)
 
@@ -69,7 +75,8 @@ def test_observations_that_jump_raise_no_alarm(bound):
 class Drift(gym.Env):
     """Slow and unbounded, so that the file alone shows nothing."""
 
-    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (2,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -115,9 +122,29 @@ def test_too_few_steps_refuse_no_agent(episodes, length):
     assert not refused(falling + np.float32([0.019, 0.19, -0.006, -0.24]), falling, env.observation_space, steps)
 
 
-def test_a_run_that_stops_at_a_reset_raises_no_alarm(tmp_path):
-    policy = load_policy(saved(make("DQN", Runaway()), tmp_path))
-    assert policy.check_steps(trial_steps(Runaway())) is None
+def test_a_run_that_stops_at_a_reset_raises_no_alarm():
+    env = gym.make("CartPole-v1")
+    fallen = np.float32([[0.1, 1.2, -0.2, -1.9]])
+    start = env.reset(seed=0)[0][None]
+    assert not refused(start, fallen, env.observation_space, trial_steps(env))
+
+
+def test_a_reset_that_looks_like_normalisation_needs_the_option(tmp_path):
+    """From 60 to near 0 is what both a reset and a VecNormalize do here."""
+    path = saved(make("DQN", Runaway()), tmp_path)
+    with pytest.raises(PolicyError, match=r"may have been trained with VecNormalize.*vecnormalize=False"):
+        load_policy(path).check_steps(trial_steps(Runaway()))
+    assert load_policy(path, False).check_steps(trial_steps(Runaway())) is None
+
+
+def test_a_suspect_file_does_not_adopt_statistics_that_do_not_match():
+    space = gym.spaces.Box(-np.inf, np.inf, (1,))
+    trace = Trace(np.float32([[0.5]]), np.float32([[-40.0]]), True, space)
+    own = Normalize({None: np.array([-45.0])}, {None: np.array([10.0])}, 100.0)
+    foreign = Normalize({None: np.array([20.0])}, {None: np.array([1.0])}, 100.0)
+    assert trace.adopt(own, "agent.zip", "vecnormalize.pkl") is own
+    with pytest.raises(PolicyError, match="does not match"):
+        trace.adopt(foreign, "agent.zip", "vecnormalize.pkl")
 
 
 def test_fractions_in_a_grid_show_normalisation():

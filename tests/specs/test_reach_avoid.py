@@ -14,7 +14,8 @@ small = st.integers(-2, 2)
 
 
 def box(a, b, c, d):
-    low, high = [min(a, b), min(c, d)], [max(a, b), max(c, d)]
+    low = [min(a, b), min(c, d)]
+    high = [max(a, b), max(c, d)]
     return sg.Box(low, high), lambda x: low[0] <= x[0] <= high[0] and low[1] <= x[1] <= high[1]
 
 
@@ -48,7 +49,8 @@ def outcome_of(spec, path):
 
 @given(sets, sets, paths)
 def test_success_follows_its_definition_also_after_a_round_trip(safe, target, path):
-    inside, reached = [safe[1](x) for x in path], [target[1](x) for x in path]
+    inside = [safe[1](x) for x in path]
+    reached = [target[1](x) for x in path]
     expected = [
         (None, "first", all(inside)),
         (target[0], "terminal", all(inside) and reached[-1]),

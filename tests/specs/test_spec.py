@@ -7,7 +7,7 @@ import safegym as sg
 from safegym.errors import LimitError, SpecError
 from safegym.frames import Frame, Layout
 from safegym.specs import Condition, Outcome
-from safegym.specs.sets import Doubt
+from safegym.specs.sets import UndefinedAs
 from tests.oracles.toys import Scripted, echo
 
 
@@ -136,8 +136,10 @@ def test_margins(spec, margin):
 def test_the_sign_of_a_margin_is_the_truth_of_its_condition(text):
     values = np.array([-1, 0, 0.1, 1], np.float32)
     frame = Frame(np.stack(np.meshgrid(values, values), axis=-1).reshape(-1, 2), Layout.plain(2, np.float32))
-    for doubt in (Doubt(True), ~Doubt(True)):
-        assert np.array_equal(Condition(text).margin(frame, doubt) > 0, Condition(text).holds(frame, doubt))
+    for undefined_as in (UndefinedAs(True), ~UndefinedAs(True)):
+        assert np.array_equal(
+            Condition(text).margin(frame, undefined_as) > 0, Condition(text).holds(frame, undefined_as)
+        )
 
 
 def test_prev_keeps_the_precision_of_its_term():

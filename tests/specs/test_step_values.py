@@ -19,10 +19,13 @@ class Status(str, enum.Enum):  # noqa: UP042 (a StrEnum prints as its text)
 class Reporter(gym.Env):
     """Half of its episodes give ``info`` and terminate; ``at_reset`` moves that info to the reset."""
 
-    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
 
     def __init__(self, info, otherwise=None, at_reset=False):
-        self.info, self.otherwise, self.at_reset = info, otherwise or {}, at_reset
+        self.info = info
+        self.otherwise = otherwise or {}
+        self.at_reset = at_reset
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -68,7 +71,8 @@ def test_a_list_in_info_gets_a_message(other):
 def test_indices_mean_what_they_do_in_numpy(term):
     from safegym.frames import Frame, Layout
 
-    x, layout = 2.0 ** np.arange(6).reshape(3, 2), Layout.of(spaces.Box(0, 99, (3, 2)))
+    x = 2.0 ** np.arange(6).reshape(3, 2)
+    layout = Layout.of(spaces.Box(0, 99, (3, 2)))
     spec = sg.ReachAvoid(f"sum({term}) == {eval(term, {'x': x}).sum()}", horizon=0)
     assert spec.judge(Frame(x.reshape(1, 6), layout)) == 1
 

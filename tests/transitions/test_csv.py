@@ -5,7 +5,7 @@ from hypothesis import given
 from safegym.errors import DataError
 from safegym.frames import Frame
 from safegym.specs.conditions import Condition
-from safegym.specs.sets import Doubt
+from safegym.specs.sets import UndefinedAs
 from safegym.transitions import Transitions
 from tests.oracles.logs import assert_same, logs
 
@@ -47,8 +47,8 @@ def test_options_name_columns_and_names_work_in_conditions(load):
     options = {"actions": "push", "next_states": ["p2", "v2"], "terminated": "crashed"}
     log = load(text, states="cart position,speed", **options)
     condition = Condition('x["cart position"] == 4 and speed == 5 and terminated and info["cost"] == 0.7')
-    assert condition.holds(log.arrivals(np.array([0])), Doubt(False, False)).tolist() == [True]
-    assert Condition("speed == 5").holds(Frame(log.states, log.layout), Doubt(False, False)).tolist() == [False]
+    assert condition.holds(log.arrivals(np.array([0])), UndefinedAs(False, False)).tolist() == [True]
+    assert Condition("speed == 5").holds(Frame(log.states, log.layout), UndefinedAs(False, False)).tolist() == [False]
 
 
 STEPS = {
@@ -231,4 +231,4 @@ def test_flags_that_begin_with_is(load):
 def test_a_condition_reads_columns_in_any_spelling(load):
     log = load("Oven Temp,X,Next Oven Temp,Next X,Door Open / 1,2,3,4,1")
     condition = Condition('oven_temp == 3 and x["OVEN TEMP"] == 3 and sum(x) == 7 and info.get("door_open", 0)')
-    assert condition.holds(log.arrivals(np.array([0])), Doubt(False, False)).tolist() == [True]
+    assert condition.holds(log.arrivals(np.array([0])), UndefinedAs(False, False)).tolist() == [True]

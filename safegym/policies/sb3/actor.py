@@ -12,6 +12,8 @@ from safegym.policies.sb3.inputs import Parts
 
 
 class Actor(ABC):
+    """A network with its action distribution. It takes observations that are already normalised and stacked."""
+
     samples: bool | None = True
     """Whether it has a stochastic mode of its own; ``None`` where that is not known."""
     recurrent: bool = False
@@ -26,10 +28,20 @@ class Actor(ABC):
 
     @abstractmethod
     def act(self, parts: Parts, masks: np.ndarray | None, rng: np.random.Generator | None, memory: Memory) -> Any:
-        """What SB3's ``predict`` gives for a batch that is not empty: sampled from ``rng``, or the mode without one."""
+        """Compute what SB3's ``predict`` gives.
+
+        Args:
+            parts: The network's input, for n episodes, at least one.
+            masks: ``(n, A)`` booleans for the allowed actions, if it is ``masked``.
+            rng: The generator to sample from, or ``None`` for the mode of the distribution.
+            memory: Holds the LSTM state and gSDE's noise; updated in place.
+
+        Returns:
+            ``(n, *action_space.shape)`` actions.
+        """
 
     def probabilities(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray | None:
-        """``(n, A)`` chances of each ``Discrete`` action when sampling; ``None`` where not known."""
+        """``(n, A)`` probabilities of each ``Discrete`` action when sampling; ``None`` where not known."""
         return None
 
 

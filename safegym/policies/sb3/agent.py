@@ -17,27 +17,27 @@ from safegym.errors import ArgumentError, PolicyError
 from safegym.frames import Field, Frame, Layout
 from safegym.policies.policy import EnvSetup, Memory, Policy, one_hot
 from safegym.policies.sb3.actor import Actor
-from safegym.policies.sb3.fit import check_actions, check_observations, raw_layout
 from safegym.policies.sb3.gym_trace import GymTrace, is_unbounded_float32
 from safegym.policies.sb3.inputs import (
     GymNormalize,
+    InputStep,
     Normalize,
     Parts,
     Stack,
-    Step,
     channels_first,
     oriented,
     parts_of,
     shapes_of,
 )
+from safegym.policies.sb3.space_checks import check_actions, check_observations, raw_layout
 from safegym.policies.sb3.stacking import stack_for
 from safegym.policies.sb3.trace import StepPair, Trace
 from safegym.policies.sb3.training_env import TrainingNormalizer, steps_for_env
 
 
 @dataclass(frozen=True)
-class Options:
-    """The user's choices; ``load_policy`` describes them."""
+class AgentOptions:
+    """The options of ``load_policy``, which describes them."""
 
     deterministic: bool = True
     vecnormalize: Any = None
@@ -60,13 +60,13 @@ class SB3Policy(Policy):
     observation_space: spaces.Space[Any]
     """What the network takes, after ``steps``."""
     action_space: spaces.Space[Any]
-    steps: tuple[Step, ...]
+    steps: tuple[InputStep, ...]
     deterministic: bool
     algorithm: str
     digest: bytes
-    """Of the network."""
+    """The hash of the network, from ``NetworkSpec.digest``."""
     exploration: float = 0.0
-    """DQN's chance of a uniformly random action, when sampling."""
+    """DQN's probability of a uniformly random action, when sampling."""
     origin: dict[str, Any] = field(default_factory=dict)
     """For a saved agent: its ``path``, and the ``options`` that load it again."""
     env_setup: EnvSetup | None = None
@@ -83,7 +83,7 @@ class SB3Policy(Policy):
 
     def __post_init__(self) -> None:
         self.layout = self._layout = raw_layout(self.observation_space, self.steps)
-        self._steps_by_layout: dict[Layout, tuple[Step, ...]] = {}
+        self._steps_by_layout: dict[Layout, tuple[InputStep, ...]] = {}
         self.remembers = self.actor.recurrent or any(isinstance(step, Stack) for step in self.steps)
         self.needs_masks = self.actor.masked
         self.stochastic = not self.deterministic and (self.exploration > 0 or self.actor.samples)
@@ -132,10 +132,11 @@ class SB3Policy(Policy):
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         if not len(frame):
             return np.empty((0, *(self.action_space.shape or ())), self._action_dtype)
-        parts, masks = self._inputs(frame, memory), self._masks(frame)
+        parts = self._inputs(frame, memory)
+        masks = self._masks(frame)
         actions = self.actor.act(parts, masks, None if self.deterministic else rng, memory)
         if self.exploration and not self.deterministic and isinstance(self.action_space, spaces.Discrete):
-            # One coin for each episode, where SB3 flips one for the whole batch.
+            # ε-greedy, with a draw for each episode. SB3 makes one draw for the whole batch.
             uniform = self.action_space.start + rng.integers(self.action_space.n, size=len(frame))
             actions = np.where(rng.random(len(frame)) < self.exploration, uniform, actions)
         return actions
@@ -146,11 +147,13 @@ class SB3Policy(Policy):
         count = int(self.action_space.n)
         if not len(frame):
             return np.empty((0, count))
-        parts, masks = self._inputs(frame, {}), self._masks(frame)
+        parts = self._inputs(frame, {})
+        masks = self._masks(frame)
         if not self.deterministic and self.actor.samples is not False:
             return self.actor.probabilities(parts, masks)
         exploration = 0.0 if self.deterministic else self.exploration
-        return (1 - exploration) * one_hot(self.actor.act(parts, masks, None, {}), count) + exploration / count
+        greedy = one_hot(self.actor.act(parts, masks, None, {}), count)
+        return (1 - exploration) * greedy + exploration / count
 
     def check(self, states: Layout, actions: Layout | None) -> None:
         wanted = raw_layout(self.observation_space, self._steps_for(states))
@@ -167,11 +170,11 @@ class SB3Policy(Policy):
             )
 
     def check_steps(self, steps: Iterable[StepPair]) -> None:
-        first, second = itertools.tee(steps)
+        for_gym_trace, for_trace = itertools.tee(steps)
         if self.gym_trace is not None:
-            self.gym_trace.check_steps(self._name, first)
+            self.gym_trace.check_steps(self._name, for_gym_trace)
         if self.trace is not None and not self.steps:
-            self.trace.require_raw_step(self._name, second)
+            self.trace.require_raw_step(self._name, for_trace)
 
     def describe(self) -> dict[str, Any]:
         description: dict[str, Any] = {
@@ -202,7 +205,7 @@ class SB3Policy(Policy):
         bernoulli = isinstance(self.action_space, spaces.MultiBinary) and not self.needs_masks
         return np.dtype(np.float32 if bernoulli else np.int64)
 
-    def _steps_for(self, layout: Layout) -> tuple[Step, ...]:
+    def _steps_for(self, layout: Layout) -> tuple[InputStep, ...]:
         """Its steps, with the frame stack on the axes that fit observations in ``layout``."""
         if not self.provisional_axes:
             return self.steps
@@ -215,6 +218,7 @@ class SB3Policy(Policy):
         return self._steps_by_layout[layout]
 
     def _inputs(self, frame: Frame, memory: Memory) -> Parts:
+        """The network's input: the raw observations after every input step, in the dtypes that SB3 would give."""
         if self.training_normalizer is not None:
             self.training_normalizer.require_statistics()
         # A log without a space holds plain rows, which have the agent's own structure.
@@ -247,7 +251,9 @@ class SB3Policy(Policy):
         given = parts_of(observations)
 
         def as_given(part: Field) -> Field:
-            shape = np.shape(given.get(part.path[0] if part.path else None))[-len(part.shape) :]  # type: ignore[arg-type]
+            key: Any = part.path[0] if part.path else None
+            batch: Any = given.get(key)
+            shape = np.shape(batch)[-len(part.shape) :]
             return replace(part, shape=shape) if len(shape) == len(part.shape) > 1 else part
 
         layout = Layout(tuple(map(as_given, self._layout.fields)))

@@ -16,11 +16,17 @@ _GIVE_ZIP = "Give the zip that model.save() wrote, or a function (module:functio
 
 
 @dataclass(frozen=True)
-class Kind:
+class AgentFileKind:
+    """A kind of file that a user may give as an agent or as statistics, with the advice for it."""
+
     name: str
     """With its article."""
     as_agent: str = _GIVE_ZIP
     """What to do for a user who gave it as the agent."""
+
+
+_CLASS_NAME_BYTES = 128
+"""How far into a pickle to look for the module of its outermost object, which comes first."""
 
 
 def _as_function(how: str) -> str:
@@ -57,22 +63,22 @@ _REMEDIES = {
 }
 
 
-def _with_remedy(name: str) -> Kind:
-    return Kind(name, _REMEDIES.get(name, _GIVE_ZIP))
+def _with_remedy(name: str) -> AgentFileKind:
+    return AgentFileKind(name, _REMEDIES.get(name, _GIVE_ZIP))
 
 
-SB3_AGENT = Kind("an SB3 agent")
+SB3_AGENT = AgentFileKind("an SB3 agent")
 LFS_POINTER = _with_remedy(kinds.LFS_POINTER)
 NPZ = _with_remedy(kinds.NPZ)
 JSON = _with_remedy(kinds.JSON)
 PICKLE = _with_remedy(kinds.PICKLE)
-STATISTICS = Kind(
+STATISTICS = AgentFileKind(
     "a pickle of normalisation statistics",
     "Give the zip that model.save() wrote as the agent, and this file as vecnormalize= (--vecnormalize).",
 )
 
 
-def kind_of(path: Path) -> Kind | None:
+def kind_of(path: Path) -> AgentFileKind | None:
     """What a file holds, with its remedy; ``None`` for a binary file of no known kind.
 
     Raises:
@@ -83,15 +89,17 @@ def kind_of(path: Path) -> Kind | None:
         raise DataError(f"{path} is empty. Save or copy it again.")
     name = kinds.kind_of(path, "file", head)
     if name is None:
-        return None if b"\0" in head else Kind("a text file")
+        return None if b"\0" in head else AgentFileKind("a text file")
     if name in (kinds.ZIP, kinds.SB3_AGENT):
         return _zip_remedy(path)
     if name in (kinds.GZIP, kinds.TAR, kinds.COMPRESSED):
-        return Kind("a tar or compressed archive", "Unpack it, and give the zip that model.save() wrote.")
+        return AgentFileKind("a tar or compressed archive", "Unpack it, and give the zip that model.save() wrote.")
     if name == kinds.PICKLE and _names_statistics(head):
         return STATISTICS
     if name == kinds.PYTHON:
-        return Kind(name, f"Give the function in it: {path.stem}:function on the command line, from the file's folder.")
+        return AgentFileKind(
+            name, f"Give the function in it: {path.stem}:function on the command line, from the file's folder."
+        )
     return _with_remedy(name)
 
 
@@ -108,20 +116,20 @@ def require_agent(path: Path) -> None:
 def _names_statistics(head: bytes) -> bool:
     """Whether the first class that a pickle names holds normalisation statistics."""
     modules = [name.rpartition(".")[0] for name in SAVED_CLASSES] + ["stable_baselines3.common.vec_env.vec_normalize"]
-    return any(module.encode() in head[:128] for module in modules)
+    return any(module.encode() in head[:_CLASS_NAME_BYTES] for module in modules)
 
 
-def _zip_remedy(path: Path) -> Kind:
+def _zip_remedy(path: Path) -> AgentFileKind:
     """SB3 reads only a zip with the agent's files at its top level."""
     with open_zip(path) as archive:
         names = set(archive.namelist())
     if {"data", "policy.pth"} <= names:
         return SB3_AGENT
     if any(name.endswith("/policy.pth") for name in names):
-        return Kind(
+        return AgentFileKind(
             "a zip of the folder that an agent was unpacked into",
             "Give the original zip, or zip the files in that folder without the folder itself.",
         )
     if inner := sorted(name for name in names if name.endswith(".zip")):
-        return Kind(f"a zip that holds {inner[0]}", "Unpack it, and give the agent's own zip.")
-    return Kind(f"a zip archive of other files ({', '.join(sorted(names)[:3]) or 'none'})")
+        return AgentFileKind(f"a zip that holds {inner[0]}", "Unpack it, and give the agent's own zip.")
+    return AgentFileKind(f"a zip archive of other files ({', '.join(sorted(names)[:3]) or 'none'})")

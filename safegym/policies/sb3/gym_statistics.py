@@ -12,8 +12,8 @@ from gymnasium import wrappers
 
 from safegym.errors import DataError, PolicyError
 from safegym.frames.layers import is_onlooker
-from safegym.policies.sb3.blueprint import dotted
 from safegym.policies.sb3.inputs import GymNormalize
+from safegym.policies.sb3.network_spec import dotted
 from safegym.policies.sb3.records import Record
 
 EPSILON = 1e-8
@@ -49,7 +49,7 @@ _KEEP_OBSERVATIONS = (
 
 def normalizers_in(env: Any) -> list[Any]:
     """The ``NormalizeObservation`` wrappers of an env, a vector env or a ``VecEnv`` that this process holds."""
-    return [chain[-1] for chain in _chains(env)]
+    return [chain[-1] for chain in _wrapper_chains(env)]
 
 
 def from_env(env: Any) -> GymNormalize | None:
@@ -58,10 +58,10 @@ def from_env(env: Any) -> GymNormalize | None:
     Raises:
         PolicyError: If the statistics alone would not give the observations that the env gives.
     """
-    chains = _chains(env)
+    chains = _wrapper_chains(env)
     for *outer, normalizer in chains:
         method = getattr(normalizer, "observation", None) or normalizer.observations
-        if not dotted(method).startswith("gymnasium.") or _chains(normalizer.env):
+        if not dotted(method).startswith("gymnasium.") or _wrapper_chains(normalizer.env):
             raise PolicyError(
                 f"{type(normalizer).__name__} does not normalise as one plain NormalizeObservation does. Certify in "
                 "an environment that has the wrappers used in training."
@@ -111,14 +111,16 @@ def from_values(values: Any, what: object) -> GymNormalize | None:
     return GymNormalize({None: mean}, {None: scale}, limit, variance, epsilon, limit_known="clip" in found[0])
 
 
-def _chains(env: Any) -> list[list[Any]]:
+def _wrapper_chains(env: Any) -> list[list[Any]]:
     """For each outermost ``NormalizeObservation``: the Gymnasium wrappers around it, and then itself."""
     if isinstance(env, _NORMALIZERS):
         return [[env]]
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        return [[env, *chain] for chain in _chains(env.env)]
-    inner = getattr(getattr(env, "unwrapped", None), "envs", None) if hasattr(env, "num_envs") else None
-    return [chain for sub_env in inner or () for chain in _chains(sub_env)]
+        return [[env, *chain] for chain in _wrapper_chains(env.env)]
+    if not hasattr(env, "num_envs"):
+        return []
+    inner = getattr(getattr(env, "unwrapped", None), "envs", None)  # sub-envs in other processes are out of reach
+    return [chain for sub_env in inner or () for chain in _wrapper_chains(sub_env)]
 
 
 def _entries(item: Any) -> dict[str, Any]:
@@ -140,7 +142,11 @@ def _attributes(item: Any) -> Mapping[str, Any]:
 
 
 def _pooled(found: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the variance of all that the sub-envs saw. Equal statistics keep their values and their dtype."""
+    """The mean and the variance of all that the sub-envs saw. Equal statistics keep their values and their dtype.
+
+    With weights w_i in proportion to the counts, mean = Σ w_i mean_i, and by the law of total variance, var = Σ w_i
+    (var_i + (mean_i - mean)²).
+    """
     means = _floats([entries["mean"] for entries in found])
     variances = _floats([entries["var"] for entries in found])
     if means.shape != variances.shape:

@@ -15,16 +15,18 @@ from gymnasium import spaces
 
 from safegym.errors import PolicyError
 from safegym.policies.sb3.gym_statistics import REMEDY
-from safegym.policies.sb3.inputs import Normalize, Stack, Step
-from safegym.policies.sb3.trace import SLACK, Seen, StepPair, extent
+from safegym.policies.sb3.inputs import InputStep, Normalize, Stack
+from safegym.policies.sb3.trace import SLACK, ObservedSteps, StepPair, extent
 
 _Z_SCORE = 5
 """A normalised observation is rarely further from 0 than this."""
+_NOISE_MARGIN = 0.5
+"""Noise that was added in training may cross a bound, though not by this fraction of the space's width."""
 
 
 @dataclass(frozen=True)
 class GymTrace:
-    """The evidence, for an agent whose training env is not at hand."""
+    """What a model keeps that can show a ``NormalizeObservation``, for an agent whose training env is not at hand."""
 
     space: spaces.Box
     """What the network takes."""
@@ -41,7 +43,12 @@ class GymTrace:
 
     @classmethod
     def of(
-        cls, attribute: Callable[[str], Any], space: spaces.Space[Any], steps: tuple[Step, ...], *, marks_space: bool
+        cls,
+        attribute: Callable[[str], Any],
+        space: spaces.Space[Any],
+        steps: tuple[InputStep, ...],
+        *,
+        marks_space: bool,
     ) -> GymTrace | None:
         """The evidence in a model, or ``None`` if its space is none that the wrapper gives.
 
@@ -79,8 +86,7 @@ class GymTrace:
             if not self.users_env or unproven or self._outside(given, margin=0):
                 other = "has bounds" if given.dtype == np.float32 else f"is {given.dtype}"
                 raise _refusal(agent, f"it has the wrapper's unbounded float32 space, and the env's space {other}")
-        # Noise that was added in training may cross a bound, though not by half the space's width.
-        elif not self.users_env and self._outside(given, margin=0.5) and self._outside(self.space, margin=0.5):
+        elif not self.users_env and self._outside(given, _NOISE_MARGIN) and self._outside(self.space, _NOISE_MARGIN):
             raise _refusal(agent, "its last observation in training lies far outside the env's bounds")
 
     def check_steps(self, agent: object, steps: Iterable[StepPair]) -> None:
@@ -90,7 +96,7 @@ class GymTrace:
         if not is_unbounded_float32(self.space):
             return
         seen = None
-        for seen in Seen.growing(steps):
+        for seen in ObservedSteps.growing(steps):
             if seen.layout.size != self.last.shape[1]:
                 return
             given = seen.layout.space
@@ -114,14 +120,14 @@ class GymTrace:
         slack = margin * (high - low) if margin else 0.0
         return bool(((self.last < low - slack) | (self.last > high + slack)).any())
 
-    def _within_reach(self, last: np.ndarray, seen: Seen) -> bool:
+    def _within_reach(self, last: np.ndarray, seen: ObservedSteps) -> bool:
         """Whether an episode of the largest steps seen could lead from the states seen to ``last``."""
         if np.isinf(self.episode_length):
             return True
         gap = np.maximum(seen.states.min(axis=0) - last, last - seen.states.max(axis=0))
-        travel = SLACK * (seen.reach * self.episode_length + np.ptp(seen.states, axis=0))
+        travel = SLACK * (seen.largest_step * self.episode_length + np.ptp(seen.states, axis=0))
         # A column that has not moved yet tells nothing, unless it lies near the last observation already.
-        undecided = (seen.reach == 0) & seen.enough
+        undecided = (seen.largest_step == 0) & seen.enough
         return bool(((gap <= np.maximum(travel, _Z_SCORE)) | undecided).all(axis=1).any())
 
     @staticmethod
@@ -139,7 +145,7 @@ def is_unbounded_float32(space: spaces.Space[Any]) -> bool:
     return bool(unbounded[:-1].all() if timed else unbounded.all())
 
 
-def _resembles(last: np.ndarray, seen: Seen) -> bool:
+def _resembles(last: np.ndarray, seen: ObservedSteps) -> bool:
     """Whether ``last``, which is near 0, lies among the states seen, and those are near 0 too."""
     varied = np.ptp(seen.states, axis=0) > 0
     if not varied.any():

@@ -14,7 +14,7 @@ from safegym.policies.sb3.gym_statistics import normalizers_in
 from safegym.policies.sb3.inputs import parts_of
 
 _ATTRIBUTES = ("num_timesteps", "exploration_rate", "weights")
-"""Besides the networks: DQN's chance of a random action, and the vector from which ARS goes on."""
+"""Besides the networks: DQN's probability of a random action, and the vector from which ARS goes on."""
 
 
 class Halt:
@@ -27,7 +27,8 @@ class Halt:
     """
 
     def __init__(self, callback: Any) -> None:
-        self._model = model = callback.model
+        model = callback.model
+        self._model = model
         self._parameters = copy.deepcopy(model.get_parameters())
         self._attributes = {name: copy.deepcopy(getattr(model, name)) for name in _ATTRIBUTES if hasattr(model, name)}
         self._statistics = [(moments, copy.deepcopy(vars(moments))) for moments in _running_statistics(model)]

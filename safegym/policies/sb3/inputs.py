@@ -29,6 +29,7 @@ def joined(parts: Mapping[Key, Any]) -> Any:
 
 
 def shapes_of(space: spaces.Space[Any]) -> Shapes:
+    """The shape of each part of a space, by its key."""
     return {key: tuple(part.shape) for key, part in parts_of(space).items()}
 
 
@@ -40,6 +41,7 @@ def is_image(space: spaces.Space[Any]) -> bool:
 
 
 def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An image's shape (H, W, C) as (C, H, W). Other shapes stay as they are."""
     return (shape[2], shape[0], shape[1]) if len(shape) == 3 else shape
 
 
@@ -65,12 +67,14 @@ class Normalize:
         return result
 
     def fits(self, shapes: Shapes) -> bool:
+        """Whether its statistics are for observations of these shapes, with images in either orientation."""
         return all(
             key in shapes and shapes[key] in (mean.shape, channels_first(mean.shape))
             for key, mean in self.means.items()
         )
 
     def digest(self) -> bytes:
+        """The bytes that stand for it in the agent's hash."""
         arrays = (self.means[key].tobytes() + self.scales[key].tobytes() for key in sorted(self.means, key=str))
         return repr(self.limit).encode() + b"".join(arrays)
 
@@ -107,23 +111,38 @@ class Stack:
     def __call__(self, parts: Parts, memory: Memory) -> Parts:
         result = {}
         for key, axis in self.axes.items():
-            frame, slot = oriented(parts[key], self.shapes[key]), f"frames/{key}"
+            frame = oriented(parts[key], self.shapes[key])
+            slot = f"frames/{key}"
             if slot in memory:
-                past = [np.split(memory[slot], [frame.shape[axis]], axis)[1]]
+                past = [np.split(memory[slot], [frame.shape[axis]], axis)[1]]  # without the oldest frame
             else:
                 past = [np.zeros_like(frame)] * (self.count - 1)
             result[key] = memory[slot] = np.concatenate([*past, frame], axis)
         return result
 
     def digest(self) -> bytes:
+        """The bytes that stand for it in the agent's hash."""
         return f"stack {self.count}".encode()
 
 
-Step = Normalize | Stack
+InputStep = Normalize | Stack
+"""One stage of preprocessing. It maps a batch's parts to new ones, and may keep earlier frames in the memory."""
 
 
-def arrange(space: spaces.Space[Any], normalize: Normalize | None, stack: Stack | None) -> tuple[Step, ...]:
-    """The steps in their training order, which the shape of the statistics shows."""
+def arrange(space: spaces.Space[Any], normalize: Normalize | None, stack: Stack | None) -> tuple[InputStep, ...]:
+    """Put the normalisation and the frame stack in their training order, which the shape of the statistics shows.
+
+    Args:
+        space: What the network takes.
+        normalize: The statistics, if any.
+        stack: The frame stack, if any.
+
+    Returns:
+        The steps, in the order in which to apply them.
+
+    Raises:
+        PolicyError: If the statistics fit neither one frame nor the stack.
+    """
     if normalize is None:
         return (stack,) if stack else ()
     if stack and normalize.fits(stack.shapes):

@@ -12,10 +12,10 @@ from gymnasium import spaces
 from safegym.errors import PolicyError
 from safegym.policies.policy import Policy
 from safegym.policies.sb3.actor import Actor
-from safegym.policies.sb3.agent import Options, SB3Policy
-from safegym.policies.sb3.blueprint import FLAT_EXTRACTORS, Q_FAMILIES, Blueprint, dotted, family_of, is_stock
+from safegym.policies.sb3.agent import AgentOptions, SB3Policy
 from safegym.policies.sb3.gym_trace import GymTrace
-from safegym.policies.sb3.inputs import GymNormalize, Normalize, Parts, Step, arrange, is_image, parts_of
+from safegym.policies.sb3.inputs import GymNormalize, InputStep, Normalize, Parts, arrange, is_image, parts_of
+from safegym.policies.sb3.network_spec import FLAT_EXTRACTORS, Q_FAMILIES, NetworkSpec, dotted, family_of, is_stock
 from safegym.policies.sb3.numpy_actor import ACTING_KEYWORDS, numpy_actor
 from safegym.policies.sb3.predictor import PredictorPolicy
 from safegym.policies.sb3.stacking import choose_stack
@@ -34,14 +34,20 @@ _PLAIN_MODULES = {
     "torch.nn.modules.activation.Tanh",
     "torch.nn.modules.activation.Hardtanh",
 }
+"""The torch modules that the NumPy actor reproduces, besides the policy's own classes and its activation."""
 _PROBES = 96
+"""The random inputs on which the NumPy actor must agree with torch before it is used."""
+_PROBE_SCALES = (0.03, 10)
+"""Their standard deviations run over this range, to meet both the linear and the saturated part of an activation."""
+_PROBE_TOLERANCE = 1e-4
+"""Relative to the largest action, to allow for float32 rounding."""
 
 
 @dataclass(frozen=True)
 class _Inputs:
     """The fields of ``SB3Policy`` that say what becomes of raw observations."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[InputStep, ...]
     provisional_axes: bool
     trace: Trace | None
     gym_trace: GymTrace | None
@@ -62,8 +68,20 @@ class NormalizingPredictor(PredictorPolicy):
         return fitted
 
 
-def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
-    """From an SB3 model, with the normalisation and frame stack of its training env, or from a bare SB3 policy."""
+def from_live(agent: Any, options: AgentOptions, venv: Wrappers) -> Policy:
+    """Copy an SB3 model, with the normalisation and frame stack of its training env, or a bare SB3 policy.
+
+    Args:
+        agent: The model or the policy.
+        options: The user's choices.
+        venv: The wrappers of the ``VecEnv`` to run in, for what neither the options nor the model supply.
+
+    Returns:
+        A policy on raw observations. It runs in NumPy if the network has only stock layers and agrees with torch.
+
+    Raises:
+        PolicyError: If its statistics are missing, or its env has a wrapper whose effect is not known.
+    """
     from stable_baselines3.common.base_class import BaseAlgorithm
 
     from safegym.policies.sb3.torch_actor import TorchActor, arrays_of, frozen_copy
@@ -73,7 +91,7 @@ def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
     inputs = _inputs(model, policy.observation_space, options, venv)
     if model and not is_stock(model.predict):
         return _own_predict(model, policy, inputs, options.deterministic)
-    plan = Blueprint(
+    network_spec = NetworkSpec(
         dotted(type(policy)),
         _keywords(policy),
         arrays_of(policy.state_dict()),
@@ -81,16 +99,17 @@ def from_live(agent: Any, options: Options, venv: Wrappers) -> Policy:
         policy.action_space,
     )
     reference = TorchActor(policy)
-    fast = numpy_actor(plan) if _is_plain(policy, plan) else None
+    fast = numpy_actor(network_spec) if _is_plain(policy, network_spec) else None
+    is_q_learner = family_of(type(policy)) in Q_FAMILIES
     return SB3Policy(
-        fast if fast and _agrees(fast, reference, plan) else reference,
-        plan.observation_space,
-        plan.action_space,
-        inputs.steps,
-        options.deterministic,
-        type(agent).__name__,
-        plan.digest(),
-        float(getattr(model, "exploration_rate", 0.0)) if family_of(type(policy)) in Q_FAMILIES else 0.0,
+        actor=fast if fast and _agrees(fast, reference, network_spec) else reference,
+        observation_space=network_spec.observation_space,
+        action_space=network_spec.action_space,
+        steps=inputs.steps,
+        deterministic=options.deterministic,
+        algorithm=type(agent).__name__,
+        digest=network_spec.digest(),
+        exploration=float(getattr(model, "exploration_rate", 0.0)) if is_q_learner else 0.0,
         trace=inputs.trace,
         gym_trace=inputs.gym_trace,
         training_normalizer=inputs.training_normalizer,
@@ -114,7 +133,8 @@ def _own_predict(model: Any, policy: Any, inputs: _Inputs, deterministic: bool) 
     return predictor
 
 
-def _inputs(model: Any, space: spaces.Space[Any], options: Options, venv: Wrappers) -> _Inputs:
+def _inputs(model: Any, space: spaces.Space[Any], options: AgentOptions, venv: Wrappers) -> _Inputs:
+    """Work out the preprocessing. The options come first, then the model's training env, and then ``venv``."""
     env = model.get_env() if model else None
     own = Wrappers.of(env)
     normalize, trace = _vec_normalize(model, space, options, own, venv)
@@ -135,7 +155,7 @@ def _inputs(model: Any, space: spaces.Space[Any], options: Options, venv: Wrappe
 
 
 def _vec_normalize(
-    model: Any, space: spaces.Space[Any], options: Options, own: Wrappers, venv: Wrappers
+    model: Any, space: spaces.Space[Any], options: AgentOptions, own: Wrappers, venv: Wrappers
 ) -> tuple[Normalize | None, Trace | None]:
     """The statistics that were given or are in a ``VecNormalize``, and the model's trace if nothing else tells."""
     source = (own if own.normalizer else venv).fill(options).vecnormalize
@@ -157,6 +177,7 @@ def _vec_normalize(
 
 
 def _keywords(policy: Any) -> dict[str, Any]:
+    """The constructor keywords that decide actions, read back from the attributes of a live policy."""
     keywords: dict[str, Any] = {}
     for owner in (getattr(policy, "action_dist", None), policy, getattr(policy, "actor", None)):
         keywords |= {name: getattr(owner, name) for name in ACTING_KEYWORDS if hasattr(owner, name)}
@@ -165,11 +186,15 @@ def _keywords(policy: Any) -> dict[str, Any]:
     return keywords
 
 
-def _is_plain(policy: Any, plan: Blueprint) -> bool:
+def _is_plain(policy: Any, network_spec: NetworkSpec) -> bool:
     """Whether no code of the user's is in it. Such code may act only in rare states, which probes would miss."""
     for module in policy.modules():
         name = dotted(type(module))
-        stock = name in _PLAIN_MODULES or name == plan.activation or (is_stock(type(module)) and ".policies." in name)
+        stock = (
+            name in _PLAIN_MODULES
+            or name == network_spec.activation
+            or (is_stock(type(module)) and ".policies." in name)
+        )
         patched = any(callable(getattr(type(module), attribute, None)) for attribute in vars(module))
         if not stock or patched or module._forward_hooks or module._forward_pre_hooks:
             return False
@@ -177,17 +202,20 @@ def _is_plain(policy: Any, plan: Blueprint) -> bool:
     return not hasattr(owner, "action_dist") or is_stock(type(owner.action_dist))
 
 
-def _agrees(fast: Actor, reference: Actor, plan: Blueprint) -> bool:
+def _agrees(fast: Actor, reference: Actor, network_spec: NetworkSpec) -> bool:
     """Whether both give the same actions on made-up inputs of many sizes."""
     rng = np.random.default_rng(0)
     parts: Parts = {}
-    for key, space in parts_of(plan.observation_space).items():
+    for key, space in parts_of(network_spec.observation_space).items():
         shape = (_PROBES, *space.shape)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             parts[key] = rng.integers(space.n if isinstance(space, spaces.Discrete) else space.nvec, size=shape)
         elif is_image(space):
             parts[key] = rng.integers(256, size=shape, dtype=np.uint8)
         else:
-            parts[key] = (rng.standard_normal(shape).T * np.geomspace(0.03, 10, _PROBES)).T.astype(np.float32)
-    ours, theirs = (actor.act(parts, None, None, {}) for actor in (fast, reference))
-    return bool(np.allclose(ours, theirs, rtol=1e-4, atol=1e-4 * max(1, np.abs(theirs).max())))
+            scales = np.geomspace(*_PROBE_SCALES, _PROBES)
+            parts[key] = (rng.standard_normal(shape).T * scales).T.astype(np.float32)
+    actions = fast.act(parts, None, None, {})
+    expected = reference.act(parts, None, None, {})
+    scale = max(1, np.abs(expected).max())
+    return bool(np.allclose(actions, expected, rtol=_PROBE_TOLERANCE, atol=_PROBE_TOLERANCE * scale))

@@ -15,13 +15,13 @@ from safegym.introspection.generators import global_generators, rewound
 from safegym.introspection.snapshot import Snapshot
 from safegym.policies.functions import FunctionPolicy
 from safegym.policies.policy import Memory
-from safegym.policies.sb3.inputs import Parts, Stack, Step, joined, parts_of
+from safegym.policies.sb3.inputs import InputStep, Parts, Stack, joined, parts_of
 
 
 class WrappedFunction(FunctionPolicy):
     """A function that takes observations as a ``VecEnv``'s wrappers give them."""
 
-    def __init__(self, policy: FunctionPolicy, steps: tuple[Step, ...]) -> None:
+    def __init__(self, policy: FunctionPolicy, steps: tuple[InputStep, ...]) -> None:
         super().__init__(policy.function)
         self.steps = steps
         self.time_varying = policy.time_varying
@@ -44,12 +44,21 @@ class PredictorPolicy(WrappedFunction):
     """Calls ``predictor.predict``, with whichever of SB3's keywords it takes.
 
     It is called for one episode at a time where a batch could tie episodes together: when it returns a state, whose
-    batch axis is not known, and when it samples, since it may flip one coin for the batch as DQN does.
+    batch axis is not known, and when it samples, since it may make one draw for the batch as DQN does.
+
+    Args:
+        predictor: The object that has ``predict``.
+        steps: The preprocessing to apply first.
+        deterministic: Passed on to ``predict``.
+        masked: Whether to pass ``action_masks`` even though the signature does not name it.
     """
 
-    def __init__(self, predictor: Any, steps: tuple[Step, ...], deterministic: bool, *, masked: bool = False) -> None:
+    def __init__(
+        self, predictor: Any, steps: tuple[InputStep, ...], deterministic: bool, *, masked: bool = False
+    ) -> None:
         super().__init__(FunctionPolicy(predictor.predict), steps)
-        self.name, self.deterministic = type(predictor).__name__, deterministic
+        self.name = type(predictor).__name__
+        self.deterministic = deterministic
         parameters = inspect.signature(predictor.predict).parameters
         is_estimator = hasattr(predictor, "get_params")  # a scikit-learn pipeline passes keywords on to its last step
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and not is_estimator
@@ -65,7 +74,8 @@ class PredictorPolicy(WrappedFunction):
             actions, state = self._predict(parts, None, starts, frame.masks)
             if state is None:
                 return actions
-        rows, states = [], memory.get("state", np.full(len(frame), None, object)).copy()
+        rows = []
+        states = memory.get("state", np.full(len(frame), None, object)).copy()
         for row in range(len(frame)):
             masks = None if frame.masks is None else _rows(frame.masks, row)
             action, states[row] = self._predict(_rows(parts, row), states[row], starts[:1], masks)
@@ -80,6 +90,7 @@ class PredictorPolicy(WrappedFunction):
             return
         space = copy.deepcopy(states.space)
         space.seed(0)
+        # Act on one sampled observation, to see whether predict returns a state.
         memory: Memory = {}
         snapshot = Snapshot(self.function)
         # A made-up observation may be one that it cannot handle.
@@ -93,6 +104,7 @@ class PredictorPolicy(WrappedFunction):
         return super().describe() | {"kind": "predictor", "name": self.name, "deterministic": bool(self.deterministic)}
 
     def _predict(self, parts: Parts, state: Any, starts: np.ndarray, masks: np.ndarray | None) -> tuple[Any, Any]:
+        """The actions and the next state from one call of ``predict``."""
         offered = {"state": state, "episode_start": starts, "deterministic": self.deterministic}
         keywords = {name: value for name, value in offered.items() if self._any_keyword or name in self._keywords}
         if self.needs_masks:

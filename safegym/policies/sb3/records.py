@@ -47,6 +47,7 @@ class Record:
 
 
 def needs_trust(path: object, what: str) -> PolicyError:
+    """The error for a file ``path`` that holds ``what``, which only ``trust=True`` may load."""
     return PolicyError(
         f"{path} holds {what}, and loading that runs code that the file chooses. If you trust its author, pass "
         "trust=True (--trust on the command line)."
@@ -76,6 +77,7 @@ def read_tensors(archive: zipfile.ZipFile) -> dict[str, Any]:
 
 
 def _plain(value: Any, done: dict[int, Any]) -> Any:
+    """Convert one unpickled value. ``done`` holds the containers converted so far, by their id."""
     if isinstance(value, type) and issubclass(value, pickles.Pickled):
         return Name(f"{value.module}.{value.name}")
     if not isinstance(value, pickles.Pickled | dict | list | tuple):
@@ -88,7 +90,8 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
 
 def _container(value: Any, done: dict[int, Any]) -> Any:
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_plain(item, done) for item in value)
+        items = [_plain(item, done) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     name = "" if isinstance(value, dict) else f"{value.module}.{value.name}"
     if name in ("", "collections.OrderedDict"):
         return {key: _plain(item, done) for key, item in pickles.mapping(value).items()}
@@ -108,6 +111,7 @@ def _container(value: Any, done: dict[int, Any]) -> Any:
 
 
 def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """A view of a tensor's storage. torch counts the offset and the strides in elements, and NumPy in bytes."""
     if math.prod(shape) > storage.size:
         raise ValueError("a tensor is larger than its storage")
     width = storage.itemsize

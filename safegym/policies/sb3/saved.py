@@ -19,18 +19,18 @@ from gymnasium import spaces
 
 from safegym.errors import DataError, LimitError, PolicyError, SafeGymError
 from safegym.policies.sb3.actor import Actor
-from safegym.policies.sb3.agent import Options, SB3Policy
-from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Q_FAMILIES, Blueprint, dotted, family_of
+from safegym.policies.sb3.agent import AgentOptions, SB3Policy
 from safegym.policies.sb3.file_kinds import require_agent
 from safegym.policies.sb3.gym_trace import GymTrace, is_unbounded_float32
 from safegym.policies.sb3.inputs import GymNormalize, Normalize, arrange
+from safegym.policies.sb3.network_spec import FAMILIES, LAYERS, Q_FAMILIES, NetworkSpec, dotted, family_of
 from safegym.policies.sb3.numpy_actor import numpy_actor
 from safegym.policies.sb3.records import UNREADABLE, Name, Record, needs_trust, read_plain, read_tensors
 from safegym.policies.sb3.stacking import choose_stack
 from safegym.policies.sb3.statistics import find_statistics, given_statistics
 from safegym.policies.sb3.trace import Trace
 from safegym.policies.sb3.wrappers import Wrappers
-from safegym.policies.sb3.zoo import Run, agent_in, read_run
+from safegym.policies.sb3.zoo import ZooRun, agent_in, read_run
 from safegym.storage.archive import open_zip
 from safegym.storage.files import PathLike, existing, shareable
 
@@ -38,8 +38,21 @@ _DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, *UNREADABLE)
 _TRAINING_KEYWORDS = ("optimizer_class", "optimizer_kwargs", "device")
 
 
-def from_path(path: PathLike, options: Options, venv: Wrappers) -> SB3Policy:
-    """From a zip or a run folder, with the wrappers of ``venv`` for the options that were left open."""
+def from_path(path: PathLike, options: AgentOptions, venv: Wrappers) -> SB3Policy:
+    """Load a saved agent.
+
+    Args:
+        path: A zip, with or without ``.zip``, or an rl-zoo3 run folder.
+        options: The user's choices.
+        venv: The wrappers of the ``VecEnv`` to run in, for the options that were left open.
+
+    Returns:
+        A policy on raw observations.
+
+    Raises:
+        DataError: If a file is missing or damaged, or is not an SB3 agent.
+        PolicyError: If its statistics are missing or ambiguous, or it needs ``trust``.
+    """
     file = _locate(path)
     require_agent(file)
     run = read_run(file, options.trust)
@@ -47,14 +60,15 @@ def from_path(path: PathLike, options: Options, venv: Wrappers) -> SB3Policy:
     options = venv.fill(options)
     try:
         with open_zip(file) as archive:
-            saved = _Saved(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
+            saved = _SavedAgent(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
             marks_space = _has_gymnasium_1(archive)
-        plan, actor, family = saved.network()
-        space = plan.observation_space
+        network_spec, actor, family = saved.network()
+        space = network_spec.observation_space
         trace = Trace.of(saved.plain, space)
         normalize, source = _statistics(saved, trace, run, options)
         if options.frame_stack is None:
-            options = replace(options, frame_stack=(run.frame_stack if run else None) or trace.frame_stack())
+            configured = run.frame_stack if run else None
+            options = replace(options, frame_stack=configured or trace.frame_stack())
         stack, provisional_axes = choose_stack(space, options.frame_stack, venv.stack, normalize)
         steps = arrange(space, normalize, stack)
         gym_trace = None
@@ -67,20 +81,20 @@ def from_path(path: PathLike, options: Options, venv: Wrappers) -> SB3Policy:
         raise
     except _DAMAGED as error:
         raise DataError(f"{file} is damaged, or is not an SB3 agent: {error!r}. Save or copy it again.") from error
-    again = {"vecnormalize": source, "trust": bool(options.trust), "frame_stack": options.frame_stack}
+    reload_options = {"vecnormalize": source, "trust": bool(options.trust), "frame_stack": options.frame_stack}
     return SB3Policy(
-        actor,
-        space,
-        plan.action_space,
-        steps,
-        options.deterministic,
-        saved.algorithm(family) or plan.policy_class,
-        plan.digest(),
-        exploration,
-        {"path": shareable(file), "options": again},
-        run.env if run else None,
-        trace if options.vecnormalize is None else None,
-        gym_trace,
+        actor=actor,
+        observation_space=space,
+        action_space=network_spec.action_space,
+        steps=steps,
+        deterministic=options.deterministic,
+        algorithm=saved.algorithm(family) or network_spec.policy_class,
+        digest=network_spec.digest(),
+        exploration=exploration,
+        origin={"path": shareable(file), "options": reload_options},
+        env_setup=run.env if run else None,
+        trace=trace if options.vecnormalize is None else None,
+        gym_trace=gym_trace,
         provisional_axes=provisional_axes,
     )
 
@@ -100,7 +114,9 @@ def _locate(path: PathLike) -> Path:
     return agent_in(given) if existing(path, "agent").is_dir() else given
 
 
-def _statistics(saved: _Saved, trace: Trace, run: Run | None, options: Options) -> tuple[Normalize | None, Any]:
+def _statistics(
+    saved: _SavedAgent, trace: Trace, run: ZooRun | None, options: AgentOptions
+) -> tuple[Normalize | None, Any]:
     """The statistics, and the JSON value of ``vecnormalize=`` that gives them again."""
     source = options.vecnormalize
     if source is not None:
@@ -124,7 +140,16 @@ def _statistics(saved: _Saved, trace: Trace, run: Run | None, options: Options) 
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _SavedAgent:
+    """The contents of an agent's zip.
+
+    Attributes:
+        path: The zip.
+        data: Its JSON entry ``data``, in which SB3 stores other objects as base64 pickles.
+        weights: The bytes of ``policy.pth``.
+        trust: Whether those pickles may run.
+    """
+
     path: Path
     data: dict[str, Any]
     weights: bytes
@@ -160,29 +185,39 @@ class _Saved:
             raise ValueError(f"it has no {key}")
         return space
 
-    def network(self) -> tuple[Blueprint, Actor, str | None]:
+    def network(self) -> tuple[NetworkSpec, Actor, str | None]:
         """The network, its actor and its family."""
-        cls, keywords = self.plain("policy_class"), self.plain("policy_kwargs")
+        cls = self.plain("policy_class")
+        keywords = self.plain("policy_kwargs")
         keywords = {"policy_kwargs": keywords} if isinstance(keywords, Record) else self._keywords(keywords)
         if cls is None:
             raise ValueError("it has no policy_class")
         family = FAMILIES.get(cls) if isinstance(cls, str) else None
-        custom = _custom(keywords) if family else cls if isinstance(cls, Name) else "policy_class"
+        # The name of whatever needs trust=True, if anything does.
+        if family:
+            custom = _custom(keywords)
+        elif isinstance(cls, Name):
+            custom = cls
+        else:
+            custom = "policy_class"
         if custom:
             what = f"a custom class or function ({custom})"
-            cls, keywords = self.trusted("policy_class", what), self._keywords(self.trusted("policy_kwargs", what))
+            cls = self.trusted("policy_class", what)
+            keywords = self._keywords(self.trusted("policy_kwargs", what))
             family = family_of(cls)
         if self.data.get("use_sde"):
             keywords["use_sde"] = True
         names = {name: dotted(value) if callable(value) else value for name, value in keywords.items()}
-        both = self.space("observation_space"), self.space("action_space")
-        plan = Blueprint(dotted(cls) if custom else str(cls), names, self._arrays(), *both)
-        actor = None if custom else numpy_actor(plan)
+        observation_space = self.space("observation_space")
+        action_space = self.space("action_space")
+        class_name = dotted(cls) if custom else str(cls)
+        network_spec = NetworkSpec(class_name, names, self._arrays(), observation_space, action_space)
+        actor = None if custom else numpy_actor(network_spec)
         if actor is None:
-            from safegym.policies.sb3.building import state_dict, torch_actor
+            from safegym.policies.sb3.torch_rebuild import state_dict, torch_actor
 
-            actor = torch_actor(plan, cls, keywords, state_dict(self.weights, self.trust), self.path)
-        return plan, actor, family
+            actor = torch_actor(network_spec, cls, keywords, state_dict(self.weights, self.trust), self.path)
+        return network_spec, actor, family
 
     def algorithm(self, family: str | None) -> str | None:
         """A zip does not name it, so it is told from the hyperparameters."""
@@ -203,6 +238,7 @@ class _Saved:
         return keywords
 
     def _arrays(self) -> dict[str, np.ndarray]:
+        """The state dict as NumPy arrays, read without torch where its format allows."""
         if zipfile.is_zipfile(io.BytesIO(self.weights)):
             with zipfile.ZipFile(io.BytesIO(self.weights)) as archive:
                 if sum(member.file_size for member in archive.infolist()) > len(self.weights):
@@ -218,15 +254,16 @@ class _Saved:
             for value in arrays.values():
                 if isinstance(value, Record) and not value.name.startswith("torch.") and not self.trust:
                     raise needs_trust(self.path, f"a custom object among its weights ({value.name})")
-        from safegym.policies.sb3.building import state_dict
         from safegym.policies.sb3.torch_actor import arrays_of
+        from safegym.policies.sb3.torch_rebuild import state_dict
 
         return arrays_of(state_dict(self.weights, self.trust))
 
 
 def _custom(keywords: dict[str, Any]) -> str | None:
     """The first thing in ``policy_kwargs`` that is neither plain data nor a stock layer."""
-    pending, seen = list(keywords.items()), set()
+    pending = list(keywords.items())
+    seen = set()
     while pending:
         key, value = pending.pop()
         if isinstance(value, Record) or (isinstance(value, Name) and value not in LAYERS):

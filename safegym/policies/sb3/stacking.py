@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 FIRST = 1
 """The axis of a batch for ``channels_order="first"``."""
 LAST = -1
+"""That for ``channels_order="last"``."""
 
 
 def choose_stack(
@@ -43,8 +44,8 @@ def choose_stack(
     shapes = {}
     axes = {}
     for key, part in parts_of(space).items():
-        ways = _ways(frames[key], count, part.shape, image=False) if key in frames else []
-        shapes[key], axes[key] = ways[0] if ways else _likeliest_way(part, count)
+        candidates = _stackings(frames[key], count, part.shape, image=False) if key in frames else []
+        shapes[key], axes[key] = candidates[0] if candidates else _default_stacking(part, count)
     return Stack(int(count), shapes, axes), True
 
 
@@ -63,46 +64,46 @@ def stack_for(layout: Layout, space: spaces.Space[Any], provisional: Stack, norm
             continue
         frame = fields[key]
         image = len(frame.shape) == 3 and frame.dtype == "uint8"
-        ways = _ways(frame.shape, provisional.count, wanted, image=image)
-        if len(ways) > 1:
+        candidates = _stackings(frame.shape, provisional.count, wanted, image=image)
+        if len(candidates) > 1:
             raise PolicyError(
                 f"{provisional.count} frames of shape {frame.shape} give the agent's input {wanted} both with and "
                 "without VecTransposeImage, and a zip does not record which was used. Give the environment as a "
                 "VecEnv with the wrappers used in training."
             )
-        if ways:
-            shapes[key], axes[key] = ways[0]
+        if candidates:
+            shapes[key], axes[key] = candidates[0]
     return Stack(provisional.count, shapes, axes)
 
 
-def _ways(frame: Shape, count: int, wanted: Shape, *, image: bool) -> list[tuple[Shape, int]]:
+def _stackings(frame: Shape, count: int, wanted: Shape, *, image: bool) -> list[tuple[Shape, int]]:
     """Each distinct way in which SB3's wrappers make ``wanted``: the shape that enters the stack, and the axis."""
     if not frame:
         return []
     if len(frame) == 1:
         return [(frame, LAST)] if _stacked(frame, count, LAST) == wanted else []
-    ways = []
+    candidates = []
     if image and np.argmin(frame) != 0:  # VecTransposeImage comes first; it takes only channels-last images
-        turned = channels_first(frame)
-        ways = [(turned, axis) for axis in (FIRST, LAST) if _stacked(turned, count, axis) == wanted]
+        transposed = channels_first(frame)
+        candidates = [(transposed, axis) for axis in (FIRST, LAST) if _stacked(transposed, count, axis) == wanted]
     for axis in (FIRST, LAST):
         stacked = _stacked(frame, count, axis)
-        turned_after = image and channels_first(stacked) == wanted
+        transposed_after = image and channels_first(stacked) == wanted
         # Stacking on the channels gives the same array whether the transposition comes before or after.
-        listed = axis == LAST and (channels_first(frame), FIRST) in ways
-        if stacked == wanted or (turned_after and not listed):
-            ways.append((frame, axis))
-    return ways
+        listed = axis == LAST and (channels_first(frame), FIRST) in candidates
+        if stacked == wanted or (transposed_after and not listed):
+            candidates.append((frame, axis))
+    return candidates
 
 
-def _likeliest_way(part: spaces.Space[Any], count: int) -> tuple[Shape, int]:
+def _default_stacking(part: spaces.Space[Any], count: int) -> tuple[Shape, int]:
     """With nothing known of the frames: SB3's default axis if ``count`` divides it, or else another that it does."""
     shape = tuple(part.shape or ()) if isinstance(part, spaces.Box) else ()
     channels_lead = is_image(part) and np.argmin(shape) == 0
-    ways = [(shape, FIRST), (shape, LAST)] if channels_lead else [(shape, LAST), (shape, FIRST)]
+    candidates = [(shape, FIRST), (shape, LAST)] if channels_lead else [(shape, LAST), (shape, FIRST)]
     if is_image(part):  # stacked on its height, and then transposed
-        ways.append(((*shape[1:], shape[0]), FIRST))
-    for stacked, axis in ways:
+        candidates.append(((*shape[1:], shape[0]), FIRST))
+    for stacked, axis in candidates:
         index = 0 if axis == FIRST else -1
         if stacked and stacked[index] % count == 0:
             frame = list(stacked)

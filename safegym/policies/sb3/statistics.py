@@ -14,14 +14,15 @@ import numpy as np
 
 from safegym.errors import ArgumentError, DataError, LimitError, PolicyError
 from safegym.policies.sb3 import file_kinds, gym_statistics
-from safegym.policies.sb3.blueprint import dotted
 from safegym.policies.sb3.inputs import Normalize, parts_of
+from safegym.policies.sb3.network_spec import dotted
 from safegym.policies.sb3.records import UNREADABLE, Record, needs_trust, read_plain
 from safegym.storage.archive import read_arrays
 from safegym.storage.files import existing
 
 VEC_NORMALIZE = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
 MAX_BYTES = 2**28
+"""The largest file of statistics, which is read into memory whole."""
 REMEDY = (
     "Pass the file that VecNormalize.save() wrote as vecnormalize=PATH (--vecnormalize PATH), or "
     "vecnormalize=False (--no-vecnormalize) if observations were not normalised."
@@ -33,10 +34,19 @@ _FORMS = (
 
 
 def given_statistics(source: Any, trust: bool) -> Normalize | None:
-    """The statistics that ``vecnormalize=`` stands for; ``load_policy`` lists its forms.
+    """Read the statistics that ``vecnormalize=`` stands for.
+
+    Args:
+        source: Any of the forms that ``load_policy`` lists, except ``None``.
+        trust: Whether a pickle of the user's own class may run.
 
     Returns:
-        ``None`` if observations stay as they are.
+        The frozen statistics, or ``None`` if observations stay as they are.
+
+    Raises:
+        ArgumentError: If it is none of those forms.
+        DataError: If a file is missing or damaged, or holds no statistics.
+        PolicyError: If it needs ``trust``, or normalises in a way of its own.
     """
     if source is False:
         return None
@@ -68,11 +78,24 @@ def from_vec_normalize(wrapper: Any) -> Normalize | None:
 
 
 def find_statistics(agent: Path, folder: Path) -> Path | None:
-    """The statistics saved for this zip: under a name of its own beside it, or else a general one in ``folder``."""
+    """Look for the statistics that were saved with an agent.
+
+    Args:
+        agent: Its zip. A file that is named after it, and lies beside it, comes first.
+        folder: Where to look next, for ``vecnormalize.pkl``.
+
+    Returns:
+        The file, or ``None``.
+
+    Raises:
+        PolicyError: If two files are equally likely.
+    """
     checkpoint = re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1", agent.stem)  # as CheckpointCallback writes it
     words = ("vecnormalize", "vec_normalize")
     own = [f"{agent.stem}_{word}" for word in words] + [f"{word}_{agent.stem}" for word in words]
-    for place, names in ((agent.parent, [checkpoint] * (checkpoint != agent.stem) + own), (folder, words)):
+    if checkpoint != agent.stem:
+        own.insert(0, checkpoint)
+    for place, names in ((agent.parent, own), (folder, words)):
         found = [path for name in names if (path := place / f"{name}.pkl").is_file()]
         if len(found) > 1:
             raise PolicyError(f"Both {found[0]} and {found[1]} may belong to {agent}. {REMEDY}")
@@ -129,6 +152,7 @@ def _from_record(record: Record, path: Path, trust: bool) -> Normalize | None:
 
 
 def _frozen(attributes: Mapping[str, Any]) -> Normalize | None:
+    """Copy the statistics out of the attributes of a ``VecNormalize``, with scale = sqrt(var + epsilon)."""
     if not attributes["norm_obs"]:
         return None
     moments = {

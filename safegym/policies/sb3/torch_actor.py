@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from safegym.errors import PolicyError
 from safegym.policies.policy import Memory
 from safegym.policies.sb3.actor import Actor, episode_noise
-from safegym.policies.sb3.blueprint import NOISELESS_FAMILIES, family_of, is_stock
 from safegym.policies.sb3.inputs import Parts, joined
+from safegym.policies.sb3.network_spec import NOISELESS_FAMILIES, family_of, is_stock
 
 _TORCH = threading.RLock()
 """Threads share torch's generator, and an SB3 policy keeps its last distribution on itself."""
@@ -30,7 +30,10 @@ class TorchActor(Actor):
         self.policy = policy.cpu()
         self.policy.set_training_mode(False)
         family = family_of(type(policy))
-        self.samples = None if family is None or _overrides_acting(policy) else family not in NOISELESS_FAMILIES
+        if family is None or _overrides_acting(policy):
+            self.samples = None
+        else:
+            self.samples = family not in NOISELESS_FAMILIES
         self.recurrent = family == "RecurrentPPO"
         self.masked = family == "MaskablePPO"
         self.holds_users_code = not all(map(_is_library_module, policy.modules()))
@@ -56,7 +59,9 @@ class TorchActor(Actor):
                 "give types.SimpleNamespace(predict=model.predict) as the agent."
             )
         if self.recurrent:  # torch keeps it as (layers, n, size)
-            memory["hidden"], memory["cell"] = (values.swapaxes(0, 1) for values in state)
+            hidden, cell = state
+            memory["hidden"] = hidden.swapaxes(0, 1)
+            memory["cell"] = cell.swapaxes(0, 1)
         return actions
 
     def probabilities(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray | None:
@@ -68,6 +73,7 @@ class TorchActor(Actor):
             return torch.softmax(distribution.distribution.logits.double(), dim=1).numpy()
 
     def _set_noise(self, count: int, rng: np.random.Generator, memory: Memory) -> None:
+        """Under gSDE, give the policy each episode's own exploration matrix."""
         owner = getattr(self.policy, "actor", self.policy)
         distribution = getattr(owner, "action_dist", None)
         if isinstance(distribution, StateDependentNoiseDistribution):
@@ -77,6 +83,7 @@ class TorchActor(Actor):
 
 
 def _is_library_module(module: Any) -> bool:
+    """Whether it is SB3's or torch's own, with no method replaced and no hook."""
     is_known = is_stock(type(module)) or type(module).__module__.startswith("torch.nn.")
     is_patched = any(callable(getattr(type(module), attribute, None)) for attribute in vars(module))
     return is_known and not (is_patched or module._forward_hooks or module._forward_pre_hooks)
@@ -108,12 +115,13 @@ class _Detach(TorchFunctionMode):
 def frozen_copy(policy: Any) -> Any:
     """A copy of an SB3 policy on the CPU, without its optimisers."""
     optimizers = (getattr(module, "optimizer", None) for module in policy.modules())
+    memo = {id(optimizer): None for optimizer in optimizers if optimizer}  # deepcopy takes None for their copies
     with _Detach():
-        return copy.deepcopy(policy, {id(optimizer): None for optimizer in optimizers if optimizer}).cpu()
+        return copy.deepcopy(policy, memo).cpu()
 
 
 def arrays_of(state: Any) -> dict[str, np.ndarray]:
-    """The tensors of a state dict."""
+    """The tensors of a state dict as NumPy arrays. bfloat16, which NumPy lacks, becomes float32."""
     tensors = {name: value.detach().cpu() for name, value in state.items() if isinstance(value, torch.Tensor)}
     return {
         name: (value.float() if value.dtype == torch.bfloat16 else value).numpy() for name, value in tensors.items()

@@ -1,4 +1,14 @@
-"""Whether an agent was trained on normalised observations, told from the last ones that it keeps."""
+"""Whether an agent was trained under ``VecNormalize``, told from the last two observations that SB3 saves with it.
+
+An agent that is run without its statistics is another agent, so its certificate would be false. The evidence is of
+three kinds:
+
+- Certain. An on-policy model has ``_last_original_obs`` only under ``VecNormalize``. In an off-policy model, the two
+observations differ in shape or dtype only under it.
+- Suspect. ``_last_obs`` breaks a rule that raw observations keep, or no trial step of the env leads to it. The user is
+asked for ``vecnormalize=``, which may be ``False``.
+- None. The agent is taken to be unnormalised, as most are.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +26,39 @@ from safegym.policies.sb3.inputs import GymNormalize, Normalize, parts_of
 from safegym.policies.sb3.statistics import REMEDY
 
 _DEFAULT_CLIP = 10
+"""``VecNormalize``'s default ``clip_obs``. An observation beyond it is taken to be raw."""
 SLACK = 3
 """How many times larger than any that was seen a real step, or the range of states, may be."""
 _FEWEST_STEPS = 40
 """Fewer say too little of how far a step can go, so no agent is refused on them."""
-_START_MISS = 1e-3
-"""About the chance that a uniform start lies outside the widened range of those seen."""
+_JUMPING_SHARE = 0.25
+"""A real step jumps in less than this share of the moving columns, as a contact force or a wrapped angle may."""
+_CIRCLE_TOLERANCE = 3e-7
+"""On the length of (cos, sin): a few roundings in float32."""
+_ROUND_DECIMALS = 3
+_ROUND_TOLERANCE = 1e-7
+"""A number this close to one of so few decimals is a round one. (0.6, 0.8) is on the circle, and may be a grid cell."""
+_AFFINE_TOLERANCE = 1e-5
+"""On the residual of an exact affine map, for float32 values up to the clip."""
+_MIN_LOG_SLOPE = 0.3
+"""A slope nearer to 1 than this, in the logarithm, may be that of a step of linear dynamics."""
+_TINY_WIDTH = 1e-9
+"""Stands in for the range of a column that has not varied."""
 
 StepPair = tuple[Frame | None, Frame]
 """The frame before a step, or ``None`` at a start, and the frame after."""
 
 
 @dataclass(frozen=True)
-class Seen:
-    """The raw observations of some steps, as float64 rows."""
+class ObservedSteps:
+    """The raw observations of some trial steps, as float64 rows.
+
+    Attributes:
+        layout: Their layout.
+        starts: ``(episodes, d)`` observations after a reset.
+        states: ``(episodes + steps, d)`` all observations.
+        moves: ``(steps, d)`` differences between consecutive ones.
+    """
 
     layout: Layout
     starts: np.ndarray
@@ -37,7 +66,7 @@ class Seen:
     moves: np.ndarray
 
     @classmethod
-    def growing(cls, steps: Iterable[StepPair]) -> Iterator[Seen]:
+    def growing(cls, steps: Iterable[StepPair]) -> Iterator[ObservedSteps]:
         """What the first 2, 4, 8, ... steps show, and then all. A caller that stops early plays no further ones."""
         pairs: list[StepPair] = []
         due = 2
@@ -52,7 +81,7 @@ class Seen:
             yield cls._of(pairs)
 
     @classmethod
-    def _of(cls, pairs: list[StepPair]) -> Seen:
+    def _of(cls, pairs: list[StepPair]) -> ObservedSteps:
         layout = pairs[0][1].layout
         nothing = np.empty((0, layout.size))
         starts = [after.states for before, after in pairs if before is None]
@@ -61,7 +90,7 @@ class Seen:
         return cls(layout, *(np.concatenate([nothing, *rows]) for rows in (starts, states, moves)))
 
     @property
-    def reach(self) -> np.ndarray:
+    def largest_step(self) -> np.ndarray:
         """``(d,)`` the largest step in each column."""
         return np.abs(self.moves).max(axis=0, initial=0)
 
@@ -75,8 +104,13 @@ class Seen:
 class Trace:
     """What training left in a model, from which to tell whether its observations were normalised.
 
-    With ``VecNormalize``, ``original`` is a raw observation. Without it, an on-policy model has none, and an
-    off-policy model keeps there the observation one step before ``last``.
+    Attributes:
+        last: ``_last_obs``, ``(n_envs, ...)``: the last input of the network.
+        original: ``_last_original_obs``. With ``VecNormalize``, it is ``last`` before normalisation. Without it, an
+            on-policy model has none, and an off-policy model keeps there the observation one step before ``last``.
+        off_policy: Whether the model has a replay buffer.
+        space: What the network takes.
+        mid_episode: False if training seems to have stopped at a reset. It only adds a hint to a message.
     """
 
     last: Any
@@ -84,21 +118,33 @@ class Trace:
     off_policy: bool
     space: spaces.Space[Any]
     mid_episode: bool = True
-    """False if ``last`` is likely to come from a reset, which may leap anywhere."""
 
     @classmethod
     def of(cls, attribute: Callable[[str], Any], space: spaces.Space[Any]) -> Trace:
         """From a way to read a model's attributes, which gives ``None`` for those that it lacks."""
-        steps, episodes = attribute("num_timesteps") or 0, attribute("_episode_num")
+        steps = attribute("num_timesteps") or 0
+        episodes = attribute("_episode_num")
         off_policy = attribute("buffer_size") is not None
         # Episodes of one length often divide the length of the run.
         mid_episode = not episodes or steps % episodes > 0
         return cls(attribute("_last_obs"), attribute("_last_original_obs"), off_policy, space, mid_episode)
 
     def require_raw(self, agent: object) -> None:
-        """Refuse an agent whose statistics are missing."""
-        if self.original is not None and (not self.off_policy or self._looks_normalised()):
-            raise _forgotten(f"{agent} was trained with VecNormalize")
+        """Check, from the model alone, that an agent with no statistics needs none.
+
+        Args:
+            agent: Names it in messages.
+
+        Raises:
+            PolicyError: If it was trained with ``VecNormalize``, or may have been.
+        """
+        if self._is_normalised():
+            raise PolicyError(
+                f"{agent} was trained with VecNormalize, and its statistics were not found. Without them it acts on "
+                f"observations of another scale. {REMEDY}"
+            )
+        if sign := self._sign_of_normalisation():
+            raise self._ambiguous(agent, sign)
 
     def require_raw_step(self, agent: object, steps: Iterable[StepPair]) -> None:
         """Refuse an off-policy agent if no step or reset like those in ``steps`` leads from ``original`` to ``last``.
@@ -111,43 +157,47 @@ class Trace:
         if any(np.abs(values).max() > _DEFAULT_CLIP for values in parts_of(self.last).values()):
             return
         seen = None
-        for seen in Seen.growing(steps):
-            if self._explained_by(seen, growth=1.0, start_slack=SLACK):
+        for seen in ObservedSteps.growing(steps):
+            if self._explained_by(seen, growth=1.0):
                 return
         if seen is None or not seen.enough:
             return
         # Steps tend to grow with the state, and training may have gone further out than these episodes.
         growth = np.maximum(extent(seen.layout.flatten(self.original), seen.states), 1)[:, None]
-        start_slack = max(SLACK, _START_MISS ** (-1 / (len(seen.starts) - 1)))
-        if not self._explained_by(seen, growth, start_slack):
-            raise _forgotten(f"{agent} seems to have been trained with VecNormalize")
+        if not self._explained_by(seen, growth):
+            raise self._ambiguous(agent, "is unlike the result of any step or reset of this environment")
 
-    def _explained_by(self, seen: Seen, growth: np.ndarray | float, start_slack: float) -> bool:
+    def _explained_by(self, seen: ObservedSteps, growth: np.ndarray | float) -> bool:
         """Whether, in any of the training envs, ``last`` may be a start or the state one step after ``original``.
 
         Args:
             seen: Raw episodes.
-            growth: For each training env, how much larger its steps may be than those seen.
-            start_slack: How much wider the range of starts may be than that seen.
+            growth: ``(n_envs, 1)``, or one number: how much larger the steps of training may be than those seen.
         """
         raw = seen.layout.flatten(self.original).astype(float)
         last = seen.layout.flatten(self.last).astype(float)
-        counted = seen.reach > 0 if seen.enough else np.ones(seen.layout.size, bool)
-        whole = ~(np.concatenate([seen.moves, raw]) % 1).any(axis=0)  # a count, a cell or a flag
-        leaps = (whole | (np.abs(last - raw) > SLACK * growth * seen.reach)) & counted & (last % 1 > 0)
-        is_step = 4 * leaps.sum(axis=1) < max(1, (seen.reach > 0).sum())
-        is_start = len(seen.starts) > 0 and (extent(last, seen.starts) <= start_slack).any()
+        moving = seen.largest_step > 0
+        # Once there are enough steps, a column that has never moved is left out: it may be a goal or a rare flag.
+        counted = moving if seen.enough else np.ones(seen.layout.size, bool)
+        is_integer_column = ~(np.concatenate([seen.moves, raw]) % 1).any(axis=0)  # a count, a cell or a flag
+        too_far = np.abs(last - raw) > SLACK * growth * seen.largest_step
+        is_fraction = last % 1 > 0  # as a normalised value nearly always is
+        jumps = (is_integer_column | too_far) & counted & is_fraction
+        is_step = jumps.sum(axis=1) < _JUMPING_SHARE * max(1, moving.sum())
+        is_start = len(seen.starts) > 0 and (extent(last, seen.starts) <= SLACK).any()
         return bool(is_step.any() or is_start)
 
     def require_clip(self, agent: object, given: Normalize | None) -> None:
         """Refuse a bare mean and variance for an agent whose ``VecNormalize`` also clipped, at an unknown limit."""
-        if not isinstance(given, GymNormalize) or given.limit_known or self.original is None:
+        if not isinstance(given, GymNormalize) or given.limit_known:
             return
-        if not self.off_policy or self._looks_normalised():
+        is_certain = self._is_normalised()
+        if is_certain or self._sign_of_normalisation():
             raise PolicyError(
-                f"{agent} was trained with VecNormalize, which also clips observations, and a mean and a variance do "
-                'not say where. Pass the file that VecNormalize.save() wrote, or a dict with "mean", "var" and "clip": '
-                f"its clip_obs, which is {_DEFAULT_CLIP} by default, or infinity if it normalised only rewards."
+                f"{agent} {'was' if is_certain else 'may have been'} trained with VecNormalize, which also clips "
+                "observations, and a mean and a variance do not say where. Pass the file that VecNormalize.save() "
+                f'wrote, or a dict with "mean", "var" and "clip": its clip_obs, which is {_DEFAULT_CLIP} by default, '
+                "or infinity if observations were not clipped."
             )
 
     def _is_float(self) -> bool:
@@ -156,17 +206,30 @@ class Trace:
         return all(values.ndim < 4 for values in parts) and any(values.dtype.kind == "f" for values in parts)
 
     def adopt(self, found: Normalize | None, agent: Path, path: Path) -> Normalize | None:
-        """The statistics found beside an agent, unless they belong to another one."""
+        """Decide whether statistics that lie beside an agent are its own.
+
+        Args:
+            found: The statistics.
+            agent: Its zip.
+            path: Their file.
+
+        Returns:
+            ``found``, or ``None`` if the agent was certainly trained without any.
+
+        Raises:
+            PolicyError: If that is not certain, and they do not lead from ``original`` to near ``last``.
+        """
         if found is None or self.last is None:
             return found
         if self.original is None:  # it was trained, and not through a VecNormalize
             return None
-        if not self.off_policy or self._looks_normalised():
+        if self._is_normalised():
             return found
-        last, original = parts_of(self.last), parts_of(self.original)
+        last = parts_of(self.last)
+        original = parts_of(self.original)
         if found.fits({key: values.shape[1:] for key, values in original.items()}):
-            as_normalised, as_raw = (_distance(last, parts) for parts in (found(original, {}), original))
-            if as_normalised <= as_raw:
+            normalised = found(original, {})
+            if _distance(last, normalised) <= _distance(last, original):
                 return found
         raise PolicyError(f"{path} does not match the last observation that {agent} saw in training. {REMEDY}")
 
@@ -179,65 +242,108 @@ class Trace:
                 return count if count > 1 else None
         return None
 
-    def _looks_normalised(self) -> bool:
-        if self.last is None:
+    def _is_normalised(self) -> bool:
+        """Whether the model shows ``VecNormalize`` for certain."""
+        if self.original is None:
             return False
-        last, original = parts_of(self.last), parts_of(self.original)
+        if not self.off_policy:
+            return True
+        # Two consecutive raw observations have one shape and one dtype. VecNormalize returns float32.
         return any(
-            _rescaled(original[key], last[key], space, self.mid_episode)
-            for key, space in parts_of(self.space).items()
-            if isinstance(space, spaces.Box)
+            raw.shape != last.shape or (raw.dtype != last.dtype and last.dtype == np.float32)
+            for raw, last, _ in self._box_parts()
+        )
+
+    def _sign_of_normalisation(self) -> str | None:
+        """Where ``_is_normalised`` is false: what is suspect about ``last``, if anything is."""
+        signs = (_sign_of_rescaling(raw, last, space) for raw, last, space in self._box_parts())
+        return next(filter(None, signs), None)
+
+    def _box_parts(self) -> Iterator[tuple[np.ndarray, np.ndarray, spaces.Box]]:
+        """``original``, ``last`` and the space of each part that ``VecNormalize`` could change."""
+        if self.last is None or self.original is None:
+            return
+        last = parts_of(self.last)
+        original = parts_of(self.original)
+        for key, space in parts_of(self.space).items():
+            if isinstance(space, spaces.Box):
+                yield original[key], last[key], space
+
+    def _ambiguous(self, agent: object, sign: str) -> PolicyError:
+        hint = "" if self.mid_episode else " A reset on the last step of training could also explain that."
+        return PolicyError(
+            f"{agent} may have been trained with VecNormalize, which an off-policy model does not record: its last "
+            f"observation {sign}.{hint} No statistics were found. {REMEDY}"
         )
 
 
-def _forgotten(claim: str) -> PolicyError:
-    return PolicyError(
-        f"{claim}, and its statistics were not found. Without them it acts on observations of another scale. {REMEDY}"
-    )
-
-
 def extent(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """For each of ``(n, d)`` rows, the factor by which the box around the ``(m, d)`` seen must grow to hold it."""
+    """Measure how far rows lie from the bounding box of others: max_i |x_i - centre_i| / half-width_i.
+
+    Args:
+        rows: ``(n, d)``.
+        seen: ``(m, d)`` rows that span the box.
+
+    Returns:
+        ``(n,)`` factors by which the box must grow to hold each row; at most 1 inside it.
+    """
     low = seen.min(axis=0)
     high = seen.max(axis=0)
-    return (np.abs(2 * rows - low - high) / (high - low + 1e-9)).max(axis=1)
+    return (np.abs(2 * rows - low - high) / (high - low + _TINY_WIDTH)).max(axis=1)
 
 
 def _distance(first: Mapping[Any, np.ndarray], second: Mapping[Any, np.ndarray]) -> float:
     return sum(float(np.abs(first[key].astype(float) - second[key]).sum()) for key in first)
 
 
-def _rescaled(raw: np.ndarray, last: np.ndarray, space: spaces.Box, mid_episode: bool) -> bool:
-    """Whether ``last`` is ``raw`` normalised, and not the next raw observation: it breaks a rule that ``raw`` keeps."""
-    if raw.shape != last.shape or (raw.dtype != last.dtype and last.dtype == np.float32):
-        return True
+def _sign_of_rescaling(raw: np.ndarray, last: np.ndarray, space: spaces.Box) -> str | None:
+    """Why ``last`` looks like ``raw`` normalised, and not like the next raw observation; ``None`` if it does not.
+
+    Trial steps cannot replace these signs. They are not played for a log, and where starts cover the state space,
+    as Pendulum's do, any normalised observation could be a start.
+    """
     if raw.dtype.kind != "f":
-        return False
-    raw, last = (values.reshape(len(values), space.low.size).astype(np.float64) for values in (raw, last))
+        return None
+    raw = raw.reshape(len(raw), space.low.size).astype(np.float64)
+    last = last.reshape(len(last), space.low.size).astype(np.float64)
     if _inside(raw, space) and not _inside(last, space):
-        return True
+        return "is outside the observation space"
     if np.abs(last).max() > _DEFAULT_CLIP:
-        return False
-    fine = np.abs(raw - np.round(raw, 3)) > 1e-7  # (0.6, 0.8) is on the circle too, and may be a cell of a grid
-    if (_on_circle(raw) & fine[:, 1:] & ~_on_circle(last)).all(axis=0).any():  # the cosine and sine of an angle
-        return True
-    collapsed = ((np.abs(raw) > SLACK * _DEFAULT_CLIP) & (last != np.round(last))).all(axis=0).any()
-    return bool(collapsed and mid_episode) or _affine(raw, last)
+        return None
+    if _left_unit_circle(raw, last):
+        return "has lost the unit length of a cosine and a sine"
+    collapsed = (np.abs(raw) > SLACK * _DEFAULT_CLIP) & (last != np.round(last))
+    if collapsed.all(axis=0).any():
+        return "is near 0 in a column that was large just before"
+    if _is_affine_image(raw, last):
+        return "is the same rescaling of the one before in every training env"
+    return None
 
 
 def _inside(values: np.ndarray, space: spaces.Box) -> bool:
     return bool(((values >= space.low.ravel()) & (values <= space.high.ravel())).all())
 
 
-def _on_circle(values: np.ndarray) -> np.ndarray:
-    return np.abs(np.hypot(values[:, :-1], values[:, 1:]) - 1) < 3e-7
+def _left_unit_circle(raw: np.ndarray, last: np.ndarray) -> bool:
+    """Whether two neighbouring columns are a cosine and a sine in every env's ``raw``, and in no env's ``last``."""
+    is_round = np.abs(raw - np.round(raw, _ROUND_DECIMALS)) <= _ROUND_TOLERANCE
+    is_angle = _on_unit_circle(raw) & ~is_round[:, 1:]
+    return bool((is_angle & ~_on_unit_circle(last)).all(axis=0).any())
 
 
-def _affine(raw: np.ndarray, last: np.ndarray) -> bool:
-    """Whether three or more parallel envs show one map ``last = a * raw + b`` in each column, with a far from 1."""
-    varied = np.array([len(np.unique(column)) >= 3 for column in raw.T])
+def _on_unit_circle(values: np.ndarray) -> np.ndarray:
+    """``(n, d - 1)`` booleans, for each pair of neighbouring columns."""
+    return np.abs(np.hypot(values[:, :-1], values[:, 1:]) - 1) < _CIRCLE_TOLERANCE
+
+
+def _is_affine_image(raw: np.ndarray, last: np.ndarray) -> bool:
+    """Whether the parallel envs show one map ``last = a * raw + b`` in each column, with some a far from 1."""
+    varied = np.array([len(np.unique(column)) >= 3 for column in raw.T])  # any two points lie on a line
     if not varied.any():
         return False
-    x, y = (values[:, varied] - values[:, varied].mean(axis=0) for values in (raw, last))
-    slopes = (x * y).sum(axis=0) / (x * x).sum(axis=0)
-    return bool(np.allclose(slopes * x, y, atol=1e-5) and (slopes > 0).all() and (np.abs(np.log(slopes)) > 0.3).any())
+    x = raw[:, varied] - raw[:, varied].mean(axis=0)
+    y = last[:, varied] - last[:, varied].mean(axis=0)
+    slopes = (x * y).sum(axis=0) / (x * x).sum(axis=0)  # least squares
+    if not np.allclose(slopes * x, y, atol=_AFFINE_TOLERANCE) or not (slopes > 0).all():
+        return False
+    return bool((np.abs(np.log(slopes)) > _MIN_LOG_SLOPE).any())

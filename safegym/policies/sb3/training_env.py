@@ -9,7 +9,7 @@ from gymnasium.wrappers import NormalizeObservation
 
 from safegym.errors import PolicyError
 from safegym.policies.sb3 import gym_statistics
-from safegym.policies.sb3.inputs import GymNormalize, Step
+from safegym.policies.sb3.inputs import GymNormalize, InputStep
 
 _FEW_SAMPLES = 100
 """Statistics that rest on fewer observations, and on under a tenth of the training, are not those of the training."""
@@ -17,7 +17,12 @@ _FEW_SAMPLES = 100
 
 @dataclass(frozen=True)
 class TrainingNormalizer:
-    """Its statistics, or why they cannot stand in for it."""
+    """The ``NormalizeObservation`` that a live model was trained under.
+
+    Attributes:
+        statistics: Its frozen statistics, if they can stand in for it.
+        obstacle: Otherwise why they cannot, as advice for the user.
+    """
 
     statistics: GymNormalize | None = None
     obstacle: str | None = None
@@ -40,6 +45,7 @@ class TrainingNormalizer:
             return cls(obstacle=str(error))
 
     def require_statistics(self) -> None:
+        """Raise a ``PolicyError`` with the ``obstacle``, if there is one."""
         if self.obstacle is not None:
             raise PolicyError(
                 f"The model was trained under NormalizeObservation, which is missing here. {self.obstacle}"
@@ -57,8 +63,8 @@ def few_samples(model: Any) -> float:
 
 
 def steps_for_env(
-    steps: tuple[Step, ...], training: TrainingNormalizer | None, env: Any, normalizes: bool
-) -> tuple[Step, ...]:
+    steps: tuple[InputStep, ...], training: TrainingNormalizer | None, env: Any, normalizes: bool
+) -> tuple[InputStep, ...]:
     """The input steps with which observations pass through ``NormalizeObservation`` exactly once.
 
     Args:

@@ -27,7 +27,7 @@ _STOCK = ("gymnasium.", "stable_baselines3.")
 
 
 @dataclass(frozen=True)
-class Run:
+class ZooRun:
     """What a run's settings say about its agent."""
 
     folder: Path
@@ -49,12 +49,24 @@ def agent_in(folder: Path) -> Path:
     return found[0]
 
 
-def read_run(agent: Path, trust: bool) -> Run | None:
-    """The run that a zip belongs to, if any. Runs from the Hugging Face Hub keep their settings beside the zip."""
+def read_run(agent: Path, trust: bool) -> ZooRun | None:
+    """Read the settings of the run that a zip belongs to. Runs from the Hugging Face Hub keep them beside the zip.
+
+    Args:
+        agent: The zip.
+        trust: Whether the settings may name the user's own code.
+
+    Returns:
+        The run, or ``None`` if there are no settings.
+
+    Raises:
+        DataError: If the settings are malformed, or two runs could be meant.
+        PolicyError: If they need ``trust``, or name a wrapper that cannot be used.
+    """
     folder = _settings_folder(agent)
     if folder is None:
         return None
-    from safegym.policies.sb3.settings import read_settings
+    from safegym.policies.sb3.zoo_yaml import read_settings
 
     path = folder / "config.yml"
     config = read_settings(path, _CONFIG, trust)
@@ -71,7 +83,7 @@ def read_run(agent: Path, trust: bool) -> Run | None:
         (_wrapper(name, path, trust), kwargs) for name, kwargs in _entries(config.get("env_wrapper"), path)
     )
     env = EnvSetup(_env_id(args, folder, trust), keywords, wrappers)
-    return Run(folder, env, bool(config.get("normalize")), config.get("frame_stack") or None)
+    return ZooRun(folder, env, bool(config.get("normalize")), config.get("frame_stack") or None)
 
 
 def _settings_folder(agent: Path) -> Path | None:
@@ -86,6 +98,7 @@ def _settings_folder(agent: Path) -> Path | None:
 
 
 def _env_id(args: dict[str, Any], folder: Path, trust: bool) -> str | None:
+    """The run's environment id. With ``trust``, it is prefixed by the one package that the run imported, if any."""
     env_id = args.get("env")
     if not isinstance(env_id, str):
         return None
@@ -99,8 +112,14 @@ def _env_id(args: dict[str, Any], folder: Path, trust: bool) -> str | None:
 def _entries(listed: Any, path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Wrappers in any form that rl-zoo3 takes, as dotted names and keywords."""
     entries = []
-    for entry in listed if isinstance(listed, list) else [listed] if listed else []:
-        name, keywords = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, {})
+    if not isinstance(listed, list):
+        listed = [listed] if listed else []
+    for entry in listed:
+        if isinstance(entry, dict) and len(entry) == 1:
+            name, keywords = next(iter(entry.items()))
+        else:
+            name = entry
+            keywords = {}
         name = f"{name.__module__}.{name.__qualname__}" if isinstance(name, type) else name
         if not isinstance(name, str | Name) or "." not in name or not isinstance(keywords or {}, dict):
             raise DataError(f"{path} lists the wrapper {entry!r}. Write it as module.Class, or module.Class: keywords.")
@@ -111,6 +130,7 @@ def _entries(listed: Any, path: Path) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _wrapper(name: str, path: Path, trust: bool) -> str:
+    """A wrapper's dotted name as ``module:Class``. Without ``trust``, it must be a wrapper class of a known package."""
     module, _, attribute = name.rpartition(".")
     if trust:
         return f"{module}:{attribute}"

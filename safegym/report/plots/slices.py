@@ -13,7 +13,7 @@ from scipy import ndimage
 from safegym.frames import Frame
 from safegym.report.plots.scene import Scene
 from safegym.specs import Outcome
-from safegym.specs.sets import Doubt
+from safegym.specs.sets import UndefinedAs
 
 FINE = 300
 """Points a side for the sets, which are cheap to test."""
@@ -112,7 +112,9 @@ class Slice:
         if spec is None or (region := getattr(spec, name)) is None:
             return self._shaped(np.full(len(self._fine), name == "safe"))
         step = spec.horizon if name == "target" and spec.hitting == "terminal" else 0
-        return self._shaped(region.holds(Frame(self._fine, self.scene.layout, step), Doubt(skipped=name == "safe")))
+        return self._shaped(
+            region.holds(Frame(self._fine, self.scene.layout, step), UndefinedAs(skipped=name == "safe"))
+        )
 
     @cached_property
     def outcomes(self) -> np.ndarray:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from safegym.specs.temporal.core import All, Delay, Node, Not, Until, is_immediate, lookahead, negation
 from safegym.specs.temporal.obligations import (
-    WORD,
-    Awaiting,
-    Delayed,
-    Dwelling,
-    Each,
-    Guarded,
-    Immediate,
-    Keeping,
-    Refuting,
+    WORD_BITS,
+    AlwaysTracker,
+    ConjunctionTracker,
+    DelayTracker,
+    EventuallyAlwaysTracker,
+    ImmediateTracker,
+    ImplicationTracker,
+    NegationTracker,
     Tracker,
+    UntilTracker,
 )
-from safegym.specs.temporal.overlapping import History, Pool
+from safegym.specs.temporal.overlapping import HistoryTracker, PoolTracker
 
 _MAX_ENTRY = 8
 """The most numbers for one obligation in a pool. Pools of pools would grow with the square of the window."""
@@ -32,43 +32,51 @@ def build(node: Node, horizon: int, *, once: bool) -> Tracker:
         node: The formula.
         horizon: The last step of any trace.
         once: Whether it must hold at one step of an episode at most.
+
+    Returns:
+        The first of these that fits: counters, a tracker of the negation, a pool of those, or a history of the signals.
     """
     if (tracker := _conjunctive(node, horizon, once)) is not None:
         return tracker
+    # The most steps for which one obligation can stay open.
     lifetime = max(int(min(lookahead(node), horizon)), 1)
-    if (opposite := _conjunctive(negation(node), horizon, once=True)) is not None:
-        single = Refuting(opposite)
+    if (negated := _conjunctive(negation(node), horizon, once=True)) is not None:
+        single_obligation = NegationTracker(negated)
         if once:
-            return single
-        capacity = int(min(lifetime, single.memories))
+            return single_obligation
+        capacity = int(min(lifetime, single_obligation.max_memories))
         largest = _MAX_BOUNDED_ENTRY if lifetime < horizon else _MAX_ENTRY
-        if single.width <= largest and capacity * single.width <= _MAX_POOL:
-            return Pool(single, capacity)
-    return History(node, lifetime)
+        if single_obligation.width <= largest and capacity * single_obligation.width <= _MAX_POOL:
+            return PoolTracker(single_obligation, capacity)
+    return HistoryTracker(node, lifetime)
 
 
 def _conjunctive(node: Node, horizon: int, once: bool) -> Tracker | None:
     """A tracker if the formula leaves no choice between futures, so that its obligations merge."""
     if is_immediate(node):
-        return Immediate(node)
+        return ImmediateTracker(node)
     match node:
         case All(parts):
-            return Each([build(part, horizon, once=once) for part in parts])
+            return ConjunctionTracker([build(part, horizon, once=once) for part in parts])
         case Not(All(parts)) if len(temporal := [part for part in parts if not is_immediate(part)]) == 1:
+            # implies(conditions, q), which is not (conditions and not q)
             conditions = tuple(filter(is_immediate, parts))
             condition = conditions[0] if len(conditions) == 1 else All(conditions)
-            return Guarded(condition, build(negation(temporal[0]), horizon, once=once))
+            return ImplicationTracker(condition, build(negation(temporal[0]), horizon, once=once))
         case Delay(part, steps, strong):
-            return Delayed(build(part, horizon, once=once), steps, strong=strong, once=once)
+            return DelayTracker(build(part, horizon, once=once), steps, strong=strong, once=once)
         case Not(Delay(part, steps, strong)):
-            return Delayed(build(negation(part), horizon, once=once), steps, strong=not strong, once=once)
+            return DelayTracker(build(negation(part), horizon, once=once), steps, strong=not strong, once=once)
         case Until(hold, goal, within) if is_immediate(goal):
-            return Awaiting(None if hold is None else build(hold, horizon, once=False), goal, within)
+            hold_tracker = None if hold is None else build(hold, horizon, once=False)
+            return UntilTracker(hold_tracker, goal, within)
         case Until(None, Not(Until(None, lapse, int(stay))), within) if (
-            not once and is_immediate(lapse) and stay < WORD
+            not once and is_immediate(lapse) and stay < WORD_BITS
         ):
-            return Dwelling(negation(lapse), stay, within)
+            # eventually(always(not lapse, within=stay), within=within)
+            return EventuallyAlwaysTracker(negation(lapse), stay, within)
         case Not(Until(hold, goal, within)) if hold is None or is_immediate(hold):
+            # always(not goal), up to and including the first step at which hold is false
             releases = None if hold is None else negation(hold)
-            return Keeping(build(negation(goal), horizon, once=False), within, releases)
+            return AlwaysTracker(build(negation(goal), horizon, once=False), within, releases)
     return None

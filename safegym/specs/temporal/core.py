@@ -15,11 +15,15 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Not:
+    """``part`` does not hold. ``always(p)`` is ``Not(Until(None, Not(p), within))``."""
+
     part: Node
 
 
 @dataclass(frozen=True)
 class All:
+    """The conjunction of ``parts``. ``p or q`` is ``Not(All((Not(p), Not(q))))``."""
+
     parts: tuple[Node, ...]
 
 
@@ -45,10 +49,12 @@ Node = Leaf | Not | All | Delay | Until
 
 
 def negation(node: Node) -> Node:
+    """``not node``, with a double negation removed."""
     return node.part if isinstance(node, Not) else Not(node)
 
 
 def children(node: Node) -> tuple[Node, ...]:
+    """The operands of a node; none for a leaf."""
     match node:
         case Not() | Delay():
             return (node.part,)

@@ -18,6 +18,7 @@ _OPERATORS = {
 """For each: its number of operands, its keywords, and an example."""
 OPERATORS = frozenset(_OPERATORS)
 TEMPORAL = OPERATORS - {"implies"}
+"""The operators that look at other steps than their own."""
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,19 @@ def parse_formula(text: str, horizon: int) -> Formula:
 
 
 def _formula(node: ast.expr, horizon: int) -> Formula:
-    def of(operator: str, operands: list[ast.expr], after: int = 0, within: int | None = None) -> Formula:
+    def with_operands(operator: str, operands: list[ast.expr], after: int = 0, within: int | None = None) -> Formula:
         return Formula(operator, tuple(_formula(operand, horizon) for operand in operands), node, after, within)
 
     match node:
         case ast.BoolOp():
-            return of("and" if isinstance(node.op, ast.And) else "or", node.values)
+            return with_operands("and" if isinstance(node.op, ast.And) else "or", node.values)
         case ast.BinOp(op=ast.BitAnd() | ast.BitOr()):
-            return of("and" if isinstance(node.op, ast.BitAnd) else "or", [node.left, node.right])
+            return with_operands("and" if isinstance(node.op, ast.BitAnd) else "or", [node.left, node.right])
         case ast.UnaryOp(op=ast.Not() | ast.Invert()):
-            return of("not", [node.operand])
+            return with_operands("not", [node.operand])
         case ast.Call(func=ast.Name(id=name)) if name in _OPERATORS:
-            return of(name, node.args, *_window(name, node, horizon))
-    return of("test", [])
+            return with_operands(name, node.args, *_window(name, node, horizon))
+    return with_operands("test", [])
 
 
 def _window(name: str, node: ast.Call, horizon: int) -> tuple[int, int | None]:

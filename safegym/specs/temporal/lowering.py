@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from safegym.specs.conditions import compile_test
-from safegym.specs.sets import Complement, Doubt, Intersection, Set, Union
+from safegym.specs.sets import Complement, Intersection, Set, UndefinedAs, Union
 from safegym.specs.temporal.core import All, Delay, Leaf, Node, Until, negation
 from safegym.specs.temporal.formula import Formula
 from safegym.specs.temporal.timing import FormulaTerms, is_late, retimed
 
-_MOST_SEPARATE_TESTS = 4
+_MAX_SEPARATE_TESTS = 4
 """A condition with more is one signal, since a review keeps every signal of every step."""
 
 
@@ -21,18 +21,18 @@ class Signal(NamedTuple):
 
     text: str
     condition: Set
-    doubt: Doubt
+    undefined_as: UndefinedAs
     late: bool
 
 
-class Window(NamedTuple):
-    """The steps k + ``after`` to k + ``within``, for each step k so far on a path."""
+class StepWindow(NamedTuple):
+    """Moves a trigger's path from each step k to the steps k + ``after`` to k + ``within``."""
 
     after: int
     within: int | None
 
 
-class Trigger(NamedTuple):
+class ImplicationTrigger(NamedTuple):
     """The condition of an ``implies``.
 
     Attributes:
@@ -44,35 +44,39 @@ class Trigger(NamedTuple):
 
     clause: str
     text: str
-    path: tuple[Window | Node, ...]
+    path: tuple[StepWindow | Node, ...]
 
 
 class _Context(NamedTuple):
     """Where a subformula stands: in which clause, what its undecidable tests give, and at which steps it matters."""
 
     clause: str
-    doubt: Doubt
-    path: tuple[Window | Node, ...] = ()
+    undefined_as: UndefinedAs
+    path: tuple[StepWindow | Node, ...] = ()
 
     def negated(self) -> _Context:
-        return self._replace(doubt=~self.doubt)
+        """The context under a ``not``."""
+        return self._replace(undefined_as=~self.undefined_as)
 
     def shifted(self, after: int, within: int | None) -> _Context:
-        return self._replace(path=(*self.path, Window(after, within)))
+        """The context inside a temporal operator with this window."""
+        return self._replace(path=(*self.path, StepWindow(after, within)))
 
     def given(self, guard: Node) -> _Context:
+        """The context of a subformula that matters only at the steps where ``guard`` holds."""
         return self._replace(path=(*self.path, guard))
 
     def skipping_as(self, value: bool) -> _Context:
-        return self._replace(doubt=self.doubt._replace(skipped=value))
+        """The context in which a skipped test has this value: true where it must hold, false where it is a goal."""
+        return self._replace(undefined_as=self.undefined_as._replace(skipped=value))
 
 
-class Program:
+class CompiledSpec:
     """The clauses of a spec, ready to be monitored.
 
     Args:
         clauses: The formulas by name.
-        undefined: Whether a test on a NaN counts in favour of success.
+        optimistic: Whether a test on a NaN counts in favour of success.
 
     Attributes:
         roots: The core operator of each clause.
@@ -81,22 +85,23 @@ class Program:
         terms: What the signals read and recall.
     """
 
-    def __init__(self, clauses: Mapping[str, Formula], *, undefined: bool = False) -> None:
+    def __init__(self, clauses: Mapping[str, Formula], *, optimistic: bool = False) -> None:
         self.terms = FormulaTerms()
         self.signals: list[Signal] = []
-        self.triggers: list[Trigger] = []
-        self._indices: dict[tuple[str, Doubt], int] = {}
-        doubt = Doubt(skipped=False, undefined=undefined)  # a test that is skipped proves nothing
-        self.roots = {name: self._lower(formula, _Context(name, doubt)) for name, formula in clauses.items()}
+        self.triggers: list[ImplicationTrigger] = []
+        self._indices: dict[tuple[str, UndefinedAs], int] = {}
+        undefined_as = UndefinedAs(skipped=False, nan=optimistic)  # a test that is skipped proves nothing
+        self.roots = {name: self._lower(formula, _Context(name, undefined_as)) for name, formula in clauses.items()}
 
     def _lower(self, formula: Formula, context: _Context) -> Node:
+        """The core operators for a formula. On the way, it adds the formula's signals and triggers."""
         if _is_condition(formula) and _is_one_signal(formula):
             self._note_triggers(formula, context)
-            return self._leaf(formula, context.doubt)
+            return self._leaf(formula, context.undefined_as)
         operands = formula.operands
         match formula.operator:
             case "test":  # it is late, and so skipped at the last step
-                return Delay(self._leaf(formula, context.doubt), 1, strong=not context.doubt.skipped)
+                return Delay(self._leaf(formula, context.undefined_as), 1, strong=not context.undefined_as.skipped)
             case "not":
                 return negation(self._lower(operands[0], context.negated()))
             case "and":
@@ -106,7 +111,7 @@ class Program:
             case "implies":
                 condition = self._lower(operands[0], context.negated())
                 triggered = context.given(condition)
-                self.triggers.append(Trigger(context.clause, str(operands[0]), triggered.path))
+                self.triggers.append(ImplicationTrigger(context.clause, str(operands[0]), triggered.path))
                 return negation(All((condition, negation(self._lower(operands[1], triggered)))))
             case "next":
                 return Delay(self._lower(operands[0], context.shifted(1, 1)), 1, strong=True)
@@ -114,10 +119,14 @@ class Program:
                 inside = context.shifted(0, formula.within)
                 hold = self._lower(operands[0], inside.skipping_as(True))
                 return Until(hold, self._lower(operands[1], inside.skipping_as(False)), formula.within)
-        return self._window(formula, context)
+            case "always" | "eventually":
+                return self._window(formula, context)
+        raise NotImplementedError(f"The operator {formula.operator} has no case in CompiledSpec._lower.")
 
     def _conjunction(self, operands: Sequence[Formula], context: _Context, *, negates: bool) -> Node:
-        """Of the operands, or of their negations. A condition among them guards the triggers that follow it."""
+        """The ``and`` of the operands, or of their negations. A condition among them guards the triggers that follow
+        it.
+        """
         parts = []
         for operand in operands:
             part = self._lower(operand, context)
@@ -136,24 +145,29 @@ class Program:
         return Delay(node, formula.after, strong=not is_always) if formula.after else node
 
     def _note_triggers(self, formula: Formula, context: _Context, guards: tuple[Formula, ...] = ()) -> None:
-        """Of a condition. A trigger is one signal with the tests that lead to it, which may guard a missing key."""
+        """Record each ``implies`` inside a condition that is one signal.
+
+        Its trigger is one signal together with the ``guards``, the tests before it, which may guard a missing key.
+        """
         for place, operand in enumerate(formula.operands):
             is_trigger = formula.operator == "implies" and place == 0
             is_negated = is_trigger or formula.operator == "not"
             self._note_triggers(operand, context.negated() if is_negated else context, guards)
             guards = (*guards, _negated(operand) if formula.operator == "or" else operand)
             if is_trigger:
-                signal = self._leaf(_all_of(guards), ~context.doubt)
-                self.triggers.append(Trigger(context.clause, str(operand), context.given(signal).path))
+                signal = self._leaf(_all_of(guards), ~context.undefined_as)
+                self.triggers.append(ImplicationTrigger(context.clause, str(operand), context.given(signal).path))
 
-    def _leaf(self, formula: Formula, doubt: Doubt) -> Leaf:
-        key = (str(formula), doubt)
+    def _leaf(self, formula: Formula, undefined_as: UndefinedAs) -> Leaf:
+        """The leaf for a condition. Equal conditions share one signal."""
+        key = (str(formula), undefined_as)
         if key not in self._indices:
             self._indices[key] = len(self.signals)
-            self.signals.append(Signal(str(formula), self._set(formula), doubt, late=not _is_condition(formula)))
+            self.signals.append(Signal(str(formula), self._set(formula), undefined_as, late=not _is_condition(formula)))
         return Leaf(self._indices[key])
 
     def _set(self, formula: Formula) -> Set:
+        """The set of rows at which a formula with no temporal operator holds."""
         parts = [self._set(operand) for operand in formula.operands]
         match formula.operator:
             case "not":
@@ -179,7 +193,7 @@ def _is_one_signal(condition: Formula) -> bool:
     reads_keys = any(
         isinstance(node, ast.Name) and node.id in ("info", "env") for node in ast.walk(condition.expression)
     )
-    return condition.operator == "test" or reads_keys or _count_tests(condition) > _MOST_SEPARATE_TESTS
+    return condition.operator == "test" or reads_keys or _count_tests(condition) > _MAX_SEPARATE_TESTS
 
 
 def _count_tests(formula: Formula) -> int:

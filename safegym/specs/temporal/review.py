@@ -8,26 +8,34 @@ from safegym.specs.monitor import Outcome, Reading
 from safegym.specs.review import DIVERGED, Findings, Review, Violation, signed_by_outcome
 from safegym.specs.sets import NEAREST_ZERO
 from safegym.specs.temporal.core import All, Delay, Node, Not, Until, leaves, negation
-from safegym.specs.temporal.lowering import Program, Trigger, Window
+from safegym.specs.temporal.lowering import CompiledSpec, ImplicationTrigger, StepWindow
 from safegym.specs.temporal.monitor import FormulaReading
 from safegym.specs.temporal.robustness import Traces, values
 
 TRACE_BUDGET = 2**24
 """The most margins of signals that a batch keeps. Past it, the later half of its episodes get no margin."""
 _FIRST_STEPS = 256
+"""The steps for which the trace has room at first. It doubles from there, up to the horizon."""
 _CHUNK = 2**16
 """The numbers of one signal that are evaluated together, so that the passes over them stay in the cache."""
 
 
 class FormulaReview(Review):
-    """Of ``count`` episodes."""
+    """Stores the margin of every signal at every step, and evaluates the formulas on them once the episodes end.
 
-    def __init__(self, program: Program, horizon: int, on_termination: str | None, count: int) -> None:
-        self._program = program
-        self._names = list(program.roots)
+    Args:
+        compiled: The clauses and their signals.
+        horizon: The last step.
+        on_termination: As for ``Spec``.
+        count: The number of episodes.
+    """
+
+    def __init__(self, compiled: CompiledSpec, horizon: int, on_termination: str | None, count: int) -> None:
+        self._compiled = compiled
+        self._names = list(compiled.roots)
         self._horizon = horizon
         self._on_termination = on_termination
-        self._trace = np.zeros((0, len(program.signals), count))
+        self._trace = np.zeros((0, len(compiled.signals), count))
         self._lengths = np.zeros(count, int)
         self._future = np.zeros(count, int)
         self._diverged = np.zeros(count, bool)
@@ -39,18 +47,20 @@ class FormulaReview(Review):
         if step >= len(self._trace):
             self._grow()
         kept = rows.searchsorted(self._trace.shape[2])
-        self._trace[step][:, slice(None) if kept == self._trace.shape[2] else rows[:kept]] = reading.signals[:, :kept]
+        columns = slice(None) if kept == self._trace.shape[2] else rows[:kept]  # a slice avoids fancy indexing
+        self._trace[step][:, columns] = reading.signals[:, :kept]
         if reading.outcome.any():
-            places = np.flatnonzero(reading.outcome)
-            ended = rows[places]
+            indices = np.flatnonzero(reading.outcome)
+            ended = rows[indices]
             self._lengths[ended] = step
             self._future[ended] = self._horizon - step
             if self._on_termination == "end" and reading.frame.terminated is not None:
-                self._future[ended[reading.frame.terminated[places]]] = 0
-            self._diverged[ended] = _diverged(reading, places)
-            self._failed[ended] = _blamed(reading, places) & (reading.outcome[places, None] == Outcome.FAILURE)
+                self._future[ended[reading.frame.terminated[indices]]] = 0
+            self._diverged[ended] = _diverged(reading, indices)
+            self._failed[ended] = _blamed(reading, indices) & (reading.outcome[indices, None] == Outcome.FAILURE)
 
     def _grow(self) -> None:
+        """Make room for more steps in the ``(steps, signals, episodes)`` trace, dropping episodes to fit the budget."""
         steps, signals, episodes = self._trace.shape
         longer = min(max(2 * steps, _FIRST_STEPS), self._horizon + 1)
         while episodes > 1 and longer * signals * episodes > TRACE_BUDGET:
@@ -59,30 +69,30 @@ class FormulaReview(Review):
         trace[:steps] = self._trace[:, :, :episodes]
         self._trace = trace
 
-    def reasons(self, reading: Reading, places: np.ndarray) -> list[str]:
+    def reasons(self, reading: Reading, indices: np.ndarray) -> list[str]:
         assert isinstance(reading, FormulaReading)
         terminated = reading.frame.terminated
-        causes = np.full(len(places), "truncated with the verdict open", object)
+        causes = np.full(len(indices), "truncated with the verdict open", object)
         if terminated is not None:
-            causes[terminated[places]] = "terminated with the verdict open"
-        causes[reading.violated[:, places].any(axis=0)] = "violated"
+            causes[terminated[indices]] = "terminated with the verdict open"
+        causes[reading.violated[:, indices].any(axis=0)] = "violated"
         reasons = []
-        for cause, blamed in zip(causes, _blamed(reading, places).tolist(), strict=True):
+        for cause, blamed in zip(causes, _blamed(reading, indices).tolist(), strict=True):
             names = [name for name, is_blamed in zip(self._names, blamed, strict=True) if is_blamed]
             reasons.append(f"{cause}: {', '.join(names)}" if names else DIVERGED)
         return reasons
 
     def findings(self, outcome: np.ndarray) -> Findings:
-        program = self._program
-        found = Findings.blank(len(outcome), len(self._names), len(program.triggers))
+        compiled = self._compiled
+        found = Findings.blank(len(outcome), len(self._names), len(compiled.triggers))
         kept = self._trace.shape[2]
         size = max(_CHUNK // (self._lengths.max() + 1), 1)
-        whole = All(tuple(program.roots.values()))
+        whole = All(tuple(compiled.roots.values()))
         for first in range(0, kept, size):
             rows = slice(first, min(first + size, kept))
             traces = self._traces(rows)
             found.margin[rows] = values(whole, traces, 1)[0]
-            for column, trigger in enumerate(program.triggers):
+            for column, trigger in enumerate(compiled.triggers):
                 found.fired[rows, column] = _fired(trigger, traces, rows.stop - first)
         found.margin[self._diverged] = -np.inf
         found.margin = signed_by_outcome(found.margin, outcome)
@@ -104,20 +114,20 @@ class FormulaReview(Review):
         last = int(self._lengths[row])
         if row >= self._trace.shape[2]:
             return Violation(name, None, last)
-        root = self._program.roots[name]
+        root = self._compiled.roots[name]
         margins = {index: self._trace[: last + 1, index, row : row + 1] for index in leaves(root)}
         traces = Traces(margins, last + 1, np.inf, future=int(self._future[row]))
-        violated = last - self._settled_by_action(root, traces)
+        violated = last - 1 if self._settled_by_action(root, traces) else last
         signals = {}
         for index, margin in margins.items():
-            signal = self._program.signals[index]
+            signal = self._compiled.signals[index]
             series = np.append(margin[1:], np.nan) if signal.late else margin[:, 0]
             signals[signal.text] = np.where(np.abs(series) <= NEAREST_ZERO, 0.0, series)
-        return Violation(name, min(_origin(root, traces, 0), violated), violated, signals)
+        return Violation(name, min(_trigger_step(root, traces, 0), violated), violated, signals)
 
     def _settled_by_action(self, root: Node, traces: Traces) -> bool:
         """Whether the clause is false whatever the last state, so that the action before it settled the failure."""
-        late = [index for index in traces.signals if self._program.signals[index].late]
+        late = [index for index in traces.signals if self._compiled.signals[index].late]
         if not late or traces.steps == 1:
             return False
         signals = {index: margin.copy() for index, margin in traces.signals.items()}
@@ -126,23 +136,23 @@ class FormulaReview(Review):
         return bool(values(root, Traces(signals, traces.steps, np.inf, future=traces.future), 1)[0, 0] < 0)
 
 
-def _diverged(reading: Reading, places: np.ndarray) -> np.ndarray:
-    return ~np.isfinite(reading.frame.states[places]).all(axis=1)
+def _diverged(reading: Reading, indices: np.ndarray) -> np.ndarray:
+    return ~np.isfinite(reading.frame.states[indices]).all(axis=1)
 
 
-def _blamed(reading: FormulaReading, places: np.ndarray) -> np.ndarray:
+def _blamed(reading: FormulaReading, indices: np.ndarray) -> np.ndarray:
     """``(m, clauses)`` booleans: the violated clauses, or else the open ones. A divergence is of no clause."""
-    violated = reading.violated[:, places]
-    blamed = np.where(violated.any(axis=0), violated, reading.pending[:, places])
-    return (blamed & ~_diverged(reading, places)).T
+    violated = reading.violated[:, indices]
+    blamed = np.where(violated.any(axis=0), violated, reading.pending[:, indices])
+    return (blamed & ~_diverged(reading, indices)).T
 
 
-def _fired(trigger: Trigger, traces: Traces, count: int) -> np.ndarray:
+def _fired(trigger: ImplicationTrigger, traces: Traces, count: int) -> np.ndarray:
     """``(count,)`` booleans: whether it held at a step at which it mattered."""
     matters = np.ones((1, count), bool)
     for part in trigger.path:
-        if isinstance(part, Window):
-            matters = _spread(matters, part, traces.steps)
+        if isinstance(part, StepWindow):
+            matters = _steps_in_window(matters, part, traces.steps)
         else:
             matters = matters & (values(part, traces, len(matters)) > 0)
         if traces.absent is not None:
@@ -150,7 +160,7 @@ def _fired(trigger: Trigger, traces: Traces, count: int) -> np.ndarray:
     return np.logical_or.reduce(matters, axis=0)
 
 
-def _spread(marked: np.ndarray, window: Window, steps: int) -> np.ndarray:
+def _steps_in_window(marked: np.ndarray, window: StepWindow, steps: int) -> np.ndarray:
     """From ``(T, n)`` booleans, the steps that lie in the window of a marked one, up to the last that can."""
     length = steps if window.within is None else min(len(marked) + window.within, steps)
     if len(marked) == 1:
@@ -163,7 +173,7 @@ def _spread(marked: np.ndarray, window: Window, steps: int) -> np.ndarray:
     return marked_before[end] > marked_before[first]
 
 
-def _origin(node: Node, traces: Traces, step: int) -> int:
+def _trigger_step(node: Node, traces: Traces, step: int) -> int:
     """For a formula that fails at ``step`` of one trace: the step at which the obligation arose that was not met.
 
     It descends through ``and`` and ``always``, to their first part that is false or, if none is, open.
@@ -171,12 +181,12 @@ def _origin(node: Node, traces: Traces, step: int) -> int:
     match node:
         case All(parts):
             signs = [np.sign(values(part, traces, step + 1)[step, 0]) for part in parts]
-            return _origin(parts[int(np.argmin(signs))], traces, step)
+            return _trigger_step(parts[int(np.argmin(signs))], traces, step)
         case Delay(part=Not(Until(hold=None)) as part, steps=steps) if step + steps < traces.steps:
-            return _origin(part, traces, step + steps)
+            return _trigger_step(part, traces, step + steps)
         case Not(Until(None, goal, within)):
             end = traces.steps if within is None else min(step + within + 1, traces.steps)
             signs_in_window = np.sign(-values(goal, traces, end)[step:, 0])
             if signs_in_window.min() <= 0:
-                return _origin(negation(goal), traces, step + int(signs_in_window.argmin()))
+                return _trigger_step(negation(goal), traces, step + int(signs_in_window.argmin()))
     return step

@@ -35,7 +35,19 @@ class Traces:
 
 
 def values(node: Node, traces: Traces, count: int) -> np.ndarray:
-    """``(count, n)`` values of a formula at the first ``count`` steps, for ``1 <= count <= T``."""
+    """Evaluate the robustness ρ of a formula (Donzé and Maler, 2010).
+
+    ρ(not p, k) = -ρ(p, k); ρ(p and q, k) = min(ρ(p, k), ρ(q, k)); a delay by d gives ρ(p, k + d); and ρ(p until q, k) =
+    max over j in k..k + within of min(ρ(q, j), min over i in k..j - 1 of ρ(p, i)).
+
+    Args:
+        node: The formula.
+        traces: T steps of its signals, for n episodes.
+        count: The number of steps to evaluate it at, from 1 to T.
+
+    Returns:
+        ``(count, n)`` values at the steps 0 to ``count - 1``.
+    """
     match node:
         case Leaf():
             return traces.signals[node.index][:count]
@@ -53,6 +65,7 @@ def _delayed(node: Delay, traces: Traces, count: int) -> np.ndarray:
     later = _present(node.part, traces, min(count + node.steps, traces.steps), past_the_end)[node.steps :]
     result = np.full((count, later.shape[1]), past_the_end, later.dtype)
     result[: len(later)] = later
+    # A step that is still to come is unknown.
     result[len(later) : max(traces.steps + traces.future - node.steps, 0)] = 0
     return result
 
@@ -92,6 +105,7 @@ def _joined(join: np.ufunc, own: np.ndarray, later: np.ndarray) -> np.ndarray:
 
 
 def _present(node: Node, traces: Traces, count: int, past_the_end: float) -> np.ndarray:
+    """As ``values``, with ``past_the_end`` at the steps after each episode's last."""
     found = values(node, traces, count)
     return found if traces.absent is None else np.where(traces.absent[:count], past_the_end, found)
 

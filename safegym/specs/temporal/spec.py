@@ -5,19 +5,20 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from safegym.errors import LimitError, SpecError
 from safegym.frames import Frame, Layout
-from safegym.specs.references import ActionReference, OnlyStepsHaveIt, Reference
+from safegym.specs.references import ActionReference, NeedsTransition, Reference
 from safegym.specs.scope import Recalled, Scope
 from safegym.specs.specification import Specification, checked_horizon, example_frame
 from safegym.specs.temporal.building import build
 from safegym.specs.temporal.core import Delay, Node, children
 from safegym.specs.temporal.formula import TEMPORAL, Formula, parse_formula
-from safegym.specs.temporal.lowering import Program
+from safegym.specs.temporal.lowering import CompiledSpec
 from safegym.specs.temporal.monitor import FormulaMonitor
 from safegym.specs.temporal.review import FormulaReview
 from safegym.specs.terms import evaluate
@@ -65,8 +66,8 @@ class Spec(Specification):
         self.on_termination = on_termination
         self.clauses = _parse_clauses(formula, self.horizon)
         self.formula = _one_line(formula) if isinstance(formula, str) else {k: _one_line(v) for k, v in formula.items()}
-        self._program = Program(self.clauses)
-        self._trackers = [build(root, self.horizon, once=True) for root in self._program.roots.values()]
+        self._compiled = CompiledSpec(self.clauses)
+        self._trackers = [build(root, self.horizon, once=True) for root in self._compiled.roots.values()]
         if (width := sum(tracker.width for tracker in self._trackers)) > MAX_MEMORY:
             raise LimitError(
                 f"Monitoring the spec takes {width:,} numbers for each episode; the limit is {MAX_MEMORY:,}. "
@@ -74,10 +75,10 @@ class Spec(Specification):
             )
 
     def monitor(self, *, margins: bool = False) -> FormulaMonitor:
-        return FormulaMonitor(self._program, self._trackers, self.horizon, self.on_termination)
+        return FormulaMonitor(self._compiled, self._trackers, self.horizon, self.on_termination)
 
     def review(self, count: int) -> FormulaReview:
-        return FormulaReview(self._program, self.horizon, self.on_termination, count)
+        return FormulaReview(self._compiled, self.horizon, self.on_termination, count)
 
     def check(self, layout: Layout, states: np.ndarray | None = None, action_layout: Layout | None = None) -> None:
         frame = example_frame(layout, states)
@@ -85,29 +86,29 @@ class Spec(Specification):
             frame.action = np.zeros((len(frame), action_layout.size), action_layout.dtype)
         for reference in self.references():
             if reference.root not in ("info", "reward", "total"):
-                with suppress(OnlyStepsHaveIt):
+                with suppress(NeedsTransition):
                     reference(frame)
         scope = self._example_scope(frame)
-        for signal in self._program.signals:
-            signal.condition.margin(scope, signal.doubt)
+        for signal in self._compiled.signals:
+            signal.condition.margin(scope, signal.undefined_as)
 
     def _example_scope(self, frame: Frame) -> Scope:
         """The frame as if it had come before itself, so that terms under ``prev`` show their sizes."""
         recalled: dict[str, Recalled] = {}
         scope = Scope.of(frame, recalled)
-        for text, term in self._program.terms.lagged.items():
-            with suppress(OnlyStepsHaveIt):
+        for text, term in self._compiled.terms.lagged.items():
+            with suppress(NeedsTransition):
                 values = np.atleast_2d(evaluate(term, scope, text))
                 recalled[f"prev({text})"] = Recalled(np.broadcast_to(values, (len(frame), values.shape[1])))
         return scope
 
     def references(self) -> Iterator[Reference]:
-        return iter(self._program.terms.references)
+        return iter(self._compiled.terms.references)
 
     def optimistic(self) -> Spec:
         spec = self.replace()
-        spec._program = Program(self.clauses, undefined=True)
-        spec._trackers = [build(root, self.horizon, once=True) for root in spec._program.roots.values()]
+        spec._compiled = CompiledSpec(self.clauses, optimistic=True)
+        spec._trackers = [build(root, self.horizon, once=True) for root in spec._compiled.roots.values()]
         return spec
 
     @property
@@ -117,7 +118,7 @@ class Spec(Specification):
     @property
     def time_varying(self) -> bool:
         """It reads ``step``, or has an ``after`` above 1, whose window the horizon can rule out in advance."""
-        return self._program.terms.reads_step or any(map(_looks_past_next, self._program.roots.values()))
+        return self._compiled.terms.reads_step or any(map(_looks_past_next, self._compiled.roots.values()))
 
     @property
     def reads_actions(self) -> bool:
@@ -130,7 +131,7 @@ class Spec(Specification):
 
     @property
     def triggers(self) -> tuple[tuple[str, str], ...]:
-        return tuple((trigger.clause, trigger.text) for trigger in self._program.triggers)
+        return tuple((trigger.clause, trigger.text) for trigger in self._compiled.triggers)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -142,15 +143,35 @@ class Spec(Specification):
             if (test := _judged_at_start(formula)) is not None
         )
 
-    def replace(self, **changes: Any) -> Spec:
-        """A spec with some of its arguments replaced."""
-        return Spec(**{**self.encode(), **changes})
-
-    def with_clauses(self, formula: str | Mapping[str, str]) -> Spec:
-        """A spec that also requires this formula, or these by name.
+    def replace(
+        self,
+        *,
+        formula: str | Mapping[str, str] | EllipsisType = ...,
+        horizon: int | EllipsisType = ...,
+        on_termination: str | EllipsisType | None = ...,
+    ) -> Spec:
+        """A copy with the given arguments of ``Spec`` replaced. Those that are left out keep their values.
 
         Raises:
-            SpecError: If it has a clause of such a name already.
+            SpecError: If the result is not a valid spec, as when a window is above the new horizon.
+        """
+        return Spec(
+            self.formula if formula is ... else formula,
+            self.horizon if horizon is ... else horizon,
+            on_termination=self.on_termination if on_termination is ... else on_termination,
+        )
+
+    def with_clauses(self, formula: str | Mapping[str, str]) -> Spec:
+        """Add requirements, for example to a recipe.
+
+        Args:
+            formula: One formula, or a dict of them by name.
+
+        Returns:
+            A new spec that requires both its own clauses and these.
+
+        Raises:
+            SpecError: If it has a clause of such a name already, or a formula does not parse.
         """
         own = _by_name(self.formula)
         added = _by_name(formula)
@@ -163,6 +184,7 @@ class Spec(Specification):
 
     @classmethod
     def decode(cls, data: Mapping[str, Any]) -> Spec:
+        """Rebuild a spec from the JSON data of ``encode``."""
         return cls(data["formula"], data["horizon"], on_termination=data["on_termination"])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -177,7 +199,7 @@ class Spec(Specification):
             clauses = f"[{self.formula}]"
         else:
             clauses = " and ".join(f"[{name}: {text}]" for name, text in self.formula.items())
-        steps = f"{self.horizon} step{'s' * (self.horizon != 1)}"
+        steps = f"{self.horizon} step{'' if self.horizon == 1 else 's'}"
         return f"meet {clauses} over {steps}{_TERMINATIONS[self.on_termination]}"
 
 

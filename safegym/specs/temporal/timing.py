@@ -65,6 +65,7 @@ def retimed(node: ast.expr) -> ast.expr:
 
 
 def _at_its_step(node: ast.expr) -> ast.expr:
+    """Rewrite a term that is not late, so that each ``prev`` and ``total`` in it reads values that a monitor has."""
     match node:
         case ast.Call(func=ast.Name(id="prev"), args=[argument], keywords=[]):
             return _one_step_later(argument) if is_late(argument) else _prev(_at_its_step(argument))
@@ -89,6 +90,7 @@ def _refuse_mixed_sum(total: ast.expr, term: ast.expr) -> None:
 
 
 def _reads_step_result(node: ast.expr) -> bool:
+    """Whether it reads ``reward``, ``terminated`` or ``info``."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):  # info.get(...)
         node = node.func
     is_result = any(is_rooted_at(node, name) for name in ("reward", "terminated", "info"))
@@ -96,6 +98,7 @@ def _reads_step_result(node: ast.expr) -> bool:
 
 
 def _one_step_later(node: ast.expr) -> ast.expr:
+    """Rewrite a term to give its value of step k at step k + 1: ``action - x[0]`` becomes ``action - prev(x[0])``."""
     if is_late(node) or isinstance(node, ast.Tuple | ast.List | ast.Set):
         return _mapped(node, _one_step_later)
     return node if _is_constant(node) else _prev(_at_its_step(node))

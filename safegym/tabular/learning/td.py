@@ -17,7 +17,7 @@ from safegym.policies.tables import TablePolicy
 from safegym.rollouts import Block, open_env, prepare
 from safegym.rollouts.loop import Moment
 from safegym.specs import ReachAvoid
-from safegym.specs.sets import Doubt, Set
+from safegym.specs.sets import Set, UndefinedAs
 from safegym.tabular.learning.proxy import Placed, ProxySet, fails_to_repel, repelling_policy
 from safegym.tabular.learning.returns import Returns, SafetyBounds
 from safegym.tabular.learning.world import Numbered, World
@@ -81,7 +81,7 @@ class _Unsettled(Set):
     def __init__(self, world: World, proxy: Placed) -> None:
         self.world, self.proxy = world, proxy
 
-    def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
+    def holds(self, frame: Frame, undefined_as: UndefinedAs) -> np.ndarray:
         if not frame.stepped:  # a spec is first tried on states of zeros, which the space may lack
             low, high = self.world.states.values(np.array([0, self.world.states.size - 1]))
             frame = replace(frame, states=frame.states.clip(low, high))

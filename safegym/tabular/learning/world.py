@@ -20,7 +20,7 @@ from safegym.policies.policy import draw, one_hot
 from safegym.policies.tables import TablePolicy
 from safegym.rollouts import Source
 from safegym.specs import Set
-from safegym.specs.sets import Doubt, as_set
+from safegym.specs.sets import UndefinedAs, as_set
 
 MAX_PAIRS = 20_000_000
 
@@ -107,7 +107,7 @@ class World:
         unsafe, goal = self.frame.unsafe[states], self.frame.goal[states]
         for found, test in ((unsafe, self.unsafe_steps), (goal, self.goal_steps)):
             if test is not None:
-                found |= test.holds(frame, Doubt(skipped=False))
+                found |= test.holds(frame, UndefinedAs(skipped=False))
         return states, unsafe, goal
 
 
@@ -134,7 +134,7 @@ def _label(given: Any, what: str, names: States, everywhere: Frame, own: Any) ->
     if not (isinstance(given, str | Set) or callable(given)):
         return names.mask(given, what), None
     test = as_set(given)
-    return test.holds(everywhere, Doubt(skipped=False)), test
+    return test.holds(everywhere, UndefinedAs(skipped=False)), test
 
 
 def _published(source: Source, states: Numbering, actions: Numbering) -> MDP | None:

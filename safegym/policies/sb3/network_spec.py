@@ -59,6 +59,7 @@ LAYERS = frozenset(
 
 
 def dotted(cls: Any) -> str:
+    """The full name of a class or a function, such as ``torch.nn.modules.activation.Tanh``."""
     return f"{getattr(cls, '__module__', '')}.{getattr(cls, '__qualname__', type(cls).__name__)}"
 
 
@@ -73,7 +74,7 @@ def family_of(cls: type) -> str | None:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class NetworkSpec:
     """An SB3 policy's class, constructor keywords and state dict. Classes are given by their dotted names."""
 
     policy_class: str
@@ -89,15 +90,17 @@ class Blueprint:
 
     @property
     def family(self) -> str | None:
+        """The algorithm whose stock policy class this is; ``None`` for a custom class."""
         return FAMILIES.get(self.policy_class)
 
     @property
     def activation(self) -> str:
+        """The dotted name of its activation class, which by default is that of its family."""
         default = "Tanh" if self.family in ("PPO", "MaskablePPO", "RecurrentPPO") else "ReLU"
         return str(self.keywords.get("activation_fn", f"torch.nn.modules.activation.{default}"))
 
     def digest(self) -> bytes:
-        """The same for a live model and for its zip."""
+        """The SHA-256 of the class, activation, weights and action bounds. A live model and its zip have the same."""
         digest = hashlib.sha256(f"{self.policy_class} {self.activation}".encode())
         box = self.action_space
         bounds = {"low": box.low, "high": box.high} if isinstance(box, spaces.Box) else {}

@@ -10,12 +10,14 @@ from gymnasium import spaces
 
 from safegym.errors import PolicyError
 from safegym.frames import Field, Layout
-from safegym.policies.sb3.inputs import Shapes, Stack, Step, channels_first
+from safegym.policies.sb3.inputs import InputStep, Shapes, Stack, channels_first
 
 _SAME_ENV = "Use the environment, arguments and wrappers that it was trained with."
+_BOUNDS_TOLERANCE = 1e-5
+"""Relative. The same action bounds may be declared in float32 in one place and in float64 in another."""
 
 
-def raw_layout(space: spaces.Space[Any], steps: tuple[Step, ...]) -> Layout:
+def raw_layout(space: spaces.Space[Any], steps: tuple[InputStep, ...]) -> Layout:
     """The observations that ``steps`` turn into values of ``space``."""
     shapes: Shapes = {}
     for step in reversed(steps):
@@ -27,7 +29,18 @@ def raw_layout(space: spaces.Space[Any], steps: tuple[Step, ...]) -> Layout:
 
 
 def check_observations(wanted: Layout, given: Layout, *, stacked: bool) -> None:
-    """Bounds may differ: a network is defined beyond them, and users test agents on changed environments."""
+    """Check that an agent takes these observations.
+
+    Bounds may differ: a network is defined beyond them, and users test agents on changed environments.
+
+    Args:
+        wanted: The raw observations that the agent takes.
+        given: Those of the environment or the log.
+        stacked: Whether the agent has a frame stack already. If not, the message may suggest one.
+
+    Raises:
+        PolicyError: If the keys, shapes or kinds differ.
+    """
     if _is_bare(given) and wanted.size == given.size and all(len(part.shape) < 3 for part in wanted.fields):
         return
     found = {part.path: part for part in given.fields}
@@ -45,17 +58,24 @@ def check_observations(wanted: Layout, given: Layout, *, stacked: bool) -> None:
 
 
 def check_actions(space: spaces.Space[Any], given: Layout) -> None:
-    """Bounds must agree: SB3 clips or rescales each action to those that it was trained with."""
+    """Check that an agent's action ``space`` is the ``given`` one.
+
+    Bounds must agree: SB3 clips or rescales each action to those that it was trained with.
+
+    Raises:
+        PolicyError: If the shapes, kinds or bounds differ.
+    """
     wanted = Layout.of(space)
-    mine, theirs = wanted.fields[0], given.fields[0]
-    if wanted.size != given.size or not (_is_bare(given) or (not given.nested and _same_kind(mine, theirs))):
+    agent_field = wanted.fields[0]
+    env_field = given.fields[0]
+    if wanted.size != given.size or not (_is_bare(given) or (not given.nested and _same_kind(agent_field, env_field))):
         raise PolicyError(
             f"The agent gives actions in {space}, which do not fit the action space {given.space or given}. {_SAME_ENV}"
         )
     box = given.space
     if not isinstance(space, spaces.Box) or not isinstance(box, spaces.Box):
         return
-    if not np.allclose([space.low, space.high], [box.low, box.high], rtol=1e-5, atol=0):
+    if not np.allclose([space.low, space.high], [box.low, box.high], rtol=_BOUNDS_TOLERANCE, atol=0):
         raise PolicyError(
             f"The agent's actions have the bounds {space}, and the action space is {box}. {_SAME_ENV} "
             "gymnasium.wrappers.RescaleAction is the usual one for bounds."
@@ -79,6 +99,7 @@ def _accepts(wanted: Field, given: Field) -> bool:
 
 
 def _stack_remedy(wanted: Field, given: Field) -> str | None:
+    """Advice for an agent whose input is a whole multiple of the observation, as after a frame stack."""
     if wanted.counts or given.counts or not given.shape or not given.size:
         return None
     count, rest = divmod(wanted.size, given.size)

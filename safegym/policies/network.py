@@ -1,15 +1,18 @@
-"""A NumPy forward pass for plain multilayer perceptrons, built from an SB3 state dict."""
+"""A NumPy forward pass for plain multilayer perceptrons, whichever library trained them."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 CHUNK = 1024
 """States in one pass, so that a layer's output stays in the processor's cache."""
+
+
+_LEAKY_SLOPE = 0.01
+"""The default ``negative_slope`` of torch's ``LeakyReLU``."""
 
 
 def _tanh(x: np.ndarray) -> None:
@@ -21,7 +24,7 @@ def _relu(x: np.ndarray) -> None:
 
 
 def _leaky_relu(x: np.ndarray) -> None:
-    np.maximum(x, 0.01 * x, out=x)
+    np.maximum(x, _LEAKY_SLOPE * x, out=x)
 
 
 def _elu(x: np.ndarray) -> None:
@@ -29,7 +32,7 @@ def _elu(x: np.ndarray) -> None:
 
 
 def _silu(x: np.ndarray) -> None:
-    x *= 0.5 + 0.5 * np.tanh(0.5 * x)
+    x *= 0.5 + 0.5 * np.tanh(0.5 * x)  # the sigmoid, in a form that cannot overflow
 
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], None]] = {
@@ -39,7 +42,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], None]] = {
     "torch.nn.modules.activation.ELU": _elu,
     "torch.nn.modules.activation.SiLU": _silu,
 }
-"""In place, with torch's default parameters, which are the ones that SB3 uses."""
+"""By the name of their torch class. They work in place, with torch's default parameters."""
 
 
 @dataclass(frozen=True)
@@ -54,36 +57,35 @@ class Mlp:
     activation: Callable[[np.ndarray], None]
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        """``(n, in)`` to ``(n, out)``, in float32."""
+        """Run the network.
+
+        Args:
+            features: ``(n, in)`` inputs.
+
+        Returns:
+            ``(n, out)`` float32 outputs of the last layer, with no activation.
+        """
         output = np.empty((len(self.layers[-1]), len(features)), np.float32)
         for start in range(0, len(features), CHUNK):
-            np.matmul(
-                self.layers[-1], self.latent(features[start : start + CHUNK]), out=output[:, start : start + CHUNK]
-            )
+            chunk = slice(start, start + CHUNK)
+            np.matmul(self.layers[-1], self.latent(features[chunk]), out=output[:, chunk])
         return output.T
 
     def latent(self, features: np.ndarray) -> np.ndarray:
-        """``(n, in)`` to the last layer's input ``(width + 1, n)``, with its row of ones."""
+        """Run all layers but the last.
+
+        Args:
+            features: ``(n, in)`` inputs.
+
+        Returns:
+            ``(width + 1, n)``: the last layer's input, with its row of ones.
+        """
         values = np.empty((features.shape[1] + 1, len(features)), np.float32)
-        values[:-1], values[-1] = features.T, 1
+        values[:-1] = features.T
+        values[-1] = 1
         for layer in self.layers[:-1]:
-            inputs, values = values, np.empty((len(layer) + 1, len(features)), np.float32)
+            inputs = values
+            values = np.empty((len(layer) + 1, len(features)), np.float32)
             self.activation(np.matmul(layer, inputs, out=values[:-1]))
             values[-1] = 1
         return values
-
-
-def linear_layers(weights: Mapping[str, np.ndarray], prefix: str) -> list[np.ndarray] | None:
-    """The layers of a ``Linear``, or of a ``Sequential`` that alternates them with activations; else ``None``."""
-    names = {re.sub(r"\.(weight|bias)$", "", name) for name in weights if name.startswith(f"{prefix}.")}
-    ordered = [prefix] if names == {prefix} else [f"{prefix}.{2 * index}" for index in range(len(names))]
-    matrices = [weights.get(f"{name}.weight") for name in ordered]
-    layers = []
-    for name, matrix in zip(ordered, matrices, strict=True):
-        if matrix is None or matrix.ndim != 2 or matrix.dtype != np.float32:
-            return None
-        bias = weights.get(f"{name}.bias", np.zeros(len(matrix), np.float32))
-        if bias.shape != (len(matrix),):
-            return None
-        layers.append(np.ascontiguousarray(np.column_stack([matrix, bias]), np.float32))
-    return layers

@@ -11,6 +11,7 @@ from safegym.errors import DataError, LimitError, PolicyError
 from safegym.policies.sb3.records import Name, Record, needs_trust
 
 MAX_BYTES = 2**18
+"""The largest settings file, which may be untrusted."""
 MAX_VALUES = 100_000
 """In the settings that are used, once aliases are expanded."""
 _PYTHON = "tag:yaml.org,2002:python/"
@@ -31,7 +32,21 @@ _Loader.add_multi_constructor(_PYTHON, _Loader.python_tag)
 
 
 def read_settings(path: Path, keys: tuple[str, ...], trust: bool) -> dict[str, Any]:
-    """The values under ``keys``. Python objects among them need ``trust``; under other keys they are ignored."""
+    """Read some of the settings in a YAML file.
+
+    Args:
+        path: ``config.yml`` or ``args.yml``.
+        keys: The settings to read. Python objects under other keys are ignored.
+        trust: Whether Python objects under these keys may be loaded.
+
+    Returns:
+        The values of those keys that the file has.
+
+    Raises:
+        DataError: If it does not parse.
+        PolicyError: If it needs ``trust``, or an object cannot be loaded.
+        LimitError: If it is past ``MAX_BYTES`` or ``MAX_VALUES``.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise LimitError(f"{path} is over {MAX_BYTES >> 10} KiB. Give the file that rl-zoo3 wrote.")
     try:
@@ -52,6 +67,7 @@ def read_settings(path: Path, keys: tuple[str, ...], trust: bool) -> dict[str, A
 
 
 def _first_object(settings: dict[str, Any], path: Path) -> str | None:
+    """The name of a Python object in the settings, if there is one. It visits every value, to enforce the limit."""
     found = None
     pending = list(settings.items())
     for _ in range(MAX_VALUES):

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from safegym.errors import PolicyError
-from safegym.policies.sb3.blueprint import FAMILIES, LAYERS, Blueprint, family_of
+from safegym.policies.sb3.network_spec import FAMILIES, LAYERS, NetworkSpec, family_of
 from safegym.policies.sb3.records import Name, needs_trust
 from safegym.policies.sb3.torch_actor import TorchActor, own_generator
 
@@ -25,6 +25,12 @@ _LEGACY_TORCH_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
 
 
 def state_dict(data: bytes, trust: bool) -> dict[str, Any]:
+    """Read the bytes of ``policy.pth`` with torch, which without ``trust`` loads only tensors.
+
+    Raises:
+        PolicyError: If the format is so old that it needs ``trust``.
+        ValueError: If it holds anything but tensors.
+    """
     try:
         return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trust))
     except pickle.UnpicklingError as error:  # torch's message is a page of advice about its own options
@@ -33,21 +39,37 @@ def state_dict(data: bytes, trust: bool) -> dict[str, Any]:
         raise ValueError("its weights are not plain tensors") from error
 
 
-def torch_actor(plan: Blueprint, cls: Any, keywords: dict[str, Any], state: dict[str, Any], path: Path) -> TorchActor:
-    """``cls`` and the values of ``keywords`` are trusted objects, or the ``Name`` of stock ones."""
+def torch_actor(
+    network_spec: NetworkSpec, cls: Any, keywords: dict[str, Any], state: dict[str, Any], path: Path
+) -> TorchActor:
+    """Construct a policy and load its weights.
+
+    Args:
+        network_spec: Its spaces, and the weights that bound the size of its layers.
+        cls: The policy class: a trusted object, or the ``Name`` of a stock one.
+        keywords: Its ``policy_kwargs``, whose values are likewise.
+        state: Its state dict.
+        path: Names the file in messages.
+
+    Returns:
+        The actor that runs it.
+
+    Raises:
+        PolicyError: If its package is missing, or the constructor or the loading fails.
+    """
     keywords = {name: _imported(value) for name, value in keywords.items()}
     cls = _imported(cls)
-    arguments: list[Any] = [plan.observation_space, plan.action_space]
+    arguments: list[Any] = [network_spec.observation_space, network_spec.action_space]
     if family_of(cls) != "ARS":
         arguments.append(lambda _: 0.0)  # the learning rate
-        if plan.family:  # the first real optimiser costs a second of imports
+        if network_spec.family:  # the first real optimiser costs a second of imports
             keywords["optimizer_class"] = _no_optimizer
     try:
-        with own_generator(), _Budget(plan):
+        with own_generator(), _AllocationLimit(network_spec):
             policy = cls(*arguments, **keywords)
-        for name, copy in itertools.product(list(state), ("pi_", "vf_")):
-            if name.startswith("features_extractor.") and hasattr(policy, f"{copy}features_extractor"):
-                state.setdefault(copy + name, state[name])  # before SB3 1.7, the shared extractor had one name
+        for name, prefix in itertools.product(list(state), ("pi_", "vf_")):
+            if name.startswith("features_extractor.") and hasattr(policy, f"{prefix}features_extractor"):
+                state.setdefault(prefix + name, state[name])  # before SB3 1.7, the shared extractor had one name
         policy.load_state_dict(state)
     except Exception as error:  # a constructor, which may be the user's, can raise anything
         raise PolicyError(
@@ -71,12 +93,12 @@ def _imported(value: Any) -> Any:
         raise PolicyError(f"This agent needs {module}: {error}. Run: pip install sb3-contrib") from error
 
 
-class _Budget(TorchFunctionMode):
+class _AllocationLimit(TorchFunctionMode):
     """A constructor allocates whatever layers the file names, so they may not outgrow the weights that it holds."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, network_spec: NetworkSpec) -> None:
         super().__init__()
-        self.left = sum(values.size for values in plan.weights.values()) if plan.family else math.inf
+        self.left = sum(values.size for values in network_spec.weights.values()) if network_spec.family else math.inf
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty:
