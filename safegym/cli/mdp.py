@@ -156,7 +156,7 @@ def learn(
         learned = tabular.learn(source, steps, seed=seed, confidence=confidence, support=support, cost=cost, **told)
         initial = model.initial
         if policy is not None:
-            result = tabular.evaluate(learned, sources.read_policy(policy, learned.frame, trust), initial=initial)
+            result = tabular.evaluate(learned, sources.read_policy(policy, learned.template, trust), initial=initial)
         elif max_risk is not None:
             result = tabular.solve_constrained(learned, max_risk, initial)
         else:

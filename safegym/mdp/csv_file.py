@@ -11,13 +11,18 @@ import numpy as np
 from scipy import sparse
 
 from safegym.errors import DataError, LimitError
-from safegym.mdp.model import MDP
 from safegym.mdp.states import States
 from safegym.storage.files import PathLike
 from safegym.storage.tables.table import Table, read_table
 
 MAX_PAIRS = 50_000_000
-"""States times distinct actions."""
+"""The most states times distinct actions."""
+_EXACT_SUM_TOLERANCE = 1e-12
+"""Probabilities whose sum is this close to 1 need no note: floating point alone explains the gap."""
+_ROUNDING_MARGIN = 1e-13
+"""Makes a gap that equals the most that rounding can explain an error, whichever way floating point falls."""
+_MAX_LISTED_COLUMNS = 20
+_MAX_LISTED_LINES = 12
 ACCEPTED = "a CSV or Parquet file with the columns state, action, next state, probability and cost, or a text map"
 COLUMNS = {
     "state": ("state", "from", "from state", "source", "current state", "s"),
@@ -28,20 +33,18 @@ COLUMNS = {
 }
 
 
-def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
-    """States and actions are names, even where they are numbers. Without ``initial``, the first row's state starts.
-
-    A state has the actions that the file lists for it. Repeated rows add up, and a cost is that of its transition.
-    """
+def read_mdp_arguments(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> dict[str, Any]:
+    """Read a table into the keyword arguments of ``MDP``. ``MDP.from_csv`` describes the file and the errors."""
     table = _read(path)
     columns = {key: table.require(*COLUMNS[key]) for key in ("state", "next", "probability")}
     columns |= {key: found for key in ("action", "cost") if (found := table.find(*COLUMNS[key])) is not None}
     if "cost" not in columns and (found := _cost_column(table)) is not None:
         columns["cost"] = found
-    names, both = _numbered([*labels(table, columns["state"]), *labels(table, columns["next"])])
-    source, target = np.split(both, 2)
+    names, state_indices = _numbered([*labels(table, columns["state"]), *labels(table, columns["next"])])
+    source, target = np.split(state_indices, 2)
     actions, action = _numbered(labels(table, columns["action"]) if "action" in columns else ["0"] * len(table))
-    states, shape = States(len(names), names), (len(names), len(actions))
+    states = States(len(names), names)
+    shape = (len(names), len(actions))
     if shape[0] * shape[1] > MAX_PAIRS:
         raise LimitError(
             f"{path} has {shape[0]:,} states and {shape[1]:,} actions; the limit is {MAX_PAIRS:,} pairs. "
@@ -52,13 +55,14 @@ def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
     probability, notes = probabilities(table, columns, row)
     totals = np.bincount(row, probability, shape[0] * shape[1])
 
-    unsafe, goal = (states.mask(_as_names(given), what) for given, what in ((unsafe, "unsafe"), (goal, "goal")))
-    listed = np.bincount(source, minlength=shape[0]) > 0
+    unsafe = states.mask(_as_names(unsafe), "unsafe")
+    goal = states.mask(_as_names(goal), "goal")
+    has_rows = np.bincount(source, minlength=shape[0]) > 0
     for wrong_states, problem in (
         (_misspelt(names, target), "differs from another state only in its letter case. Spell them alike."),
         (unsafe & goal, "is both unsafe and a goal. Take it out of one set."),
         (
-            ~listed & ~unsafe & ~goal,
+            ~has_rows & ~unsafe & ~goal,
             "has no row of its own, and is neither unsafe nor a goal. Check its spelling, name it in one of those "
             "sets, or add a row in which it stays put.",
         ),
@@ -69,30 +73,33 @@ def read_csv(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> MDP:
 
     cost = None
     if "cost" in columns:
-        paid = table.numbers(columns["cost"], blank=np.nan)
-        if (wrong := np.flatnonzero(np.isnan(paid) & ~goal[source] & ((source != target) | (probability < 1)))).size:
+        row_costs = table.numbers(columns["cost"], blank=np.nan)
+        needs_cost = ~goal[source] & ((source != target) | (probability < 1))  # not a goal or an absorbing state
+        if (wrong := np.flatnonzero(np.isnan(row_costs) & needs_cost)).size:
             raise table.error(wrong[0], columns["cost"], "is empty. Give each transition its cost, or 0.")
-        cost = np.bincount(row, probability * np.nan_to_num(paid), len(totals))
+        cost = np.bincount(row, probability * np.nan_to_num(row_costs), len(totals))
     if unread := [name for column, name in enumerate(table.header) if name and column not in columns.values()]:
-        notes.append(f"Ignored the column{'s' * (len(unread) > 1)} {', '.join(map(repr, unread[:20]))}.")
-        notes += ["With no column of costs, each step costs 1."] * (cost is None)
+        noun = "columns" if len(unread) > 1 else "column"
+        notes.append(f"Ignored the {noun} {', '.join(map(repr, unread[:_MAX_LISTED_COLUMNS]))}.")
+        if cost is None:
+            notes.append("With no column of costs, each step costs 1.")
     available = totals.reshape(shape) > 0
-    available[~listed, 0] = True
-    return MDP(
-        sparse.csr_array((probability, (row, target)), shape=(len(totals), shape[0])),
-        unsafe,
-        goal,
-        cost,
-        int(source[0]) if initial is None else _as_names(initial),
-        available=available,
-        state_names=names,
-        action_names=actions,
-        notes=notes,
-    )
+    available[~has_rows, 0] = True  # ``MDP`` makes this empty row a self-loop
+    return {
+        "P": sparse.csr_array((probability, (row, target)), shape=(len(totals), shape[0])),
+        "unsafe": unsafe,
+        "goal": goal,
+        "cost": cost,
+        "initial": int(source[0]) if initial is None else _as_names(initial),
+        "available": available,
+        "state_names": names,
+        "action_names": actions,
+        "notes": notes,
+    }
 
 
 def _cost_column(table: Table) -> int | None:
-    """One whose name only contains the word, as in "Cost (EUR)". Left unread, each step would cost 1."""
+    """The column whose name contains "cost", as in "Cost (EUR)". If it were ignored, each step would cost 1."""
     found = [column for column, name in enumerate(table.header) if "cost" in name.casefold()]
     if len(found) > 1:
         first, second = (table.header[column] for column in found[:2])
@@ -101,7 +108,7 @@ def _cost_column(table: Table) -> int | None:
 
 
 def lists_probabilities(path: PathLike) -> bool:
-    """Whether a CSV file is the table of an MDP."""
+    """Whether the table at ``path`` has a column of probabilities, and so is an MDP rather than a log."""
     return _read(path).find(*COLUMNS["probability"]) is not None
 
 
@@ -111,7 +118,19 @@ def _read(path: PathLike) -> Table:
 
 
 def probabilities(table: Table, columns: dict[str, int], group: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """The column of probabilities, which sums to 1 in each group of rows, and notes on what was renormalised."""
+    """Read the column of probabilities, and make each distribution sum to 1.
+
+    Args:
+        table: The file, with n rows.
+        columns: The index of each column, by its key in ``COLUMNS``.
+        group: ``(n,)``: the distribution that each row belongs to.
+
+    Returns:
+        ``(n,)`` probabilities, and a note on each group that was renormalised.
+
+    Raises:
+        DataError: If a probability is negative, or a sum is further from 1 than rounding explains.
+    """
     values = table.numbers(columns["probability"])
     if (wrong := np.flatnonzero(values < 0)).size:
         raise table.error(wrong[0], columns["probability"], "is negative. Give a probability from 0 to 1.")
@@ -124,21 +143,23 @@ def _misspelt(names: Sequence[str], target: np.ndarray) -> np.ndarray:
     """States that nothing leads to, beside one of nearly the same name, which would silently lose their actions."""
     reached = np.bincount(target, minlength=len(names)) > 0
     folded = [name.casefold() for name in names]
-    twins = Counter(folded)
-    return ~reached & np.array([twins[name] > 1 for name in folded])
+    spellings = Counter(folded)
+    return ~reached & np.array([spellings[name] > 1 for name in folded])
 
 
 def plain(label: str) -> str:
-    """A spreadsheet may write the state 3 as 3.0 or 3,00."""
+    """Strip the decimals that a spreadsheet adds to a whole number: ``3.0`` and ``3,00`` become ``3``."""
     return match[1] if (match := re.fullmatch(r"(-?\d+)[.,]0{1,2}", label)) else label
 
 
 def _as_names(states: Any) -> Any:
+    """Convert whole numbers to text, since a table's states are names. Masks and probabilities pass through."""
     array = np.asarray(list(states) if isinstance(states, set) else states)
     return [plain(str(state)) for state in array.ravel()] if array.dtype.kind in "iuU" else states
 
 
 def labels(table: Table, column: int) -> list[str]:
+    """The text of each cell of a column. Raises ``DataError`` if one is empty."""
     texts = table.text(column)
     if "" in texts:
         raise table.error(texts.index(""), column, "is empty. Fill it in, or remove the row.")
@@ -160,16 +181,22 @@ def _numbered(texts: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
 
 def _rounded_rows(table: Table, columns: dict[str, int], row: np.ndarray, totals: np.ndarray) -> list[str]:
     """A note on each group of rows whose gap from 1 is due to rounding. Any other gap is an error."""
-    off = np.flatnonzero(np.abs(totals[row] - 1) > 1e-12)
-    off = off[np.argsort(row[off], kind="stable")]
-    groups = sorted(np.split(off, np.flatnonzero(np.diff(row[off])) + 1), key=lambda g: g[0]) if off.size else []
+    inexact = np.flatnonzero(np.abs(totals[row] - 1) > _EXACT_SUM_TOLERANCE)
+    if not inexact.size:
+        return []
+    inexact = inexact[np.argsort(row[inexact], kind="stable")]
+    groups = np.split(inexact, np.flatnonzero(np.diff(row[inexact])) + 1)
+    groups.sort(key=lambda group: group[0])  # in the order of the file
     notes = []
     for group in groups:
         total = totals[row[group[0]]]
         pair = ", ".join(f"{key} {table.text(columns[key], group)[0]}" for key in ("state", "action") if key in columns)
-        lines = ", ".join(map(str, table.lines[group[:12]])) + ", ..." * (len(group) > 12)
-        where = f"line{'s' * (len(group) > 1)} {lines} ({pair})"
-        if abs(total - 1) >= sum(map(_rounding, table.text(columns["probability"], group))) - 1e-13:
+        lines = ", ".join(map(str, table.lines[group[:_MAX_LISTED_LINES]]))
+        if len(group) > _MAX_LISTED_LINES:
+            lines += ", ..."
+        where = f"{'lines' if len(group) > 1 else 'line'} {lines} ({pair})"
+        explained = sum(map(_rounding, table.text(columns["probability"], group)))
+        if abs(total - 1) >= explained - _ROUNDING_MARGIN:
             raise DataError(
                 f"{table.path}, {where}: the probabilities sum to {total:.10g}, not to 1, and rounding does not "
                 "explain the gap. Correct them, or add the missing row."
@@ -181,5 +208,8 @@ def _rounded_rows(table: Table, columns: dict[str, int], row: np.ndarray, totals
 def _rounding(text: str) -> float:
     """Half a unit of the last printed digit. A fraction, or a number as short as 0.5, is taken as exact."""
     match = re.fullmatch(r"\+?\d*(?:[.,](\d*))?(?:e([-+]?\d{1,3}))?\s*(%?)", text.lower())
-    places = len(match[1] or "") - int(match[2] or 0) + 2 * len(match[3]) if match else 0
+    if not match:
+        return 0.0
+    decimals, exponent, percent_sign = match.groups()
+    places = len(decimals or "") - int(exponent or 0) + 2 * len(percent_sign)
     return 0.5 * 10.0**-places if places >= 2 else 0.0

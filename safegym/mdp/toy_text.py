@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -13,15 +13,26 @@ from scipy import sparse
 from safegym.errors import EnvError
 from safegym.frames.layers import changing_wrapper
 from safegym.mdp.grid import Grid
-from safegym.mdp.model import MDP
 
 _LEARN = "Learn a model from samples instead, with tabular.learn or tabular.td0_bounds."
 _TAXI_MOVES = "south", "north", "east", "west", "pickup", "dropoff"
+_CLIFF_REWARD = -100
+"""What CliffWalking pays for a fall, after which the episode goes on from the start."""
 
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """Each thing that a step can return, as ``(n,)`` arrays. ``row`` is ``state * A + action``, ascending."""
+    """Every result that a step of a finite environment can have, as ``(n,)`` arrays.
+
+    Attributes:
+        row: ``state * A + action``, ascending.
+        next_state: Where the step leads.
+        probability: That of this outcome, given the state and the action.
+        reward: What the step pays.
+        terminated: Whether it ends the episode.
+        initial: The ``(S,)`` start distribution, if it is known.
+        info: The values that the step puts in ``info``, by key.
+    """
 
     row: np.ndarray
     next_state: np.ndarray
@@ -32,19 +43,50 @@ class Outcomes:
     info: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
+class EnvTable(NamedTuple):
+    """What ``MDP.from_env`` builds its model from.
+
+    Attributes:
+        arguments: Keyword arguments of ``MDP``; or, with ``own_mdp``, the changes to make to that.
+        outcomes: The environment's transitions, with their rewards.
+        own_mdp: The ``MDP`` that a safegym environment holds, if its transitions serve as they are.
+    """
+
+    arguments: dict[str, Any]
+    outcomes: Outcomes
+    own_mdp: Any = None
+
+
 def read_outcomes(base: Any) -> Outcomes:
-    """From ``P[state][action]``, a list of (probability, next state, reward, terminated)."""
+    """Read a toy-text table.
+
+    Args:
+        base: An unwrapped environment, whose ``P[state][action]`` lists (probability, next state, reward, terminated).
+
+    Returns:
+        The outcomes whose probability is not 0.
+
+    Raises:
+        EnvError: If there is no such table, or it does not describe the environment.
+    """
     name = type(base).__name__
     spaces = base.observation_space, base.action_space
     if not hasattr(base, "P") or not all(isinstance(s, gymnasium.spaces.Discrete) and s.start == 0 for s in spaces):
         raise EnvError(f"{name} publishes no transition table P over Discrete states and actions. {_LEARN}")
     if getattr(base, "fickle_passenger", False):
         raise EnvError(f"A fickle passenger changes the destination, which Taxi's table does not show. {_LEARN}")
-    size, actions = (int(space.n) for space in spaces)
+    n_states = int(base.observation_space.n)
+    n_actions = int(base.action_space.n)
     try:
-        entries = [(s * actions + a, *entry) for s in range(size) for a in range(actions) for entry in base.P[s][a]]
-        row, probability, target, reward, terminated = np.array([e for e in entries if e[1] != 0], float).T
-        if not ((target >= 0) & (target < size)).all():
+        entries = [
+            (state * n_actions + action, *entry)
+            for state in range(n_states)
+            for action in range(n_actions)
+            for entry in base.P[state][action]
+        ]
+        possible = [entry for entry in entries if entry[1] != 0]
+        row, probability, target, reward, terminated = np.array(possible, float).T
+        if not ((target >= 0) & (target < n_states)).all():
             raise ValueError("a next state is out of range")
     except (LookupError, TypeError, ValueError) as error:
         raise EnvError(
@@ -55,20 +97,8 @@ def read_outcomes(base: Any) -> Outcomes:
     return Outcomes(row.astype(int), target.astype(int), probability, reward, terminated > 0, initial)
 
 
-def read_env(
-    env: Any,
-    *,
-    unsafe: Any = None,
-    goal: Any = None,
-    unsafe_reward: float | None = None,
-    rewards: bool = False,
-    env_kwargs: Mapping[str, Any] | None = None,
-) -> MDP:
-    """The MDP of an environment or its id. The time limit is no part of it.
-
-    ``unsafe`` and ``goal`` replace the environment's own sets. A transition whose reward is at most ``unsafe_reward``
-    is unsafe. The cost is 1 a step, or our environment's own; with ``rewards``, it is minus the expected reward.
-    """
+def _unwrapped(env: Any, env_kwargs: Mapping[str, Any] | None) -> Any:
+    """The innermost environment of an instance or an id, unless a wrapper may change its transitions."""
     if isinstance(env, str):
         try:
             env = gymnasium.make(env, **(env_kwargs or {}))
@@ -81,55 +111,81 @@ def read_env(
             f"The environment is under {wrapper}, which may change its transitions. If it does not, pass "
             f"env.unwrapped. {_LEARN}"
         )
-    base: Any = env.unwrapped
-    own = getattr(getattr(base, "system", None), "mdp", None)
-    table = read_outcomes(base) if own is None else base.system.outcomes
-    shape = int(base.observation_space.n), int(base.action_space.n)
-    given = {key: states for key, states in (("unsafe", unsafe), ("goal", goal)) if states is not None}
-    if rewards:
-        given["cost"] = -np.bincount(table.row, table.probability * table.reward, shape[0] * shape[1])
-    if own is not None and unsafe_reward is None:
-        return own.replace(**given) if given else own
+    return env.unwrapped
 
-    ends = _ends(table, shape)
-    live = ~ends[table.row // shape[1]]
+
+def read_env(
+    env: Any,
+    *,
+    unsafe: Any,
+    goal: Any,
+    unsafe_reward: float | None,
+    rewards: bool,
+    env_kwargs: Mapping[str, Any] | None,
+) -> EnvTable:
+    """Read an environment's transitions and labels. ``MDP.from_env`` describes the arguments and the errors."""
+    base = _unwrapped(env, env_kwargs)
+    own_mdp = getattr(getattr(base, "system", None), "mdp", None)
+    outcomes = read_outcomes(base) if own_mdp is None else base.system.outcomes
+    n_states = int(base.observation_space.n)
+    n_actions = int(base.action_space.n)
+    overrides = {key: states for key, states in (("unsafe", unsafe), ("goal", goal)) if states is not None}
+    if rewards:
+        overrides["cost"] = -np.bincount(outcomes.row, outcomes.probability * outcomes.reward, n_states * n_actions)
+    if own_mdp is not None and unsafe_reward is None:
+        return EnvTable(overrides, outcomes, own_mdp)
+
+    terminal = _terminal_states(outcomes, n_states, n_actions)
+    is_played = ~terminal[outcomes.row // n_actions]
 
     def matrix(kept: np.ndarray) -> sparse.csr_array:
-        entries = table.probability[kept], (table.row[kept], table.next_state[kept])
-        return sparse.csr_array(entries, shape=(shape[0] * shape[1], shape[0]))
+        entries = outcomes.probability[kept], (outcomes.row[kept], outcomes.next_state[kept])
+        return sparse.csr_array(entries, shape=(n_states * n_actions, n_states))
 
-    known = _stock_labels(base, ends) if own is None else {"unsafe": own.unsafe, "goal": own.goal, "cost": own.cost}
-    stock_reward = known.pop("unsafe_reward", None)
-    unsafe_reward = stock_reward if unsafe_reward is None else unsafe_reward
-    if not known and unsafe is None and goal is None and unsafe_reward is None:
+    if own_mdp is None:
+        arguments = _toy_text_labels(base, terminal)
+    else:
+        arguments = {"unsafe": own_mdp.unsafe, "goal": own_mdp.goal, "cost": own_mdp.cost}
+    default_unsafe_reward = arguments.pop("unsafe_reward", None)
+    if unsafe_reward is None:
+        unsafe_reward = default_unsafe_reward
+    if not arguments and unsafe is None and goal is None and unsafe_reward is None:
         raise EnvError(f"{type(base).__name__} does not say which states are unsafe or goals. Give unsafe= and goal=.")
-    loops = sparse.kron(sparse.diags_array(ends * 1.0), np.ones((shape[1], 1)), format="csr")
-    hazard = None if unsafe_reward is None else matrix(live & (table.reward <= unsafe_reward))
-    known |= {"initial": table.initial, "unsafe_transitions": hazard, "unsafe_reward": unsafe_reward}
-    mdp = MDP(matrix(live) + loops, **known | given)
-    mdp.source = table
-    return mdp
+    self_loops = sparse.kron(sparse.diags_array(terminal * 1.0), np.ones((n_actions, 1)), format="csr")
+    arguments["P"] = matrix(is_played) + self_loops
+    arguments["initial"] = outcomes.initial
+    if unsafe_reward is not None:
+        arguments["unsafe_reward"] = unsafe_reward
+        arguments["unsafe_transitions"] = matrix(is_played & (outcomes.reward <= unsafe_reward))
+    return EnvTable(arguments | overrides, outcomes)
 
 
-def _ends(table: Outcomes, shape: tuple[int, int]) -> np.ndarray:
-    """The states where an episode ends. Their own rows are never played, whatever they hold."""
+def _terminal_states(outcomes: Outcomes, n_states: int, n_actions: int) -> np.ndarray:
+    """``(S,)`` booleans: the states where an episode ends. Their own rows are never played, whatever they hold.
+
+    Raises:
+        EnvError: If an episode can also enter such a state without terminating, and leave it again.
+    """
     from scipy.sparse.csgraph import breadth_first_order
 
-    size, source = shape[0], table.row // shape[1]
-    ends = np.bincount(table.next_state[table.terminated], minlength=size) > 0
-    starts = np.flatnonzero(~ends if table.initial is None else table.initial)
-    going = ~table.terminated & ~ends[source]
-    edges = np.append(source[going], np.full(len(starts), size)), np.append(table.next_state[going], starts)
-    graph = sparse.csr_array((np.ones(len(edges[0])), edges), shape=(size + 1, size + 1))
-    entered = np.zeros(size + 1, bool)
-    entered[breadth_first_order(graph, size, return_predecessors=False)] = True
-    leaves = np.bincount(source[table.next_state != source], minlength=size) > 0
-    if (mixed := np.flatnonzero(entered[:size] & ends & leaves)).size:
+    source = outcomes.row // n_actions
+    terminal = np.bincount(outcomes.next_state[outcomes.terminated], minlength=n_states) > 0
+    starts = np.flatnonzero(~terminal if outcomes.initial is None else outcomes.initial)
+    continues = ~outcomes.terminated & ~terminal[source]
+    root = n_states  # an extra node with an edge to each start, so that one search covers them all
+    tails = np.append(source[continues], np.full(len(starts), root))
+    heads = np.append(outcomes.next_state[continues], starts)
+    graph = sparse.csr_array((np.ones(len(tails)), (tails, heads)), shape=(n_states + 1, n_states + 1))
+    entered = np.zeros(n_states + 1, bool)
+    entered[breadth_first_order(graph, root, return_predecessors=False)] = True
+    can_leave = np.bincount(source[outcomes.next_state != source], minlength=n_states) > 0
+    if (mixed := np.flatnonzero(entered[:n_states] & terminal & can_leave)).size:
         raise EnvError(f"In state {mixed[0]}, some episodes end and others go on, which no MDP state can do. {_LEARN}")
-    return ends
+    return terminal
 
 
-def _stock_labels(base: Any, ends: np.ndarray) -> dict[str, Any]:
+def _toy_text_labels(base: Any, ends: np.ndarray) -> dict[str, Any]:
+    """The arguments of ``MDP`` that label Gymnasium's own environments and their subclasses; none for others."""
     families = {kind.__name__ for kind in type(base).__mro__ if kind.__module__.startswith("gymnasium.envs.toy_text")}
     if "FrozenLakeEnv" in families:
         grid = Grid(tuple(b"".join(row).decode().replace("F", ".") for row in base.desc))
@@ -138,5 +194,5 @@ def _stock_labels(base: Any, ends: np.ndarray) -> dict[str, Any]:
         cells = np.where(ends, "G", np.where(base._cliff.ravel(), "C", "."))
         cells[base.start_state_index] = "S"
         grid = Grid(tuple(map("".join, cells.reshape(base.shape))), ("up", "right", "down", "left"))
-        return {"goal": ends, "unsafe_reward": -100, "grid": grid, "action_names": grid.moves}
+        return {"goal": ends, "unsafe_reward": _CLIFF_REWARD, "grid": grid, "action_names": grid.moves}
     return {"goal": ends, "action_names": _TAXI_MOVES} if "TaxiEnv" in families else {}

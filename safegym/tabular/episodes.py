@@ -19,18 +19,18 @@ from safegym.policies import Policy
 from safegym.specs import Outcome, Specification
 from safegym.tabular.policies import Controller, as_agent
 from safegym.tabular.product.construction import Limits, Product
-from safegym.tabular.product.dynamics import Dynamics
+from safegym.tabular.product.dynamics import FiniteDynamics
 from safegym.tabular.product.joint import product_for
 from safegym.tabular.product.optimal import ActionValues
-from safegym.tabular.product.recursion import Choice, by_memory, by_state, optimal_values, outcomes_by_step
+from safegym.tabular.product.recursion import PolicyByStep, by_memory, by_state, optimal_values, outcomes_by_step
 from safegym.tabular.product.solving import dynamics_for
 
 MAX_WORK = 1e9
 """Steps times transitions, past which the exact value is not worth its time beside a certificate."""
 MAX_STEPS = 100_000
-QUICK = Limits(nodes=200_000, monitoring=2**26, entries=2**25, work=2**28)
+QUICK_LIMITS = Limits(nodes=200_000, monitoring=2**26, entries=2**25, work=2**28)
 """The same for a product with memory. Each takes a few seconds at most to reach."""
-_STOCK = {"FrozenLakeEnv", "CliffWalkingEnv", "TaxiEnv"}
+_TOY_TEXT_CLASSES = {"FrozenLakeEnv", "CliffWalkingEnv", "TaxiEnv"}
 
 
 class _UnknownProbabilities(Exception):
@@ -40,7 +40,7 @@ class _UnknownProbabilities(Exception):
 def exact_success(
     env: Any, policy: Any, spec: Specification, *, starts: np.ndarray | None = None
 ) -> tuple[float, float] | None:
-    """The probability of success with undecided episodes counted as failures, and as successes.
+    """The exact probability that an episode of a finite environment meets a spec.
 
     Args:
         env: A Gymnasium environment. Its time limit truncates the episodes.
@@ -49,8 +49,9 @@ def exact_success(
         starts: ``(n, 1)`` equally likely start states, in place of the env's.
 
     Returns:
-        ``None`` where the env has no known table, a wrapper may change it, the policy's distribution is unknown, the
-        spec reads what the table does not hold, or the product with its monitor is large.
+        The probability with undecided episodes counted as failures, and then as successes. ``None`` where the env has
+        no known table, a wrapper may change it, the policy's distribution is unknown, the spec reads what the table
+        does not hold, or the product with its monitor is large.
     """
     agent = as_agent(policy)
     if agent.needs_masks or (agent.remembers and not isinstance(agent, Controller)) or spec.env_attributes:
@@ -58,7 +59,7 @@ def exact_success(
     dynamics = _dynamics(env, spec)
     if dynamics is None or (initial := dynamics.outcomes.initial) is None:
         return None
-    steps = min(spec.horizon, _limit(env))
+    steps = min(spec.horizon, _time_limit(env))
     if steps > MAX_STEPS or steps * len(dynamics.outcomes.row) > MAX_WORK:
         return None
     layout = Layout.of(env.observation_space, getattr(env.unwrapped, "state_names", ()))
@@ -66,12 +67,12 @@ def exact_success(
     every_state = Frame(np.arange(dynamics.n_states)[:, None], layout)
     if starts is not None:
         initial = np.bincount(np.ravel(starts).astype(int), minlength=dynamics.n_states)
-    possible = np.flatnonzero(initial)
+    possible_starts = np.flatnonzero(initial)
     try:
-        first = None if isinstance(agent, Controller) else _table(agent, every_state)
-        product = product_for(dynamics, spec, agent, starts=possible, time_limit=steps, limits=QUICK)
-        choice = _choice(product, agent, every_state, first)
-        decided = outcomes_by_step(product, choice, initial[possible] / initial.sum()).sum(axis=0)
+        first_table = None if isinstance(agent, Controller) else _table(agent, every_state)
+        product = product_for(dynamics, spec, agent, starts=possible_starts, time_limit=steps, limits=QUICK_LIMITS)
+        choice = _choice(product, agent, every_state, first_table)
+        decided = outcomes_by_step(product, choice, initial[possible_starts] / initial.sum()).sum(axis=0)
     except (LimitError, _UnknownProbabilities):
         return None
     success = min(float(decided[Outcome.SUCCESS]), 1.0)
@@ -79,10 +80,16 @@ def exact_success(
 
 
 def action_values(mdp: MDP, spec: Specification) -> np.ndarray | ActionValues:
-    """The probability of success for an open episode that takes an action and then the best.
+    """The optimal action values Q*_k: the probability of success after taking an action at step k, then acting
+    optimally.
 
-    An undecided episode, and an action that the state lacks, count as failures. ``reward`` in the spec is that of
-    the environment that the model was read from; otherwise it is, like ``info``, that of ``safegym/MDP-v0``.
+    They are for an episode whose verdict is still open. An undecided episode, and an action that the state lacks, count
+    as failures.
+
+    Args:
+        mdp: A model with known probabilities.
+        spec: What success means. Its ``reward`` is that of the environment that the model was read from; otherwise it
+            is, like ``info``, that of ``safegym/MDP-v0``.
 
     Returns:
         ``(horizon, S, A)`` for a ``ReachAvoid`` with no ``total``. The values of any other spec also depend on its
@@ -101,8 +108,8 @@ def action_values(mdp: MDP, spec: Specification) -> np.ndarray | ActionValues:
     return values
 
 
-def _choice(product: Product, agent: Policy, every_state: Frame, first: np.ndarray | None) -> Choice:
-    """``first`` is the agent's ``(S, A)`` table at step 0, if it has no memory."""
+def _choice(product: Product, agent: Policy, every_state: Frame, first: np.ndarray | None) -> PolicyByStep:
+    """The agent's action probabilities on the product. ``first`` is its table at step 0, if it has no memory."""
     if isinstance(agent, Controller):
         return by_memory(product, agent)
     if first is not None and not agent.time_varying:
@@ -117,22 +124,25 @@ def _table(agent: Policy, frame: Frame) -> np.ndarray:
     return table
 
 
-def _dynamics(env: Any, spec: Specification) -> Dynamics | None:
-    """Only of the very classes whose steps are known to follow their tables."""
+def _dynamics(env: Any, spec: Specification) -> FiniteDynamics | None:
+    """The env's transitions, if its class is known to follow its table. A subclass might not, and gets ``None``."""
     if not isinstance(env, gymnasium.Env) or changing_wrapper(env):
         return None
     base: Any = env.unwrapped
     if type(base) is SystemEnv and type(base.system) is FiniteSystem:
-        return Dynamics.of_system(base.system)
-    stock = type(base).__name__ in _STOCK and type(base).__module__.startswith("gymnasium.envs.toy_text")
-    if not stock or "info" in spec.reads:
+        return FiniteDynamics.of_system(base.system)
+    is_toy_text = type(base).__name__ in _TOY_TEXT_CLASSES and type(base).__module__.startswith(
+        "gymnasium.envs.toy_text"
+    )
+    if not is_toy_text or "info" in spec.reads:
         return None
     try:
         outcomes = read_outcomes(base)
     except EnvError:
         return None
-    return Dynamics(outcomes, np.ones((base.observation_space.n, base.action_space.n), bool), {})
+    return FiniteDynamics(outcomes, np.ones((base.observation_space.n, base.action_space.n), bool), {})
 
 
-def _limit(env: Any) -> float:
+def _time_limit(env: Any) -> float:
+    """The shortest time limit among the env's wrappers; infinite if there is none."""
     return min(filter(None, map(time_limit_of, layers(env))), default=np.inf)

@@ -14,17 +14,28 @@ from safegym.policies import Policy
 from safegym.specs import decode_spec
 from safegym.storage.files import PathLike, read_bytes
 from safegym.tabular import arguments
-from safegym.tabular.product.dynamics import Dynamics
+from safegym.tabular.product.dynamics import FiniteDynamics
 from safegym.tabular.product.joint import product_for
 from safegym.tabular.product.optimal import best_actions, policy_of
 from safegym.tabular.product.result import SPEC_RESULT
 
 
 def load_policy(path: PathLike, mdp: MDP) -> Policy | np.ndarray:
-    """The policy in a result's JSON, or in a CSV file with the columns state, action and, optionally, probability.
+    """Read a policy from a file.
 
     The best policy for a spec is solved again from the spec and the transitions in the file. So it does not depend on
-    the probabilities of ``mdp``, which gives only the names of the states and actions.
+    the probabilities of ``mdp``.
+
+    Args:
+        path: The JSON of a result, or a CSV file with the columns state, action and, optionally, probability.
+        mdp: The model, which gives the names of the states and actions.
+
+    Returns:
+        An agent if the file is the result for a spec. Otherwise ``(S, A)`` probabilities, or ``(horizon, S, A)`` if the
+        policy varies in time.
+
+    Raises:
+        DataError: If the file holds no policy, or one for other states or actions.
     """
     arguments.model(mdp)
     data = _spec_result(path)
@@ -36,7 +47,7 @@ def load_policy(path: PathLike, mdp: MDP) -> Policy | np.ndarray:
     try:
         names = data["states"], data["actions"]
         spec = decode_spec(data["spec"])
-        dynamics = Dynamics.decode(data["model"])
+        dynamics = FiniteDynamics.decode(data["model"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(f"Cannot read a policy from {path}: {error!r}. Check that the file is whole.") from None
     require_names(path, names, mdp)

@@ -19,11 +19,28 @@ from safegym.policies.tables import TablePolicy, describe_tables
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.tabular.arguments import Model
 
+_ROW_SUM_ROUNDING = 1e-15
+"""A table whose rows sum to 1 this closely is used as it is, with no renormalising."""
+_MAX_PROBES = 32
+_PROBED_ACTIONS = 1_000
+"""To see whether an agent is deterministic, it is called on all states twice, and again until it has taken about
+``_PROBED_ACTIONS`` more actions, but at most ``_MAX_PROBES`` times."""
+
 
 def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
-    """``(S, A)`` probabilities, from a table, ``"uniform"``, a result, an SB3 agent or its path, or a function.
+    """Convert any stationary policy to a table.
 
-    ``None`` serves where no state has a choice. ``step`` is for a policy that varies in time.
+    Args:
+        mdp: The model that the policy acts in.
+        policy: A table, ``"uniform"``, a result, an SB3 agent or its path, or a function. ``None`` serves where no
+            state has a choice.
+        step: The step whose table to take, for a policy that varies in time.
+
+    Returns:
+        ``(S, A)`` probabilities. Of a policy with a recovery, those before the first unsafe event.
+
+    Raises:
+        PolicyError: If no table describes the policy, or it takes an action that a state lacks.
     """
     shape = mdp.available.shape
     if policy is None and np.count_nonzero(mdp.available[~mdp.ends]) > np.count_nonzero(~mdp.ends):
@@ -32,11 +49,12 @@ def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
         return uniform(mdp)
     if isinstance(policy, np.ndarray) and policy.shape == shape and policy.dtype.kind in "biuf":
         totals = policy @ np.ones(shape[1])
-        if np.abs(totals - 1).max() < 1e-15 and policy.min() >= 0 and mdp.available.all():
+        if np.abs(totals - 1).max() < _ROW_SUM_ROUNDING and policy.min() >= 0 and mdp.available.all():
             return policy.astype(float)
         policy = np.where((mdp.ends & (totals == 0))[:, None], 1 / shape[1], policy)  # no action is taken there
     agent = as_agent(policy)
-    states, actions = (Layout.of(spaces.Discrete(size)) for size in shape)
+    states = Layout.of(spaces.Discrete(mdp.n_states))
+    actions = Layout.of(spaces.Discrete(mdp.n_actions))
     agent.check(states, actions)
     if isinstance(agent, Switching):
         table = agent.tables[0]
@@ -49,7 +67,9 @@ def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
         table = _tabulate(agent, Frame(np.arange(mdp.n_states)[:, None], states, step or 0), actions)
     if not mdp.available.all():
         table = np.where(mdp.ends[:, None], uniform(mdp), table)
-        for state, action in np.argwhere((table > 0) & ~mdp.available)[:1]:
+        unavailable = np.argwhere((table > 0) & ~mdp.available)
+        if len(unavailable):
+            state, action = unavailable[0]
             raise PolicyError(
                 f"The policy takes the action {mdp.action_names[action]} in state {mdp.states.name(state)}, which "
                 'lacks it. Give it probability 0 there; "uniform" does.'
@@ -58,6 +78,7 @@ def as_table(mdp: Model, policy: Any, step: int | None = None) -> np.ndarray:
 
 
 def uniform(mdp: Model) -> np.ndarray:
+    """``(S, A)``: the policy that takes each available action with equal probability."""
     return mdp.available / mdp.available.sum(axis=1, keepdims=True)
 
 
@@ -67,17 +88,19 @@ def as_agent(policy: Any) -> Policy:
 
 
 def _tabulate(agent: Policy, frame: Frame, actions: Layout) -> np.ndarray:
+    """``(S, A)``: the agent's own probabilities on a frame of all states, or else its deterministic actions."""
     if (table := agent.probabilities(frame)) is not None:
         return table
-    calls = []
-    for seed in range(min(32, 2 + 1_000 // len(frame))):
+    probes = []
+    for seed in range(min(_MAX_PROBES, 2 + _PROBED_ACTIONS // len(frame))):
         with seeded_globals(stream(seed, "tabulate")):
-            calls.append(agent.actions(frame, actions, np.random.default_rng(seed), {}))
-    if any((call != calls[0]).any() for call in calls):
+            probes.append(agent.actions(frame, actions, np.random.default_rng(seed), {}))
+    if any((call != probes[0]).any() for call in probes):
         raise PolicyError(
-            "The policy acts at random, with chances that it does not tell. Give them as an (S, A) table."
+            "The policy acts at random, with probabilities that it does not tell. Give them as an (S, A) table."
         )
-    return one_hot(calls[0], (actions.fields[0].counts or (0,))[0])
+    n_actions = (actions.fields[0].counts or (0,))[0]
+    return one_hot(probes[0], n_actions)
 
 
 class Scheduled(Policy):
@@ -88,7 +111,8 @@ class Scheduled(Policy):
     def __init__(self, tables: np.ndarray) -> None:
         if not len(tables):
             raise PolicyError("The policy has a table for no step. Give at least one.")
-        self.tables, self.stochastic = tables, bool((np.count_nonzero(tables, axis=2) > 1).any())
+        self.tables = tables
+        self.stochastic = bool((np.count_nonzero(tables, axis=2) > 1).any())
         self.layout = TablePolicy(tables[0]).layout
 
     def probabilities(self, frame: Frame) -> np.ndarray:
@@ -156,18 +180,24 @@ class Switching(Controller):
         self.tables = np.stack([policy, recovery])
         self.stochastic = bool((np.count_nonzero(self.tables, axis=2) > 1).any())
         self.layout = TablePolicy(policy).layout
-        self.unsafe, self._unsafe_reward = mdp.unsafe, mdp.unsafe_reward
-        self._moves = None if mdp.unsafe_transitions is None else (mdp.unsafe_transitions, mdp.safe_transitions)
+        self.unsafe = mdp.unsafe
+        self._unsafe_reward = mdp.unsafe_reward
+        self._transitions = None
+        """The unsafe and the safe part of P, if some transitions are unsafe."""
+        if mdp.unsafe_transitions is not None:
+            self._transitions = mdp.unsafe_transitions, mdp.safe_transitions
 
     def triggers(self, rows: np.ndarray | None, frame: Frame) -> np.ndarray:
         """``(n,)`` booleans: whether the arrival at ``frame``, by these rows of P, is an unsafe event."""
         states = frame.states[:, 0].astype(np.intp)
-        if rows is None or self._moves is None:
+        if rows is None or self._transitions is None:
             return self.unsafe[states]
-        fell, walked = (_entries(part, rows, states) > 0 for part in self._moves)
-        if (fell & walked).any():  # as at the start of CliffWalking, which is reached both ways
-            fell &= ~walked | self._signal(frame)
-        return self.unsafe[states] | fell
+        unsafe_part, safe_part = self._transitions
+        took_unsafe = _entries(unsafe_part, rows, states) > 0
+        may_be_safe = _entries(safe_part, rows, states) > 0
+        if (took_unsafe & may_be_safe).any():  # as at the start of CliffWalking, reached by a fall and by a plain step
+            took_unsafe &= ~may_be_safe | self._reported_unsafe(frame)
+        return self.unsafe[states] | took_unsafe
 
     def update(self, memory: np.ndarray, frame: Frame) -> np.ndarray:
         rows = None
@@ -185,7 +215,8 @@ class Switching(Controller):
     def describe(self) -> dict[str, Any]:
         return describe_tables("table with recovery", self, self.tables, self.unsafe)
 
-    def _signal(self, frame: Frame) -> np.ndarray:
+    def _reported_unsafe(self, frame: Frame) -> np.ndarray:
+        """``(n,)`` booleans: whether the step's reward or ``info["cost"]`` says that it was unsafe."""
         if self._unsafe_reward is not None and frame.reward is not None:
             return frame.reward <= self._unsafe_reward
         if frame.info is not None and ("cost",) in frame.info.paths():
@@ -196,4 +227,5 @@ class Switching(Controller):
 
 
 def _entries(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """``(n,)``: the entries of a sparse matrix at ``(n,)`` rows and ``(n,)`` columns."""
     return np.asarray(matrix[rows, columns]).ravel()

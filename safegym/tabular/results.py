@@ -14,7 +14,7 @@ from safegym.policies import Policy
 from safegym.policies.tables import TablePolicy
 from safegym.tabular import display
 from safegym.tabular.arguments import Model
-from safegym.tabular.learning.robust import Event, worst_case
+from safegym.tabular.interval_mdp.robust import Event, worst_case
 from safegym.tabular.policies import Scheduled, Switching
 from safegym.tabular.solvers import chains
 from safegym.tabular.solvers.chains import Odds
@@ -22,21 +22,29 @@ from safegym.tabular.solvers.phases import Measures
 
 
 def odds_of(mdp: Model, table: np.ndarray) -> Odds:
+    """The probabilities of goal, unsafe and neither under an ``(S, A)`` policy; for a learned model, their bounds."""
     if isinstance(mdp, MDP):
         return chains.odds(mdp, table)
-    miss, unsafe, spared = (worst_case(mdp, table, event) for event in (Event.NO_GOAL, Event.UNSAFE, Event.NOT_UNSAFE))
-    return Odds(
-        1 - miss, unsafe, np.minimum(np.maximum(miss + spared - 1, 0), worst_case(mdp, table, Event.NEITHER)), 0.0
-    )
+    no_goal = worst_case(mdp, table, Event.NO_GOAL)
+    unsafe = worst_case(mdp, table, Event.UNSAFE)
+    not_unsafe = worst_case(mdp, table, Event.NOT_UNSAFE)
+    # P(neither) = P(no goal) + P(not unsafe) - 1 gives a second upper bound. The smaller of the two is kept.
+    neither = np.minimum(np.maximum(no_goal + not_unsafe - 1, 0), worst_case(mdp, table, Event.NEITHER))
+    return Odds(1 - no_goal, unsafe, neither, 0.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """A policy of a model. ``safegym.certify`` and ``safegym.collect`` take it as an agent."""
+    """A policy of a model. ``safegym.certify`` and ``safegym.collect`` take it as an agent.
+
+    Attributes:
+        mdp: The model.
+        policy: ``(S, A)`` probabilities.
+        initial: The ``(S,)`` start distribution, if there is one.
+    """
 
     mdp: Model
     policy: np.ndarray
-    """``(S, A)`` probabilities."""
     initial: np.ndarray | None
 
     @cached_property
@@ -46,8 +54,10 @@ class Result:
 
     @property
     def from_start(self) -> tuple[float, float, float] | None:
-        """The three probabilities from the start distribution, if there is one."""
-        mdp, start, (goal, unsafe, never, _) = self.mdp, self.initial, self.odds
+        """The probabilities of goal, unsafe and never ending from the start distribution, if there is one."""
+        mdp = self.mdp
+        start = self.initial
+        goal, unsafe, never, _ = self.odds
         if start is None:
             return None
         if isinstance(mdp, MDP):
@@ -69,21 +79,23 @@ class Result:
         return "The given policy"
 
     def as_policy(self) -> Policy:
+        """The policy as an agent that can act in an environment."""
         return Scheduled(self.policy) if self.policy.ndim == 3 else TablePolicy(self.policy)
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data. ``start`` holds the three probabilities from the start distribution."""
-        mdp, odds = self.mdp, dict(zip(("goal", "unsafe", "never"), self.odds[:3], strict=True))
-        exact, start = isinstance(mdp, MDP), self.from_start
+        mdp = self.mdp
+        odds = dict(zip(("goal", "unsafe", "never"), self.odds[:3], strict=True))
+        start = self.from_start
+        accuracy: dict[str, Any]
+        if isinstance(mdp, MDP):
+            accuracy = {"kind": "exact", "error": self.largest_error}
+        else:
+            accuracy = {"kind": "certificate", "confidence": mdp.confidence, "steps": mdp.steps}
         return {
             **RESULT.stamp(),
             "title": self.title,
-            "kind": "exact" if exact else "certificate",
-            **(
-                {"error": self.largest_error}
-                if isinstance(mdp, MDP)
-                else {"confidence": mdp.confidence, "steps": mdp.steps}
-            ),
+            **accuracy,
             "start": start and dict(zip(odds, start, strict=True)),
             "states": [mdp.states.name(state) for state in range(mdp.n_states)],
             "actions": list(mdp.action_names),
@@ -94,6 +106,7 @@ class Result:
 
     @property
     def largest_error(self) -> float:
+        """A bound on the numerical error of every probability in the result."""
         return float(max(self.odds.error, getattr(self, "error", 0.0)))
 
     def _details(self) -> list[str]:
@@ -109,15 +122,24 @@ class Result:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
+    """What ``evaluate`` returns: a given policy, with its three probabilities in ``odds``."""
+
     @property
     def risk(self) -> np.ndarray:
+        """``(S,)``: the probability of an unsafe event before a goal."""
         return self.odds.unsafe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Safest(Result):
+    """What ``safest_policy`` returns.
+
+    Attributes:
+        risk: ``(S,)``: the least probability of an unsafe event before a goal; for a learned model, its upper bound.
+        error: A bound on the numerical error of ``risk``.
+    """
+
     risk: np.ndarray
-    """``(S,)``: the probability of failure."""
     error: float
 
     @property
@@ -127,10 +149,17 @@ class Safest(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reach(Result):
-    """With a horizon, a policy that varies in time is ``(horizon, S, A)``."""
+    """What ``reach_avoid`` returns. With a horizon, a ``policy`` that varies in time is ``(horizon, S, A)``.
+
+    Attributes:
+        probability: ``(S,)``: that of a goal before an unsafe event; for a learned model, its lower bound.
+        error: A bound on the numerical error of ``probability``.
+        horizon: The most steps, if they are limited.
+        best: Whether the policy was optimised rather than given.
+        known_odds: The value of ``odds``, if the solver has already computed it.
+    """
 
     probability: np.ndarray
-    """``(S,)``: the probability of success."""
     error: float
     horizon: int | None
     best: bool
@@ -143,8 +172,9 @@ class Reach(Result):
     @property
     def title(self) -> str:
         within = "" if self.horizon is None else f" within {self.horizon} steps"
-        first = " (its first step is shown)" * (self.policy.ndim == 3)
-        return f"{'The likeliest way to a goal' if self.best else 'The given policy'}{within}{first}"
+        first = " (its first step is shown)" if self.policy.ndim == 3 else ""
+        name = "The likeliest way to a goal" if self.best else "The given policy"
+        return f"{name}{within}{first}"
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"horizon": self.horizon}
@@ -152,10 +182,20 @@ class Reach(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constrained(Result):
-    """For a learned model, ``risk`` is an upper bound, and ``cost`` and ``measures`` are estimates."""
+    """What ``solve_constrained`` returns.
+
+    For a learned model, ``risk`` is an upper bound, and ``cost`` and ``measures`` are estimates.
+
+    Attributes:
+        recovery: ``(S, A)``: the policy to follow after the first unsafe event.
+        cost: The expected cost from the start.
+        risk: The probability of an unsafe event from the start.
+        max_risk: The limit on ``risk``.
+        error: A bound on the numerical error, which includes the distance from the optimum.
+        measures: The policy's occupation measures.
+    """
 
     recovery: np.ndarray
-    """``(S, A)``: the policy to follow after the first unsafe event."""
     cost: float
     risk: float
     max_risk: float
@@ -173,13 +213,14 @@ class Constrained(Result):
 
     def as_policy(self) -> Policy:
         if self.recovers:
-            return Switching(self.mdp if isinstance(self.mdp, MDP) else self.mdp.frame, self.policy, self.recovery)
+            return Switching(self.mdp if isinstance(self.mdp, MDP) else self.mdp.template, self.policy, self.recovery)
         return super().as_policy()
 
     def to_dict(self) -> dict[str, Any]:
         cost = self.cost if np.isfinite(self.cost) else None
         own = {"cost": cost, "risk": self.risk, "max_risk": self.max_risk, "recovery": self.recovery.tolist()}
-        return super().to_dict() | own | {"measures": {k: v.tolist() for k, v in self.measures._asdict().items()}}
+        measures = {name: values.tolist() for name, values in self.measures._asdict().items()}
+        return super().to_dict() | own | {"measures": measures}
 
     def _details(self) -> list[str]:
         lines = [
@@ -193,21 +234,36 @@ class Constrained(Result):
 
 @dataclass(frozen=True, eq=False)
 class Frontier:
-    """Corners of the least cost against the risk, from the safest to the cheapest. Mixes lie on the lines between."""
+    """The corners of the least cost against the risk, from the safest policy to the cheapest.
+
+    Mixtures of two neighbouring policies lie on the line between their corners.
+
+    Attributes:
+        risk: ``(k,)``, ascending.
+        cost: ``(k,)``, descending.
+        complete: Whether these are all the corners.
+    """
 
     risk: np.ndarray
     cost: np.ndarray
     complete: bool
-    """Whether these are all the corners."""
 
     def plot(self, axes: Any = None) -> Any:
-        """Draws on Matplotlib axes, by default those of a new figure, and returns them."""
+        """Draw the cost against the risk.
+
+        Args:
+            axes: Matplotlib axes; by default those of a new figure.
+
+        Returns:
+            The axes.
+        """
         axes = axes or display.new_axes()
         axes.plot(self.risk, self.cost, marker="o")
         axes.set(xlabel="risk: probability of unsafe before goal", ylabel="least expected cost")
         return axes
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON data, with the format's name and version."""
         return {**RESULT.stamp(), "risk": self.risk.tolist(), "cost": self.cost.tolist(), "complete": self.complete}
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from safegym.mdp import MDP
 from safegym.specs import Specification
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
-from safegym.tabular.learning.robust import Event, worst_case
+from safegym.tabular.interval_mdp.robust import Event, worst_case
 from safegym.tabular.policies import Switching, as_agent, as_table
 from safegym.tabular.product import solving
 from safegym.tabular.product.result import Satisfaction
@@ -20,27 +20,50 @@ from safegym.tabular.results import Evaluation
 from safegym.tabular.solvers import chains
 from safegym.tabular.solvers.phases import Phases
 
-SLACK = 1e-10
-"""A risk within this share of p counts as p, so that rounding does not decide a tie."""
+RELATIVE_TOLERANCE = 1e-10
+"""A risk within this fraction of p counts as p, so that rounding does not decide a tie."""
 
 
 def safety_function(mdp: Model, policy: Any = None) -> np.ndarray:
-    """``(S,)``: the probability of an unsafe event before a goal. For a learned model, its upper bound.
+    """The safety function of a policy: its probability of an unsafe event before a goal.
 
-    This is S = GK, which also solves the Dirichlet problem (P - I) S = 0 with S = 1 on unsafe and 0 on goal states.
+    This is the slides' S = GK, where G = (I - Q)⁻¹ is the Green kernel and K the one-step risk. It is the least
+    nonnegative solution of the Dirichlet problem (P - I) S = 0, with S = 1 on unsafe states and 0 on goals.
+
+    Args:
+        mdp: A known or a learned model.
+        policy: A table, ``"uniform"``, a result or an agent. A Markov chain needs none.
+
+    Returns:
+        ``(S,)`` probabilities of failure. For a learned model, their upper confidence bounds.
+
+    Raises:
+        PolicyError: If the policy does not fit the model, or no table describes it.
     """
     table = as_table(arguments.model(mdp), policy)
     if isinstance(mdp, MDP):
-        return chains.risk(mdp, chains.moves(mdp).mix(table.ravel())).values
+        return chains.risk(mdp, chains.safe_choices(mdp).mix(table.ravel())).values
     return worst_case(mdp, table, Event.UNSAFE)
 
 
 def safety_bounds(mdp: Model, policy: Any = None) -> tuple[np.ndarray, np.ndarray]:
-    """``(S,)`` lower and upper bounds on the safety function: at a learned model's confidence, or else of rounding."""
+    """Lower and upper bounds on the safety function of a policy.
+
+    Args:
+        mdp: A known or a learned model.
+        policy: A table, ``"uniform"``, a result or an agent. A Markov chain needs none.
+
+    Returns:
+        Two ``(S,)`` arrays. For a learned model they hold at its confidence, and for a known one they differ only by
+        the numerical error.
+
+    Raises:
+        PolicyError: If the policy does not fit the model, or no table describes it.
+    """
     table = as_table(arguments.model(mdp), policy)
     if isinstance(mdp, MDP):
-        values, error = chains.risk(mdp, chains.moves(mdp).mix(table.ravel()))
-        margin = error * (chains.taboo(mdp) & (values > 0))
+        values, error = chains.risk(mdp, chains.safe_choices(mdp).mix(table.ravel()))
+        margin = error * (chains.taboo(mdp) & (values > 0))  # the other values follow from the graph, and are exact
         return np.maximum(values - margin, 0), np.minimum(values + margin, 1)
     return 1 - worst_case(mdp, table, Event.NOT_UNSAFE), worst_case(mdp, table, Event.UNSAFE)
 
@@ -52,13 +75,20 @@ def evaluate(mdp: Model, policy: Any = None, spec: Specification = ..., *, initi
 def evaluate(
     mdp: Model, policy: Any = None, spec: Specification | None = None, *, initial: Any = None
 ) -> Evaluation | Satisfaction:
-    """All three probabilities of a policy, from every state: goal, unsafe and never ending.
+    """Evaluate a policy from every state: its probabilities of a goal, of an unsafe event, and of never ending.
 
     Args:
-        mdp: The model.
+        mdp: A known or a learned model.
         policy: A table, ``"uniform"``, a result or an agent. A Markov chain needs none.
-        spec: With it, the three are success, failure and undecided.
+        spec: With it, the three are success, failure and undecided. The model must then be known.
         initial: The start, in place of the model's.
+
+    Returns:
+        An ``Evaluation``, whose ``odds`` holds the three ``(S,)`` arrays; with a spec, a ``Satisfaction``.
+
+    Raises:
+        PolicyError: If the policy does not fit the model, or no table describes it.
+        LimitError: If the product of the model with the spec's monitor is too large.
     """
     if spec is not None:
         return solving.evaluate(mdp, policy, spec, initial)
@@ -67,9 +97,19 @@ def evaluate(
 
 
 def expected_cost(mdp: MDP, policy: Any = None, *, recovery: Any = None) -> np.ndarray:
-    """V = GR ``(S,)``: the cost until the end, which is infinite where the policy may never end.
+    """The expected total cost of a policy until the episode ends: the slides' V = GR, for the one-step cost R.
 
-    ``recovery`` takes over after the first unsafe event. A constrained result brings its own.
+    Args:
+        mdp: A model with known probabilities.
+        policy: A table, ``"uniform"``, a result or an agent. A Markov chain needs none.
+        recovery: The policy that takes over after the first unsafe event. A constrained result brings its own.
+
+    Returns:
+        ``(S,)`` costs, which are infinite where the episode may never end.
+
+    Raises:
+        ArgumentError: If the model is learned.
+        PolicyError: If a policy does not fit the model, or no table describes it.
     """
     table = as_table(arguments.known(mdp, "The expected cost"), policy)
     if recovery is None and hasattr(policy, "as_policy") and isinstance(agent := as_agent(policy), Switching):
@@ -82,7 +122,13 @@ def expected_cost(mdp: MDP, policy: Any = None, *, recovery: Any = None) -> np.n
 
 @dataclass(frozen=True, eq=False)
 class PSafety:
-    """Which states, sets and start distributions have a risk of at most ``p``."""
+    """Which states, sets and start distributions are *p-safe*, which means that their risk is at most p.
+
+    Attributes:
+        mdp: The model.
+        risk: ``(S,)``: the policy's safety function.
+        p: The limit.
+    """
 
     mdp: Model
     risk: np.ndarray
@@ -91,20 +137,21 @@ class PSafety:
     @property
     def states(self) -> np.ndarray:
         """``(S,)`` booleans: the p-safe states."""
-        return self.risk <= self.p * (1 + SLACK)
+        return self.risk <= self.p * (1 + RELATIVE_TOLERANCE)
 
     def point(self, state: int | str) -> bool:
+        """Whether one state, given by its index or its name, is p-safe."""
         return self.strong([state])
 
     def strong(self, states: Any) -> bool:
-        """Whether every one of these states is p-safe."""
+        """Whether every one of ``states`` is p-safe. They are indices, names or ``(S,)`` booleans."""
         return bool(self.states[self.mdp.states.indices(states, "states")].all())
 
     def weak(self, initial: Any = None) -> bool:
         """Whether the mean risk over a start distribution, by default the model's, is at most p."""
         start = self.mdp.start(initial)
         risk = start @ self.risk if isinstance(self.mdp, MDP) else self.mdp.mean_from(start, self.risk)
-        return bool(risk <= self.p * (1 + SLACK))
+        return bool(risk <= self.p * (1 + RELATIVE_TOLERANCE))
 
     def __repr__(self) -> str:
         safe = np.flatnonzero(self.states)
@@ -112,6 +159,18 @@ class PSafety:
 
 
 def p_safety(mdp: Model, policy: Any = None, *, p: float) -> PSafety:
-    """Point, strong and weak p-safety of a policy."""
+    """Find where a policy's risk is at most p.
+
+    Args:
+        mdp: A known or a learned model. For a learned one, the upper bound on the risk is compared.
+        policy: A table, ``"uniform"``, a result or an agent. A Markov chain needs none.
+        p: The highest risk that counts as safe.
+
+    Returns:
+        An object that answers for a state (``point``), a set (``strong``) and a start distribution (``weak``).
+
+    Raises:
+        ArgumentError: If ``p`` is not a probability.
+    """
     p = probability("p", p)
     return PSafety(mdp, safety_function(mdp, policy), p)

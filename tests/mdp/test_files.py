@@ -68,7 +68,8 @@ def test_a_faulty_table_is_told_its_line(tmp_path, old, new, labels, cause):
 
 
 def test_a_policy_file(tmp_path):
-    mdp, path = read(tmp_path, TABLE), tmp_path / "policy.csv"
+    mdp = read(tmp_path, TABLE)
+    path = tmp_path / "policy.csv"
     path.write_text("state,action,probability\nhome,drive,0.2\nhome,walk,0.8\n")
     assert read_policy_file(path, mdp)[:2].tolist() == [[0.2, 0.8], [0, 1]]
     for rows, cause in (("park,walk", "no action for state home"), ("home,fly", "line 2"), ("home,0\nhome,1", "twice")):

@@ -10,7 +10,10 @@ from tests.envs.toy_text import TAXI, needs_fickle_taxi, slippery_cliff
 
 def table():
     P = np.zeros((3, 2, 3))
-    P[0, 0], P[0, 1], P[1, :, 1], P[2, :, 2] = (0.5, 0.2, 0.3), (0, 0.1, 0.9), 1, 1
+    P[0, 0] = (0.5, 0.2, 0.3)
+    P[0, 1] = (0, 0.1, 0.9)
+    P[1, :, 1] = 1
+    P[2, :, 2] = 1
     return P
 
 

@@ -1,6 +1,7 @@
 """Small MDPs solved in rational arithmetic by trying every policy, the slides' LP as written, and example models."""
 
 from dataclasses import dataclass
+from decimal import Decimal, localcontext
 from fractions import Fraction
 from itertools import product
 
@@ -40,8 +41,10 @@ class Small:
     cost: list
 
     def __post_init__(self):
-        self.size, self.actions = len(self.weights), len(self.weights[0])
-        self.unsafe, self.goal = self.size - 2, self.size - 1
+        self.size = len(self.weights)
+        self.actions = len(self.weights[0])
+        self.unsafe = self.size - 2
+        self.goal = self.size - 1
         self.P = [
             [{t: Fraction(w, sum(row)) for t, w in enumerate(row) if w} for row in state] for state in self.weights
         ]
@@ -72,7 +75,8 @@ class Small:
     def cost_from_start(self, policy, recovery):
         """``None`` if the episode may not end."""
         ends = {s for s in range(self.size) if s == self.goal or all(row == {s: 1} for row in self.P[s])}
-        rows, gain = {}, {}
+        rows = {}
+        gain = {}
         for after, table in enumerate((policy, recovery)):
             for s, row in self.chain(table).items():
                 if s not in ends:
@@ -100,7 +104,8 @@ def cheapest(corners, limit):
 
 @st.composite
 def small_models(draw, most=6, weights=(0, 0, 0, 0, 1, 1, 2, 7, 10**6, 10**13)):
-    size, actions = draw(st.integers(4, most)), draw(st.integers(1, 2))
+    size = draw(st.integers(4, most))
+    actions = draw(st.integers(1, 2))
     row = st.lists(st.sampled_from(weights), min_size=size, max_size=size).filter(any)
     table = [[draw(row) for _ in range(actions)] for _ in range(size)]
     if draw(st.booleans()):
@@ -110,7 +115,8 @@ def small_models(draw, most=6, weights=(0, 0, 0, 0, 1, 1, 2, 7, 10**6, 10**13)):
 
 def haddad_monmege(n, lefts=(0.7,)):
     """2n + 1 states, whose centre steps left with the action's probability. The left end is unsafe."""
-    size, entries = 2 * n + 1, []
+    size = 2 * n + 1
+    entries = []
     for a, left in enumerate(lefts):
         entries += [(s * len(lefts) + a, s, 1.0) for s in (0, 2 * n)]
         entries += [(n * len(lefts) + a, n - 1, left), (n * len(lefts) + a, n + 1, 1 - left)]
@@ -123,13 +129,73 @@ def haddad_monmege(n, lefts=(0.7,)):
 def holey_grid(width, seed=0, holes=0.03):
     """From one corner to the other, slipping 5% to each other direction."""
     cells = np.where(np.random.default_rng(seed).random((width, width)) < holes, "H", ".")
-    cells[0, 0], cells[-1, -1] = "S", "G"
+    cells[0, 0] = "S"
+    cells[-1, -1] = "G"
     return MDP.from_map(["".join(row) for row in cells])
+
+
+def decimal_totals(rows, gain):
+    """Solves x = gain + Q x by textbook Gaussian elimination, in the current decimal context.
+
+    ``rows[i]`` maps each j to Q[i, j]. The states are eliminated in ascending order, which keeps a grid's band.
+    """
+    system = {i: {j: -p for j, p in row.items()} | {i: 1 - row.get(i, Decimal(0))} for i, row in rows.items()}
+    right = dict(gain)
+    for i in sorted(system):
+        row = system[i]
+        while (k := min(row)) < i:
+            factor = row.pop(k) / system[k][k]
+            right[i] -= factor * right[k]
+            for j, entry in system[k].items():
+                if j != k:
+                    row[j] = row.get(j, 0) - factor * entry
+    x = {}
+    for i in sorted(system, reverse=True):
+        x[i] = (right[i] - sum(entry * x[j] for j, entry in system[i].items() if j != i)) / system[i][i]
+    return x
+
+
+def least_risk_on_a_grid(cells, first_actions):
+    """The least risk from each floor cell of a square map with no walls, by policy iteration with 200 digits.
+
+    It reads only the map. Any policy ends, within 1e60 steps on average for up to 22 cells a side. So the result
+    does not depend on ``first_actions``, and the last Bellman residual of 1e-100 leaves an error under 1e-40.
+    """
+    width = len(cells)
+    symbols = "".join(cells)
+    floor = [state for state, symbol in enumerate(symbols) if symbol in "S."]
+
+    def successors(state, action):
+        row, column = divmod(state, width)
+        result = {}
+        for direction, (down, right) in enumerate([(0, -1), (1, 0), (0, 1), (-1, 0)]):
+            on_the_map = 0 <= row + down < width and 0 <= column + right < width
+            target = state + down * width + right if on_the_map else state
+            result[target] = result.get(target, 0) + Decimal("0.85" if direction == action else "0.05")
+        return result
+
+    P = {state: [successors(state, action) for action in range(4)] for state in floor}
+    policy = {state: int(first_actions[state]) for state in floor}
+    with localcontext(prec=200):
+        while True:
+            rows = {s: {t: p for t, p in P[s][policy[s]].items() if t in P} for s in floor}
+            gain = {s: sum(p for t, p in P[s][policy[s]].items() if symbols[t] == "H") for s in floor}
+            risk = decimal_totals(rows, gain)
+            improved = {}
+            for s in floor:
+                q = [sum(p * risk.get(t, int(symbols[t] == "H")) for t, p in row.items()) for row in P[s]]
+                if min(q) < risk[s] - Decimal("1e-100"):
+                    improved[s] = q.index(min(q))
+            if not improved:
+                return [float(risk[s]) for s in floor]
+            policy |= improved
 
 
 def random_model(size, seed=0, unsafe=0.1, goal=0.02):
     """3 actions with 5 random successors each. The first states are absorbing goals, and the next absorbing unsafe."""
-    rng, goals, ends = np.random.default_rng(seed), int(goal * size), int((goal + unsafe) * size)
+    rng = np.random.default_rng(seed)
+    goals = int(goal * size)
+    ends = int((goal + unsafe) * size)
     targets = rng.integers(size, size=(size, 15))
     targets[:ends] = np.arange(ends)[:, None]
     entries = rng.dirichlet(np.ones(5), 3 * size).ravel(), targets.ravel(), np.arange(3 * size + 1) * 5

@@ -31,7 +31,8 @@ def test_a_limit_at_the_least_risk_is_met():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_several_constraints(seed):
-    mdp, rng = random_model(150, seed), np.random.default_rng(seed)
+    mdp = random_model(150, seed)
+    rng = np.random.default_rng(seed)
     fuel = rng.random((2, *mdp.cost.shape))
     limit = tabular.safest_policy(mdp).risk[-1] + 0.15
     free = tabular.solve_constrained(mdp, limit)
@@ -46,7 +47,10 @@ def test_several_constraints(seed):
 def quitting():
     """Give up for free, gamble for 1, or walk for 10."""
     P = np.zeros((4, 3, 4))
-    P[0, 0, 3], P[0, 1, 1:3], P[0, 2, 2], P[3, :, 3] = 1, 0.5, 1, 1
+    P[0, 0, 3] = 1
+    P[0, 1, 1:3] = 0.5
+    P[0, 2, 2] = 1
+    P[3, :, 3] = 1
     return MDP(P, [1], [2], np.tile([0, 1, 10], (4, 1)), 0)
 
 
@@ -83,7 +87,8 @@ def test_no_policy_ends():
 
 def test_a_tiny_risk_is_not_zero():
     P = np.zeros((3, 2, 3))
-    P[0, 0, 1:], P[0, 1, 2] = (1e-20, 1), 1
+    P[0, 0, 1:] = (1e-20, 1)
+    P[0, 1, 2] = 1
     mdp = MDP(P, [1], [2], np.tile([1, 2], (3, 1)), 0)
     assert tabular.solve_constrained(mdp, 0).cost == 2
     assert tabular.solve_constrained(mdp, 5e-21).cost == pytest.approx(1.5)
@@ -110,7 +115,10 @@ def test_rounding_does_not_break_a_tie_at_the_limit(limit):
     """Every action has the same risk, reached through loops that round differently."""
     stay = np.random.default_rng(0).random(40)
     P = np.zeros((4, 40, 4))
-    P[0, :, 3], P[0, :, 1], P[0, :, 2], P[3, :, 0] = stay, (1 - stay) * limit, (1 - stay) * (1 - limit), 1
+    P[0, :, 3] = stay
+    P[0, :, 1] = (1 - stay) * limit
+    P[0, :, 2] = (1 - stay) * (1 - limit)
+    P[3, :, 0] = 1
     for cheapest in range(0, 40, 4):
         cost = np.zeros((4, 40))
         cost[0] = np.arange(40) != cheapest

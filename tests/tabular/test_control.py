@@ -38,7 +38,9 @@ def test_the_safest_policy_may_never_end_and_says_so():
 
 def test_among_the_safest_the_likeliest_to_reach_the_goal():
     P = np.zeros((4, 3, 4))
-    P[0, 0, [1, 2]], P[0, 1, [1, 3]], P[0, 2, [1, 3]] = (0.1, 0.9), (0.1, 0.9), (0.2, 0.8)
+    P[0, 0, [1, 2]] = (0.1, 0.9)
+    P[0, 1, [1, 3]] = (0.1, 0.9)
+    P[0, 2, [1, 3]] = (0.2, 0.8)
     P[2, :, 2] = 1
     safest = tabular.safest_policy(MDP(P, unsafe=[1], goal=[3]))
     assert (safest.actions[0], safest.risk[0]) == (1, pytest.approx(0.1))

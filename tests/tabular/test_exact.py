@@ -22,16 +22,19 @@ def test_the_published_value_of_the_lake_in_episodes_and_exactly():
 
 def test_undecided_episodes_open_a_gap():
     """Each step of the walk is safe, and the time limit falls before the horizon."""
-    policy, spec = as_policy(np.zeros(5, int)), sg.ReachAvoid("state != 3", horizon=5)
+    policy = as_policy(np.zeros(5, int))
+    spec = sg.ReachAvoid("state != 3", horizon=5)
     assert tabular.exact_success(gym.make("safegym/Haviv-v0"), policy, spec) == pytest.approx((0, 0.875))
-    env, decided = gym.make("safegym/Haviv-v0"), spec.replace(on_termination="success")
+    env = gym.make("safegym/Haviv-v0")
+    decided = spec.replace(on_termination="success")
     assert tabular.exact_success(env, policy, decided) == pytest.approx((0.875, 0.875))
     assert tabular.exact_success(env, policy, decided, starts=np.array([[1], [3]])) == pytest.approx((0.475, 0.475))
     assert tabular.exact_success(gym.make("safegym/Haviv-v0", max_episode_steps=1), policy, decided) == (0, 1)
 
 
 def test_where_it_does_not_apply():
-    lake, table = gym.make("FrozenLake-v1"), as_policy(np.zeros(16, int))
+    lake = gym.make("FrozenLake-v1")
+    table = as_policy(np.zeros(16, int))
     assert tabular.exact_success(gym.wrappers.TransformAction(lake, lambda a: 3 - a, None), table, LAKE) is None
     assert tabular.exact_success(lake, as_policy(lambda states: states[:, 0] % 4), LAKE) is None
     assert tabular.exact_success(lake, table, sg.Spec("always(env.s < 9)", horizon=5)) is None
@@ -49,7 +52,7 @@ def test_a_constrained_policy_runs_with_its_recovery():
     cost, unsafe = (np.bincount(log.episode, log.info[key])[:-1] for key in ("step_cost", "cost"))
     assert cost.mean() == pytest.approx(6, abs=0.1)
     assert (unsafe > 0).mean() == pytest.approx(0.25, abs=0.01)
-    # Within 3 steps: the goal at once, or by the unsafe state and then the recovery's even chance.
+    # Within 3 steps: the goal at once, or by the unsafe state and then the recovery's equal probability.
     spec = sg.ReachAvoid("state >= 0", "state == 2", 3)
     assert tabular.exact_success(gym.make("safegym/MDP-v0"), result.as_policy(), spec) == pytest.approx((0.875,) * 2)
 
@@ -58,7 +61,8 @@ def test_a_fall_off_the_cliff_starts_the_recovery_and_a_bump_does_not():
     from safegym.tabular.policies import Switching
 
     mdp = MDP.from_env(slippery_cliff())
-    down, left = np.eye(4)[[2] * 48], np.eye(4)[[3] * 48]
+    down = np.eye(4)[[2] * 48]
+    left = np.eye(4)[[3] * 48]
     log = sg.collect(slippery_cliff(), Switching(mdp, down, left), steps=400, episode_length=4)
     for rows in log.episodes():
         fell = np.cumsum(log.rewards[rows] == -100)

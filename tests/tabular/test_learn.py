@@ -7,7 +7,7 @@ import pytest
 import safegym as sg
 from safegym import tabular
 from safegym.tabular import MDP
-from safegym.tabular.learning.intervals import confidence_sequence, unseen_mass
+from safegym.tabular.interval_mdp.intervals import confidence_sequence, unseen_mass
 from tests.envs.toy_text import CLIFF_WALKING
 
 FIELD = ["S.......", "........", "H..H....", ".....H..", "........", "........", ".H.H....", "....H..G"]
@@ -20,15 +20,17 @@ def test_an_interval_holds_at_all_times_at_its_confidence():
 
 
 def test_the_unseen_mass_is_covered():
-    rng, chances = np.random.default_rng(0), np.append(0.98, np.full(200, 1e-4))
-    seen = rng.multinomial(400, chances, 500) > 0
-    assert (~seen @ chances <= unseen_mass(seen.sum(axis=1), np.full(500, 400), 201, 0.05)).mean() >= 0.95
+    rng = np.random.default_rng(0)
+    probabilities = np.append(0.98, np.full(200, 1e-4))
+    seen = rng.multinomial(400, probabilities, 500) > 0
+    assert (~seen @ probabilities <= unseen_mass(seen.sum(axis=1), np.full(500, 400), 201, 0.05)).mean() >= 0.95
 
 
 @pytest.mark.parametrize("support", [True, None])
 def test_the_bounds_cover_at_their_confidence(support):
     mdp = MDP.from_env("safegym/ProxySet-v0")
-    truth, covered = tabular.safety_function(mdp, "uniform"), 0
+    truth = tabular.safety_function(mdp, "uniform")
+    covered = 0
     for seed in range(20):
         model = tabular.learn("safegym/ProxySet-v0", 1_000, seed=seed, support=support, confidence=0.8)
         low, high = tabular.safety_bounds(model, "uniform")
@@ -38,14 +40,15 @@ def test_the_bounds_cover_at_their_confidence(support):
 
 def test_the_bound_is_the_worst_corner_of_the_intervals():
     model = tabular.learn("safegym/Dirichlet-v0", 2_000, support=True)
-    low, high = model.lower.toarray(), model.upper.toarray()
+    low = model.lower.toarray()
+    high = model.upper.toarray()
 
     def corners(row):
         for order in permutations(np.flatnonzero(high[row])):
-            chances = low[row].copy()
+            probabilities = low[row].copy()
             for target in order:
-                chances[target] += min(1 - chances.sum(), high[row, target] - low[row, target])
-            yield chances
+                probabilities[target] += min(1 - probabilities.sum(), high[row, target] - low[row, target])
+            yield probabilities
 
     rows = (np.array(pair) for pair in product(corners(0), corners(1)))
     risks = [np.linalg.solve(np.eye(2) - P[:, :2], P[:, 2])[0] for P in rows]
@@ -97,7 +100,8 @@ def test_the_cliff_is_learned_as_transitions():
 
 
 def test_min_goal_is_certified_too():
-    model, mdp = tabular.learn("safegym/Haviv-v0", 60_000, support=True), MDP.from_env("safegym/Haviv-v0")
+    model = tabular.learn("safegym/Haviv-v0", 60_000, support=True)
+    mdp = MDP.from_env("safegym/Haviv-v0")
     result = tabular.solve_constrained(model, 0.5, min_goal=0.85)
     assert 0.85 <= result.odds.goal[0] <= tabular.reach_avoid(mdp, result.policy).probability[0]
     assert result.cost < 9.9
@@ -112,7 +116,8 @@ def test_what_needs_a_known_model_refuses_a_learned_one():
 
 def test_a_bound_from_sampled_starts_allows_for_a_start_that_was_missed():
     """From state 1 every episode fails. With 2% of starts there, 60 episodes miss it three times in ten."""
-    rng, covered = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    covered = 0
     support = np.zeros((4, 1, 4))
     support[[0, 1, 2, 3], 0, [3, 2, 2, 3]] = 1
     for _ in range(40):

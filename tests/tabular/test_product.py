@@ -37,10 +37,10 @@ class Table(gym.Env):
         self.initial_state_distrib = np.array([1.0, 0, 0, 0])
         self.P = {state: {} for state in range(4)}
         for state, action in np.ndindex(4, 2):
-            chances = rng.dirichlet([2, 2])
+            probabilities = rng.dirichlet([2, 2])
             targets = rng.choice(4, 2, p=[0.3, 0.3, 0.3, 0.1]).tolist()  # they may be equal, and differ in reward
             rewards = rng.integers(2, size=2).tolist()
-            self.P[state][action] = [(p, y, r, y == 3) for p, y, r in zip(chances, targets, rewards, strict=True)]
+            self.P[state][action] = [(p, y, r, y == 3) for p, y, r in zip(probabilities, targets, rewards, strict=True)]
         self.P[3] = {action: [(1.0, 3, 0, True)] for action in range(2)}
 
     def reset(self, *, seed=None, options=None):
@@ -77,9 +77,9 @@ def enumerated(env, formula, on_termination, trace, policy):
         return decided
     by_action = np.zeros((2, 3))
     for action in range(2):
-        for chance, state, reward, _ in env.P[trace.a[-1]][action]:
+        for probability, state, reward, _ in env.P[trace.a[-1]][action]:
             longer = extended(trace, action, state, reward)
-            by_action[action] += chance * enumerated(env, formula, on_termination, longer, policy)
+            by_action[action] += probability * enumerated(env, formula, on_termination, longer, policy)
     return by_action[by_action[:, 0].argmax()] if policy is None else policy[trace.a[-1]] @ by_action
 
 

@@ -19,7 +19,8 @@ def close(values, exact):
 def test_a_policy_has_its_exact_odds_and_cost(model, seed):
     table = np.random.default_rng(seed).choice([0.0, 0.25, 1.0], (model.size, 1))
     table = np.hstack([table, 1 - table]) if model.actions == 2 else np.ones((model.size, 1))
-    unsafe, goal = model.first(table, model.unsafe), model.first(table, model.goal)
+    unsafe = model.first(table, model.unsafe)
+    goal = model.first(table, model.goal)
     mdp = model.mdp()
     assert close(tabular.safety_function(mdp, table), unsafe)
     odds = tabular.evaluate(mdp, table).odds

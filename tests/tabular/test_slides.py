@@ -25,7 +25,8 @@ def test_dirichlet_problem():
 
 def test_green_kernel_and_resolvent_are_the_inverses():
     mdp = MDP.from_env("safegym/Dirichlet-v0")
-    P, green = mdp.P.toarray(), tabular.green_kernel(mdp)
+    P = mdp.P.toarray()
+    green = tabular.green_kernel(mdp)
     expected = np.zeros((5, 5))
     expected[:2, :2] = np.linalg.inv(np.eye(2) - P[:2, :2])
     assert green.matrix() == exactly(expected)
@@ -58,7 +59,8 @@ def test_point_strong_and_weak_p_safety():
 def test_barrier_of_the_random_walk():
     mdp = MDP.from_env("safegym/RandomWalk-v0")
     x, y = np.mgrid[-10:11, -10:11].reshape(2, -1)
-    ring, h = (x**2 + y**2 >= 25) & (x**2 + y**2 <= 100), 100.0 - x**2 - y**2
+    ring = (x**2 + y**2 >= 25) & (x**2 + y**2 <= 100)
+    h = 100.0 - x**2 - y**2
     assert tabular.check_barrier(mdp, None, h, states=ring).bound == exactly(75 / 99)
     risk = tabular.iterate_safety(mdp, steps=5_000)
     best = tabular.best_barrier(mdp, states=ring)

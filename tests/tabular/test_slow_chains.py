@@ -1,6 +1,6 @@
 """Models on which iteration stops early and LU loses every digit."""
 
-from decimal import Decimal
+from decimal import Decimal, localcontext
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ from scipy import sparse
 from safegym import tabular
 from safegym.tabular.numerics.elimination import Elimination, decimals, digits
 from safegym.tabular.numerics.proof import prove_in_decimals
-from safegym.tabular.solvers.optimal import Game
-from tests.oracles.tabular import haddad_monmege, holey_grid, random_model
+from safegym.tabular.solvers.optimal import ReachAvoidProblem
+from tests.oracles.tabular import decimal_totals, haddad_monmege, holey_grid, least_risk_on_a_grid, random_model
 
 
 @pytest.mark.parametrize("n", [5, 20, 35, 45, 60, 100, 300, 1200])
@@ -44,9 +44,13 @@ def test_a_choice_whose_gain_is_below_rounding_at_each_visit(n):
 @pytest.mark.parametrize(("width", "seed", "holes"), [(12, 0, 0.03), (22, 1, 0.03), (22, 4, 0.01)])
 def test_the_safest_policy_on_a_slippery_grid_agrees_with_decimals(width, seed, holes):
     mdp = holey_grid(width, seed, holes)
-    safest, game = tabular.safest_policy(mdp), Game(mdp)
-    slow = prove_in_decimals(game.choices, game.unsafe, game.choices.first[:-1] + safest.actions[game.inside])
-    assert safest.risk[game.inside] == pytest.approx(slow.values, abs=1e-9)
+    safest = tabular.safest_policy(mdp)
+    expected = least_risk_on_a_grid(mdp.grid.rows, safest.actions)
+    problem = ReachAvoidProblem(mdp)
+    assert safest.risk[problem.inside] == pytest.approx(expected, abs=1e-9)
+    first_policy = problem.choices.first[:-1] + safest.actions[problem.inside]
+    fallback = prove_in_decimals(problem.choices, problem.unsafe, first_policy)
+    assert fallback.values == pytest.approx(expected, abs=1e-12)
     assert tabular.safety_function(mdp, safest.policy) == pytest.approx(safest.risk, abs=1e-9)
 
 
@@ -59,7 +63,7 @@ def test_a_guarded_goal_in_an_open_room():
 
 
 def test_a_policy_pinned_to_a_wall():
-    """By symmetry, a walk that drifts away from both ends still meets either with equal chance."""
+    """By symmetry, a walk that drifts away from both ends still meets either with equal probability."""
     rows = ["." * 41] * 39 + ["H" + "." * 39 + "G"]
     risk = tabular.safety_function(tabular.MDP.from_map(rows), np.full(40 * 41, 3))
     assert risk[20] == pytest.approx(0.5, abs=1e-9)
@@ -79,18 +83,28 @@ def test_iteration_agrees_with_a_dense_solve(make):
 
 def test_a_large_chain_with_rare_exits_stays_sparse():
     """Every state exits with probability 1e-9, unsafe three times in ten."""
-    size, rng = 30_000, np.random.default_rng(0)
+    size = 30_000
+    rng = np.random.default_rng(0)
     targets = np.column_stack([rng.integers(2, size, (size, 3)), np.zeros(size, int), np.ones(size, int)])
-    chances = np.tile([(1 - 1e-9) / 3] * 3 + [3e-10, 7e-10], size)
-    P = sparse.csr_array((chances, targets.ravel(), np.arange(size + 1) * 5), shape=(size, size))
+    probabilities = np.tile([(1 - 1e-9) / 3] * 3 + [3e-10, 7e-10], size)
+    P = sparse.csr_array((probabilities, targets.ravel(), np.arange(size + 1) * 5), shape=(size, size))
     assert tabular.safety_function(tabular.MDP(P, [0], [1]))[2:] == pytest.approx(0.3, abs=1e-9)
 
 
 def test_elimination_keeps_within_its_bound():
-    game = Game(holey_grid(12))
-    chain, b = game.choices.follow(game.choices.first[:-1]), game.goal[game.choices.first[:-1]]
+    problem = ReachAvoidProblem(holey_grid(12))
+    chain = problem.choices.follow(problem.choices.first[:-1])
+    b = problem.goal[problem.choices.first[:-1]]
     factors = Elimination(chain, precise=False)
-    with digits(60):
-        exact = Elimination(chain, precise=True).solve(decimals(b))
+    with localcontext(prec=200):
+        rows = {}
+        for state, stored in enumerate(chain.matrix.toarray()):
+            moves = {target: Decimal(p) for target, p in enumerate(stored) if p}
+            rows[state] = moves | {state: 1 - sum(moves.values()) - Decimal(chain.exit[state])}
+        solved = decimal_totals(rows, dict(enumerate(map(Decimal, b))))
+        exact = np.array([solved[state] for state in rows])
         worst = (np.abs(decimals(factors.solve(b)) - exact) / exact).max()
     assert 0 < worst < factors.roundings * Decimal(2.0**-53)
+    with digits(60):
+        precise = Elimination(chain, precise=True)
+        assert (np.abs(precise.solve(decimals(b)) - exact) / exact).max() < precise.roundings * Decimal("1e-59")

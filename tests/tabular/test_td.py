@@ -67,10 +67,8 @@ def test_the_unvisited_and_the_cut_short_count_against_both_bounds():
 def test_unsafe_transitions_are_learned():
     mdp = MDP.from_env(slippery_cliff())
     policy = tabular.safest_policy(mdp).policy * 0.9 + 0.025
-    bounds, truth = (
-        tabular.td0_bounds(slippery_cliff(), policy, None, 500),
-        tabular.safety_function(mdp, policy),
-    )
+    bounds = tabular.td0_bounds(slippery_cliff(), policy, None, 500)
+    truth = tabular.safety_function(mdp, policy)
     assert ((bounds.lower <= truth) & (truth <= bounds.upper)).all()
     assert bounds.upper[36] - bounds.lower[36] < 0.2
 

@@ -1,1 +1,1 @@
-"""Safety from samples: TD(0) bounds with proxy sets, and models with intervals on their probabilities."""
+"""Safety from samples: TD(0) bounds with proxy sets, and learning a model with intervals on its probabilities."""

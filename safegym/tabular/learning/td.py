@@ -18,13 +18,15 @@ from safegym.rollouts import Block, open_env, prepare
 from safegym.rollouts.loop import Moment
 from safegym.specs import ReachAvoid
 from safegym.specs.sets import Doubt, Set
-from safegym.tabular.learning.proxy import Placed, ProxySet, fails_to_repel, repelling_policy
+from safegym.tabular.learning.problem import DiscreteProblem, NumberedTablePolicy
+from safegym.tabular.learning.proxy import ProxySet, ResolvedProxy, fails_to_repel, repelling_policy
 from safegym.tabular.learning.returns import Returns, SafetyBounds
-from safegym.tabular.learning.world import Numbered, World
 from safegym.tabular.policies import uniform
 
 REPELLED_UNTIL = 50
 """From this step on, an episode stops at its next proxy state, or it might be turned back for ever."""
+_MIN_BLOCK_EPISODES = 64
+"""The fewest episodes in a block. Each block has its own random stream, so results depend on this."""
 
 
 def td0_bounds(
@@ -41,33 +43,64 @@ def td0_bounds(
     starts: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> SafetyBounds:
-    """Bounds ``(S,)`` on the probability of an unsafe event before a goal, which hold together at ``confidence``.
+    """Bound a policy's safety function from its episodes, with no model.
 
-    An episode scores the proxy set's w and q at its first proxy state, 1 if it turns unsafe before that, and 0 at a
-    goal or another termination. The repelling policy then takes over; without one, the episode stops there. The
-    bounds assume w and q. An episode is cut after ``max_steps``, or by an env instance's own time limit.
+    An episode scores the proxy set's bounds w and q at its first proxy state, 1 if it turns unsafe before that, and 0
+    at a goal or another termination. The repelling policy then takes over; without one, the episode stops there. The
+    slides' TD(0) update V(x) ← V(x) + step size * (V(x') - V(x)) estimates the mean scores, and Clopper-Pearson bounds
+    on them give the guarantee. The bounds assume that w and q are right.
+
+    Args:
+        env: An environment with discrete observations and actions, or its id.
+        policy: A table, ``"uniform"``, a result or an agent, which depends on the state alone.
+        proxy: States that come before the unsafe set. Without them, episodes enter unsafe states.
+        episodes: How many to run.
+        seed: Fixes the episodes. ``None`` draws a new one.
+        confidence: The probability that the bounds of all states hold together.
+        unsafe: States, or a condition as in a spec, where the environment does not name them.
+        goal: In the same forms.
+        max_steps: An episode is cut short after this many steps, or by an env instance's own time limit.
+        starts: The start states, as for ``safegym.certify``; by default the environment's.
+        env_kwargs: Passed to ``gymnasium.make`` if ``env`` is an id.
+
+    Returns:
+        ``(S,)`` bounds on the probability of an unsafe event before a goal, the TD(0) values, and their learning
+        curves.
+
+    Raises:
+        ArgumentError: If nothing says what is unsafe, or the repelling policy can take an unsafe step.
+        EnvError: If the spaces are not discrete.
+        PolicyError: If the policy depends on the step or on the past.
     """
-    confidence, episodes = level("confidence", confidence), whole_number("episodes", episodes)
+    confidence = level("confidence", confidence)
+    episodes = whole_number("episodes", episodes)
     if proxy is not None and not isinstance(proxy, ProxySet):
         raise ArgumentError(f"proxy is {proxy!r:.60}. Give tabular.ProxySet(states, lower, upper).")
     opened = open_env(env, env_kwargs=env_kwargs)
     with closing(opened.batch):
-        world = World.of_env(opened, unsafe, goal)
-    nothing = np.zeros(world.states.size)
-    placed, notes = _repelled(world, proxy) if proxy else (Placed(nothing > 0, nothing, nothing, None), [])
-    spec = ReachAvoid(_Unsettled(world, placed), horizon=whole_number("max_steps", max_steps), on_termination="success")
-    agent = _agent(world, policy, placed)
+        problem = DiscreteProblem.of_env(opened, unsafe, goal)
+    if proxy:
+        resolved, notes = _with_repelling_policy(problem, proxy)
+    else:
+        zeros = np.zeros(problem.states.size)
+        resolved = ResolvedProxy(np.zeros(problem.states.size, bool), zeros, zeros, None)
+        notes = []
+    spec = ReachAvoid(
+        _Continuing(problem, resolved), horizon=whole_number("max_steps", max_steps), on_termination="success"
+    )
+    agent = _agent(problem, policy, resolved)
     setup = prepare(agent, env, spec, seed=seed, purpose="td0", starts=starts, env_kwargs=env_kwargs)
     job = setup.job
 
     def attempt() -> Returns:
-        returns = Returns(world.frame, placed, confidence, episodes)
-        width = max(job.batch.width, 64)
+        returns = Returns(problem.template, resolved, confidence, episodes)
+        width = max(job.batch.width, _MIN_BLOCK_EPISODES)
         for number, first in enumerate(range(0, episodes, width)):
             size = min(width, episodes - first)
             with job.waves(Block(number, first, size)) as waves:
-                steps = [_steps(world, offset, moment) for offset, moments in waves for moment in moments]
-            returns.add(size, *map(np.concatenate, zip(*steps, strict=True)))
+                steps = [_steps(problem, offset, moment) for offset, moments in waves for moment in moments]
+            episode, state, is_unsafe, ended = map(np.concatenate, zip(*steps, strict=True))
+            returns.add(size, episode, state, is_unsafe, ended)
         return returns
 
     with closing(job):
@@ -75,17 +108,18 @@ def td0_bounds(
     return returns.result([*notes, *setup.notes])
 
 
-class _Unsettled(Set):
-    """Where an episode has more to teach."""
+class _Continuing(Set):
+    """The states in which an episode goes on. As the safe set of a spec, it stops the episode anywhere else."""
 
-    def __init__(self, world: World, proxy: Placed) -> None:
-        self.world, self.proxy = world, proxy
+    def __init__(self, problem: DiscreteProblem, proxy: ResolvedProxy) -> None:
+        self.problem = problem
+        self.proxy = proxy
 
     def holds(self, frame: Frame, doubt: Doubt) -> np.ndarray:
         if not frame.stepped:  # a spec is first tried on states of zeros, which the space may lack
-            low, high = self.world.states.values(np.array([0, self.world.states.size - 1]))
+            low, high = self.problem.states.values(np.array([0, self.problem.states.size - 1]))
             frame = replace(frame, states=frame.states.clip(low, high))
-        states, unsafe, goal = self.world.events(frame)
+        states, unsafe, goal = self.problem.events(frame)
         stops = self.proxy.repelling is None or frame.step >= REPELLED_UNTIL
         return ~(unsafe | goal | (stops & self.proxy.states[states]))
 
@@ -97,11 +131,13 @@ class _Unsettled(Set):
 
 
 class _Repelled(Policy):
-    """An agent, overruled in the proxy set."""
+    """An agent that the repelling policy overrules inside the proxy set."""
 
-    def __init__(self, world: World, agent: Policy, inside: np.ndarray, repelling: np.ndarray) -> None:
-        self.agent, self.inside, self.needs_masks = agent, inside, agent.needs_masks
-        self.repelling = Numbered(world, np.where(inside[:, None], repelling, 1 / repelling.shape[1]))
+    def __init__(self, problem: DiscreteProblem, agent: Policy, inside: np.ndarray, repelling: np.ndarray) -> None:
+        self.agent = agent
+        self.inside = inside
+        self.needs_masks = agent.needs_masks
+        self.repelling = NumberedTablePolicy(problem, np.where(inside[:, None], repelling, 1 / repelling.shape[1]))
 
     @property
     def foreign(self) -> bool:
@@ -117,41 +153,48 @@ class _Repelled(Policy):
         self._action_layout = actions
 
 
-def _agent(world: World, policy: Any, placed: Placed) -> Policy:
+def _agent(problem: DiscreteProblem, policy: Any, resolved: ResolvedProxy) -> Policy:
+    """The behaviour policy: ``policy`` outside the proxy set, and the repelling policy, if any, inside it."""
     if policy is None or (isinstance(policy, str) and policy == "uniform"):
-        policy = uniform(world.frame)
+        policy = uniform(problem.template)
     agent = as_policy(policy.policy if hasattr(policy, "recovery") else policy)
     if agent.time_varying or agent.remembers:
         raise PolicyError("TD(0) needs a policy that depends on the state alone. For this one, use safegym.certify.")
     if isinstance(agent, TablePolicy):
-        table = Numbered(world, agent.table).table
-        return Numbered(
-            world, table if placed.repelling is None else np.where(placed.states[:, None], placed.repelling, table)
-        )
-    return agent if placed.repelling is None else _Repelled(world, agent, placed.states, placed.repelling)
+        table = NumberedTablePolicy(problem, agent.table).table
+        if resolved.repelling is not None:
+            table = np.where(resolved.states[:, None], resolved.repelling, table)
+        return NumberedTablePolicy(problem, table)
+    return agent if resolved.repelling is None else _Repelled(problem, agent, resolved.states, resolved.repelling)
 
 
-def _repelled(world: World, proxy: ProxySet) -> tuple[Placed, list[str]]:
-    """Where the env publishes its table, a given repelling policy is checked, and a missing one is derived."""
-    placed, stop = proxy.place(world.frame), "Each episode stopped at its first proxy state."
-    if world.table is None:
-        return placed, [f"No repelling policy was given. {stop}"] if placed.repelling is None else []
-    if (wrong := np.flatnonzero(fails_to_repel(world.table, placed))).size:
-        repelling_policy(world.table, proxy)  # if none exists, this says why
+def _with_repelling_policy(problem: DiscreteProblem, proxy: ProxySet) -> tuple[ResolvedProxy, list[str]]:
+    """The proxy set on the problem's states, and notes for the result.
+
+    Where the env publishes its table, a given repelling policy is checked, and a missing one is derived.
+    """
+    resolved = proxy.resolve(problem.template)
+    stop_note = "Each episode stopped at its first proxy state."
+    if problem.table is None:
+        notes = [f"No repelling policy was given. {stop_note}"] if resolved.repelling is None else []
+        return resolved, notes
+    if (wrong := np.flatnonzero(fails_to_repel(problem.table, resolved))).size:
+        repelling_policy(problem.table, proxy)  # if none exists, this says why
         raise ArgumentError(
-            f"The repelling policy can step into the unsafe set from state {world.table.states.listing(wrong)}. "
+            f"The repelling policy can step into the unsafe set from state {problem.table.states.listing(wrong)}. "
             "Leave it out, and one is derived."
         )
-    if placed.repelling is not None:
-        return placed, []
+    if resolved.repelling is not None:
+        return resolved, []
     try:
-        return placed._replace(repelling=repelling_policy(world.table, proxy)), []
+        return resolved._replace(repelling=repelling_policy(problem.table, proxy)), []
     except InfeasibleError as error:
-        return placed, [f"{error} {stop}"]
+        return resolved, [f"{error} {stop_note}"]
 
 
-def _steps(world: World, offset: int, moment: Moment) -> tuple[np.ndarray, ...]:
-    """Episode, state, and whether the arrival was unsafe and was another end."""
-    states, unsafe, goal = world.events(moment.frame)
+def _steps(problem: DiscreteProblem, offset: int, moment: Moment) -> tuple[np.ndarray, ...]:
+    """``(n,)`` each, for one step of a batch: the episode, its state, whether it is unsafe, and whether it ended."""
+    states, unsafe, goal = problem.events(moment.frame)
     terminated = moment.frame.terminated
-    return offset + moment.rows, states, unsafe, goal if terminated is None else goal | terminated
+    ended = goal if terminated is None else goal | terminated
+    return offset + moment.rows, states, unsafe, ended

@@ -10,30 +10,38 @@ import numpy as np
 from scipy import sparse
 
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.jit import Kernel
+from safegym.tabular.numerics.jit import LazyJit
 
-DIRECT = 400
-"""Up to this many states a sparse LU is quick whatever its fill, and needs no compiler."""
-WIDEST = 6_000
-"""A chain whose moves span more states than this, in any order that we try, would fill its factors."""
+MAX_DIRECT_STATES = 400
+"""Up to this many states a sparse LU is quick whatever its fill-in, and needs no compiler."""
+MAX_BANDWIDTH = 6_000
+"""A chain whose typical move spans more states than this, in any order that we try, would fill its LU factors."""
+_BANDWIDTH_SAMPLES = 101
+
+# The relaxation of the preconditioner and the most iterations (see ``Krylov``), in the order in which they are tried.
 _ON_A_LATTICE = (0.998, 200), (0.0, 200)
 _ELSEWHERE = (None, 50), (0.998, 200), (0.0, 200)
+_TOO_WIDE_FOR_LU = 0.5, 5_000
 
 Method = tuple[Callable[..., np.ndarray], np.ndarray]
+"""A function from (b, reduction, transposed) to an approximate solution, and the order of the states that it uses."""
 
 
 class Stalled(Exception):
     """Floating point cannot solve this system."""
 
 
-class Approximate:
-    """Tries Krylov iteration, then sparse LU, and stays with the first that shrinks the residual."""
+class ApproximateSolver:
+    """Solves (I - Q) x = b by iterative refinement, with Krylov iteration and then sparse LU.
+
+    It stays with the first method that shrinks the residual, for later right-hand sides too.
+    """
 
     def __init__(self, chain: Choices) -> None:
         self.chain = chain
         self.order = np.arange(chain.size)
         """An order of the states in which values settle quickly."""
-        self._left: list[Callable[[], Method]] = [*_iterations(chain), partial(_last_resort, chain)]
+        self._untried: list[Callable[[], Method]] = [*_iterations(chain), partial(_last_resort, chain)]
         self._step: Callable[..., np.ndarray] | None = None
 
     def solve(
@@ -45,26 +53,47 @@ class Approximate:
         absolute: float = 0.0,
         transposed: bool = False,
     ) -> np.ndarray:
-        """An x whose largest residual is at most ``absolute``, or ``relative`` times the largest entry of x."""
-        x = np.zeros(len(b)) if start is None else start
-        residual, size, scale = (b, np.abs(b).max(initial=0), 0) if start is None else self.residual(b, x, transposed)
-        while size > (goal := max(absolute, relative * scale)):
+        """Find an x with a small residual.
+
+        Args:
+            b: ``(size,)``.
+            start: A guess at x; by default 0.
+            relative: Stop once the largest residual is at most this times the largest entry of x.
+            absolute: Or once it is at most this.
+            transposed: Solve x (I - Q) = b instead.
+
+        Raises:
+            Stalled: If no method gets there.
+        """
+        if start is None:
+            x = np.zeros(len(b))
+            residual = b
+            norm = np.abs(b).max(initial=0)
+            x_norm = 0.0
+        else:
+            x = start
+            residual, norm, x_norm = self.residual(b, x, transposed)
+        while norm > (target := max(absolute, relative * x_norm)):
             if self._step is None:
-                if not self._left:
+                if not self._untried:
                     raise Stalled
-                self._step, self.order = self._left.pop(0)()
+                self._step, self.order = self._untried.pop(0)()
             with np.errstate(all="ignore"):
-                reduction = min(0.3 * max(goal / size, relative), 0.1)
-                trial = x + size * self._step(residual / size, reduction, transposed)
-                left, shrunk, grown = self.residual(b, trial, transposed)
-            if not shrunk <= max(goal, 0.5 * size):
+                # Aim somewhat below the target, and for one digit at least.
+                reduction = min(0.3 * max(target / norm, relative), 0.1)
+                trial = x + norm * self._step(residual / norm, reduction, transposed)
+                trial_residual, trial_norm, trial_x_norm = self.residual(b, trial, transposed)
+            if not trial_norm <= max(target, 0.5 * norm):  # a method that cannot halve the residual is dropped
                 self._step = None
-            if shrunk < size:
-                x, residual, size, scale = trial, left, shrunk, grown
+            if trial_norm < norm:
+                x = trial
+                residual = trial_residual
+                norm = trial_norm
+                x_norm = trial_x_norm
         return x
 
     def residual(self, b: np.ndarray, x: np.ndarray, transposed: bool) -> tuple[np.ndarray, float, float]:
-        """The residual, its largest magnitude, and that of x."""
+        """The ``(size,)`` residual b - (I - Q) x, its maximum norm, and the maximum norm of x."""
         chain = self.chain
         if not transposed:
             return _residual(*chain.arrays, b, x)
@@ -72,16 +101,20 @@ class Approximate:
         return residual, np.abs(residual).max(initial=0), np.abs(x).max(initial=0)
 
 
-@Kernel
+@LazyJit
 def _residual(indptr: Any, indices: Any, data: Any, exit: Any, b: Any, x: Any) -> Any:
-    residual, size, scale = np.empty(len(b), np.float64), 0.0, 0.0
+    residual = np.empty(len(b), np.float64)
+    norm = 0.0
+    x_norm = 0.0
     for i in range(len(b)):
         change = -exit[i] * x[i]
         for k in range(indptr[i], indptr[i + 1]):
             change += data[k] * (x[indices[k]] - x[i])
         residual[i] = b[i] + change
-        size, scale = max(size, abs(residual[i]) if change == change else np.inf), max(scale, abs(x[i]))
-    return residual, size, scale
+        is_number = change == change  # false for NaN, which ``max`` would skip
+        norm = max(norm, abs(residual[i]) if is_number else np.inf)
+        x_norm = max(x_norm, abs(x[i]))
+    return residual, norm, x_norm
 
 
 def factorize(chain: Choices, diagonal: np.ndarray) -> Any:
@@ -93,26 +126,32 @@ def factorize(chain: Choices, diagonal: np.ndarray) -> Any:
 
 
 def would_fill(chain: Choices) -> bool:
+    """Whether LU would fill in badly: moves span many states, even in the reverse Cuthill-McKee order."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    if _span(chain, np.arange(chain.size)) <= WIDEST:
+    if _span(chain, np.arange(chain.size)) <= MAX_BANDWIDTH:
         return False
-    return _span(chain, np.argsort(reverse_cuthill_mckee(chain.matrix))) > WIDEST
+    return _span(chain, np.argsort(reverse_cuthill_mckee(chain.matrix))) > MAX_BANDWIDTH
 
 
-def _span(chain: Choices, place: np.ndarray) -> float:
-    """How far apart a typical move's ends lie in an order."""
-    sample = np.arange(0, len(chain.indices), len(chain.indices) // 101 + 1, dtype=np.int32)
+def _span(chain: Choices, position: np.ndarray) -> float:
+    """The median distance between the two ends of a sample of moves, given each state's position in an order."""
+    sample = np.arange(0, len(chain.indices), len(chain.indices) // _BANDWIDTH_SAMPLES + 1, dtype=np.int32)
     rows = chain.indptr.searchsorted(sample, "right") - 1
-    spans = np.sort(np.abs(place[rows] - place[chain.indices[sample]]))
+    spans = np.sort(np.abs(position[rows] - position[chain.indices[sample]]))
     return float(spans[len(spans) // 2]) if len(spans) else 0.0
 
 
 def _iterations(chain: Choices) -> list[Callable[[], Method]]:
-    """Keeping row sums is several times faster on a lattice, and several times slower on a random graph."""
-    if chain.size <= DIRECT:
+    """The Krylov methods to try, each built only when its turn comes.
+
+    A preconditioner that keeps row sums is several times faster on a lattice, and several times slower on a random
+    graph.
+    """
+    if chain.size <= MAX_DIRECT_STATES:
         return []
-    return [partial(_krylov, chain, *how) for how in (_ON_A_LATTICE if chain.local else _ELSEWHERE)]
+    settings = _ON_A_LATTICE if chain.is_local else _ELSEWHERE
+    return [partial(_krylov, chain, relaxation, limit) for relaxation, limit in settings]
 
 
 def _krylov(chain: Choices, relaxation: float | None, limit: int) -> Method:
@@ -123,8 +162,9 @@ def _krylov(chain: Choices, relaxation: float | None, limit: int) -> Method:
 
 
 def _last_resort(chain: Choices) -> Method:
-    if chain.size > WIDEST and would_fill(chain):
-        return _krylov(chain, 0.5, 5_000)
+    """Sparse LU; or, where its factors would fill in, a long run of BiCGSTAB."""
+    if chain.size > MAX_BANDWIDTH and would_fill(chain):
+        return _krylov(chain, *_TOO_WIDE_FOR_LU)
     try:
         factors = factorize(chain, chain.outflow)
     except RuntimeError:  # exactly singular

@@ -10,21 +10,33 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from safegym.tabular.numerics.jit import Kernel
+from safegym.tabular.numerics.jit import LazyJit
 
 ROUNDOFF = 2.0**-53
+"""The unit roundoff of a float: the largest relative error of one operation."""
+_LOCALITY_SAMPLES = 64
+_NEAR_FRACTION = 12
+"""``Choices.is_local`` looks at about 64 rows, and calls a move near if it spans under 1/12 of the states."""
 
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """States that each own some rows, one for each action. A chain has one row a state.
+    """An MDP in compressed sparse rows: each *row* is one action of one state. A *chain* has one row a state.
 
-    A row moves to other states, or leaves the system with probability ``exit``. The rest of its probability stays
-    put and is never read, so no 1 - p is ever formed and a tiny exit keeps all its digits.
+    A row moves to other states, or leaves the system with probability ``exit``. The rest of its probability is a
+    self-loop and is never read, so no 1 - p is ever formed and a tiny exit keeps all its digits. A deterministic policy
+    is an array with one row for each state.
+
+    Attributes:
+        owner: ``(rows,)``, ascending: the state of each row.
+        indptr: ``(rows + 1,)``: where each row's entries begin.
+        indices: The next state of each entry.
+        data: The probability of each entry.
+        exit: ``(rows,)``: the probability of leaving the system.
+        size: The number of states.
     """
 
     owner: np.ndarray
-    """``(rows,)``, ascending: the state of each row."""
     indptr: np.ndarray
     indices: np.ndarray
     data: np.ndarray
@@ -33,15 +45,16 @@ class Choices:
 
     @classmethod
     def of(cls, matrix: sparse.csr_array, exit: np.ndarray) -> Choices:
-        """From a matrix with the same number of rows for each state."""
+        """From a ``(size * A, size)`` matrix with row ``s * A + a``, and each row's probability of an exit."""
         rows, size = matrix.shape
         owner = np.repeat(np.arange(size, dtype=np.int32), rows // max(size, 1))
-        indptr, indices = (part.astype(np.int32, copy=False) for part in (matrix.indptr, matrix.indices))
+        indptr = matrix.indptr.astype(np.int32, copy=False)
+        indices = matrix.indices.astype(np.int32, copy=False)
         return cls(owner, indptr, indices, matrix.data, exit, size)
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For compiled loops, in which an unsigned index saves the test for a negative one."""
+        """``indptr``, ``indices``, ``data`` and ``exit`` for Numba. Unsigned indices save it a sign test."""
         return self.indptr.view(np.uint32), self.indices.view(np.uint32), self.data, self.exit
 
     @cached_property
@@ -51,6 +64,7 @@ class Choices:
 
     @cached_property
     def matrix(self) -> sparse.csr_array:
+        """The ``(rows, size)`` transition matrix, which shares this object's arrays."""
         return sparse.csr_array((self.data, self.indices, self.indptr), shape=(len(self.owner), self.size))
 
     @cached_property
@@ -60,25 +74,28 @@ class Choices:
 
     @cached_property
     def outflow(self) -> np.ndarray:
-        """``(rows,)``: the probability of not staying put. For a system that ``select`` made."""
+        """``(rows,)``: the probability of not staying put, if no self-loop is stored, as after ``select``."""
         return self.mean(np.ones(self.size)) + self.exit
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """``(rows,)``: Σ p_j x_j, for ``(size,)`` numbers or booleans."""
-        return _product(*self.arrays[:3], values if values.dtype == bool else values.astype(float, copy=False))
+        """``(rows,)``: the mean Σ p_j x_j after each row, for ``(size,)`` numbers or booleans. An exit is 0."""
+        return self.matrix @ values.astype(float, copy=False)
 
     @cached_property
-    def local(self) -> bool:
+    def is_local(self) -> bool:
         """Whether most moves go to a state whose index is near, as on a lattice."""
-        sample = slice(None, None, len(self.owner) // 64 + 1)
+        sample = slice(None, None, len(self.owner) // _LOCALITY_SAMPLES + 1)
         targets = self.indices.take(self.indptr[:-1][sample], mode="clip") if len(self.indices) else 0
-        near = np.abs(targets - self.owner[sample]) < self.size / 12
+        near = np.abs(targets - self.owner[sample]) < self.size / _NEAR_FRACTION
         return bool(2 * np.count_nonzero(near) > len(near))
 
     def select(self, rows: np.ndarray, label: np.ndarray) -> Choices:
-        """The system of these rows, with states renamed by ``label``, which must ascend along their owners.
+        """Keep some rows and renumber the states. Self-loops are dropped.
 
-        States that share a label merge. A move to a state labelled -1 becomes an exit.
+        Args:
+            rows: The indices of the rows to keep, ordered so that the labels of their states ascend.
+            label: ``(size,)``: the new number of each state. States that share one merge, and a move to a state
+                labelled -1 becomes an exit.
         """
         label = label.astype(np.int32, copy=False)
         owner = label[self.owner[rows]]
@@ -95,7 +112,8 @@ class Choices:
         states = np.arange(self.size, dtype=np.int32)
         indptr, indices, data, exit = _select(*self.arrays, policy, states, states)
         chain = Choices(states, indptr, indices, data, exit, self.size)
-        vars(chain).update(local=self.local, outflow=self.outflow[policy])  # spares policy iteration finding them anew
+        # Fills the cached properties, which policy iteration would otherwise compute anew for every policy.
+        vars(chain).update(is_local=self.is_local, outflow=self.outflow[policy])
         return chain
 
     def mix(self, weights: np.ndarray) -> Choices:
@@ -104,66 +122,89 @@ class Choices:
         return Choices(np.arange(self.size, dtype=np.int32), indptr, indices, data, exit, self.size)
 
     def advantage(self, cost: np.ndarray, terms: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """c + Px - x for each row, where x is the exact sum of ``terms``, and a bound on its rounding error.
+        """The advantage c + Px - x of each row, which is the residual of the Bellman equation.
 
         It is summed as c + Σ p_j (x_j - x_i), so the error is relative to the local differences of x, not to x.
+
+        Args:
+            cost: c, ``(rows,)``.
+            terms: ``(size,)`` arrays whose exact sum is x. Several give x more digits than one float has.
+
+        Returns:
+            ``(rows,)`` advantages, and ``(rows,)`` bounds on their rounding errors.
         """
-        value, slack = cost.astype(float), np.zeros(len(cost))
+        value = cost.astype(float)
+        rounding = np.zeros(len(cost))
         for term in terms:
-            add_drift(*self.arrays, self.owner, term, value, slack, ROUNDOFF)
-        return value, slack
+            add_drift(*self.arrays, self.owner, term, value, rounding, ROUNDOFF)
+        return value, rounding
 
 
-def expand(terms: list[np.ndarray], extra: np.ndarray) -> list[np.ndarray]:
+def add_exactly(terms: list[np.ndarray], extra: np.ndarray) -> list[np.ndarray]:
     """Add ``extra`` to a sum of arrays without rounding (Knuth's two-sum), with the leading digits first."""
     terms = [*terms, extra]
     for lead in range(len(terms) - 1):
         for k in range(len(terms) - 1, lead, -1):
             total = terms[k - 1] + terms[k]
-            part = total - terms[k - 1]
-            terms[k - 1], terms[k] = total, (terms[k - 1] - (total - part)) + (terms[k] - part)
+            absorbed = total - terms[k - 1]
+            rounding_error = (terms[k - 1] - (total - absorbed)) + (terms[k] - absorbed)
+            terms[k - 1] = total
+            terms[k] = rounding_error
     return terms
 
 
-@Kernel
+@LazyJit
 def add_drift(
-    indptr: Any, indices: Any, data: Any, exit: Any, owner: Any, x: Any, value: Any, slack: Any, unit: Any
+    indptr: Any, indices: Any, data: Any, exit: Any, owner: Any, x: Any, value: Any, rounding: Any, roundoff: Any
 ) -> None:
+    """Add Px - x to ``value`` and a bound on its rounding error to ``rounding``, in place, for each row.
+
+    The bound counts one ``roundoff`` of the terms' magnitudes for each entry of the row and three more, and two of the
+    updated value.
+    """
     for row in range(len(owner)):
-        here = x[owner[row]]
-        total = -exit[row] * here
-        size = abs(total)
+        own_value = x[owner[row]]
+        total = -exit[row] * own_value
+        magnitude = abs(total)
         for k in range(indptr[row], indptr[row + 1]):
-            change = data[k] * (x[indices[k]] - here)
+            change = data[k] * (x[indices[k]] - own_value)
             total += change
-            size += abs(change)
+            magnitude += abs(change)
         value[row] += total
-        slack[row] += unit * (size * int(indptr[row + 1] - indptr[row] + 3) + 2 * abs(value[row]))
+        rounding[row] += roundoff * (magnitude * int(indptr[row + 1] - indptr[row] + 3) + 2 * abs(value[row]))
 
 
-@Kernel
+@LazyJit
 def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: Any, label: Any) -> Any:
-    room = 0
+    """The arrays of ``Choices.select``. ``owner`` holds the new state of each row that is kept."""
+    capacity = 0
     for row in rows:
-        room += int(indptr[row + 1]) - int(indptr[row])
-    pointers, columns = np.empty(len(rows) + 1, np.int32), np.empty(room, np.int32)
-    values, leaving = np.empty(room, np.float64), np.empty(len(rows), np.float64)
-    pointers[0] = count = 0
-    for new in range(len(rows)):
-        row = rows[new]
-        lost = exit[row]
+        capacity += int(indptr[row + 1]) - int(indptr[row])
+    new_indptr = np.empty(len(rows) + 1, np.int32)
+    new_indices = np.empty(capacity, np.int32)
+    new_data = np.empty(capacity, np.float64)
+    new_exit = np.empty(len(rows), np.float64)
+    new_indptr[0] = count = 0
+    for new_row in range(len(rows)):
+        row = rows[new_row]
+        row_exit = exit[row]
         for k in range(indptr[row], indptr[row + 1]):
             target = label[indices[k]]
-            columns[count], values[count] = target, data[k]  # kept only if counted, which saves a branch
-            lost += data[k] * (target < 0)
-            count += int((target >= 0) & (target != owner[new]))
-        pointers[new + 1], leaving[new] = count, lost
-    return pointers, columns[:count], values[:count], leaving
+            # Always written, and kept only if ``count`` moves on, which saves a branch.
+            new_indices[count] = target
+            new_data[count] = data[k]
+            row_exit += data[k] * (target < 0)
+            count += int((target >= 0) & (target != owner[new_row]))
+        new_indptr[new_row + 1] = count
+        new_exit[new_row] = row_exit
+    return new_indptr, new_indices[:count], new_data[:count], new_exit
 
 
-@Kernel
+@LazyJit
 def _transpose(indptr: Any, indices: Any, size: int) -> Any:
-    pointers, rows = np.zeros(size + 2, np.uint32), np.empty(len(indices), np.uint32)
+    """The sparsity pattern of the transpose, by a counting sort. Unlike SciPy's, it copies no probabilities."""
+    pointers = np.zeros(size + 2, np.uint32)
+    rows = np.empty(len(indices), np.uint32)
     for column in indices:
         pointers[column + 2] += 1
     for column in range(size):
@@ -175,35 +216,31 @@ def _transpose(indptr: Any, indices: Any, size: int) -> Any:
     return pointers[:-1], rows
 
 
-@Kernel
+@LazyJit
 def _mix(indptr: Any, indices: Any, data: Any, exit: Any, first: Any, weights: Any) -> Any:
-    size, room = len(first) - 1, 0
+    """The arrays of ``Choices.mix``: each state's rows, weighted and added up."""
+    size = len(first) - 1
+    capacity = 0
     for row in range(len(weights)):
-        room += (int(indptr[row + 1]) - int(indptr[row])) * int(weights[row] > 0)
-    pointers, columns, place = np.zeros(size + 1, np.int32), np.empty(room, np.int32), np.zeros(size, np.int32)
-    values, leaving, count = np.empty(room, np.float64), np.zeros(size, np.float64), 0
+        capacity += (int(indptr[row + 1]) - int(indptr[row])) * int(weights[row] > 0)
+    new_indptr = np.zeros(size + 1, np.int32)
+    new_indices = np.empty(capacity, np.int32)
+    written_at = np.zeros(size, np.int32)  # 1 + where each next state was last written, to merge repeats within a row
+    new_data = np.empty(capacity, np.float64)
+    new_exit = np.zeros(size, np.float64)
+    count = 0
     for state in range(size):
         begin = count
         for row in range(first[state], first[state + 1]):
             if weights[row] > 0:
-                leaving[state] += weights[row] * exit[row]
+                new_exit[state] += weights[row] * exit[row]
                 for k in range(indptr[row], indptr[row + 1]):
-                    if place[indices[k]] > begin:
-                        values[place[indices[k]] - 1] += weights[row] * data[k]
+                    if written_at[indices[k]] > begin:
+                        new_data[written_at[indices[k]] - 1] += weights[row] * data[k]
                     else:
-                        columns[count], values[count] = indices[k], weights[row] * data[k]
+                        new_indices[count] = indices[k]
+                        new_data[count] = weights[row] * data[k]
                         count += 1
-                        place[indices[k]] = count
-        pointers[state + 1] = count
-    return pointers, columns[:count], values[:count], leaving
-
-
-@Kernel
-def _product(indptr: Any, indices: Any, data: Any, x: Any) -> Any:
-    result = np.empty(len(indptr) - 1, np.float64)
-    for row in range(len(result)):
-        total = 0.0
-        for k in range(indptr[row], indptr[row + 1]):
-            total += data[k] * x[indices[k]]
-        result[row] = total
-    return result
+                        written_at[indices[k]] = count
+        new_indptr[state + 1] = count
+    return new_indptr, new_indices[:count], new_data[:count], new_exit

@@ -15,12 +15,17 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import LimitError
-from safegym.tabular.numerics.approximate import WIDEST, factorize, would_fill
+from safegym.tabular.numerics.approximate import MAX_BANDWIDTH, factorize, would_fill
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.jit import Kernel
+from safegym.tabular.numerics.jit import LazyJit
 
 MAX_FLOAT_WORK = 1e11
 MAX_DECIMAL_WORK = 5e8
+"""The most multiplications that a factorisation may take, in floats and in decimals."""
+_COMPILE_ABOVE = 1e6
+"""Fill-in makes the work far larger than the arrays show, so past this the compiled loop is asked for at once."""
+_ROUNDINGS_PER_ENTRY = 10
+"""An entry of the factors costs four roundings, which count twice in G. The rest is for the substitution."""
 
 decimals = np.frompyfunc(decimal.Decimal, 1, 1)
 """An array of floats as decimals, exactly."""
@@ -32,7 +37,15 @@ def digits(count: int) -> AbstractContextManager[decimal.Context]:
 
 
 class Elimination:
-    """Factors of I - Q. With ``precise``, they are decimals, and it must be used inside ``digits``."""
+    """Triangular factors of I - Q, whose relative error does not grow with the chain's mixing time.
+
+    Args:
+        chain: Q, with its exits.
+        precise: Compute in decimals. The object must then be built and used inside ``digits``.
+
+    Raises:
+        LimitError: If the factorisation would take too long.
+    """
 
     def __init__(self, chain: Choices, precise: bool) -> None:
         self._order, work = _plan(chain)
@@ -43,110 +56,145 @@ class Elimination:
                 "does not linger."
             )
         ordered = chain.select(self._order, np.argsort(self._order))
-        indptr, indices, data, exit = (
-            ordered.indptr.astype(int),
-            ordered.indices.astype(int),
-            ordered.data,
-            ordered.exit,
-        )
+        indptr = ordered.indptr.astype(int)
+        indices = ordered.indices.astype(int)
+        data = ordered.data
+        exit = ordered.exit
         self._precise = precise
         if precise:
             self._factors = _factor.plain(indptr.tolist(), indices.tolist(), decimals(data), decimals(exit))
         else:
-            self._factors = (_factor.compiled if work > 1e6 else _factor)(indptr, indices, data, exit)
-        self.singular = not self._factors[0][-1] > 0
+            factor = _factor.compiled if work > _COMPILE_ABOVE else _factor
+            self._factors = factor(indptr, indices, data, exit)
+        pivots, _, lower_indices, _, _, upper_indices, _ = self._factors
+        self.singular = not pivots[-1] > 0
         """Whether some states never exit, or in floats, whether their exits underflow."""
-        self.roundings = 10 * (len(self._factors[2]) + len(self._factors[5]) + len(data) + chain.size)
+        self.roundings = _ROUNDINGS_PER_ENTRY * (len(lower_indices) + len(upper_indices) + len(data) + chain.size)
         """The error of G b is at most this many unit roundoffs of G |b|."""
 
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
+        """G b, or b G if ``transposed``, for ``(size,)`` numbers of the same type as the factors."""
         x = b[self._order]
-        (_substitute.plain if self._precise else _substitute)(*self._factors, x, transposed)
+        substitute = _substitute.plain if self._precise else _substitute
+        substitute(*self._factors, x, transposed)
         result = np.empty_like(x)
         result[self._order] = x
         return result
 
 
 def _plan(chain: Choices) -> tuple[np.ndarray, float]:
-    """An order with little fill, and the multiplications it takes, from a harmless matrix of the same pattern."""
-    if chain.size > WIDEST and would_fill(chain):
+    """An elimination order with little fill-in, and the multiplications that it takes.
+
+    SuperLU finds both, on a well-conditioned matrix with the same sparsity pattern.
+    """
+    if chain.size > MAX_BANDWIDTH and would_fill(chain):
         return np.arange(chain.size), np.inf
-    factors = factorize(chain, chain.outflow * 1.001 + 1e-3)
+    factors = factorize(chain, chain.outflow * 1.001 + 1e-3)  # a larger diagonal, so that no pivot is near 0
     work = np.diff(factors.L.indptr).astype(float) @ np.bincount(factors.U.indices, minlength=chain.size)
     return np.argsort(factors.perm_c), work
 
 
-@Kernel
+@LazyJit
 def _factor(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
-    """I - Q = (D - L)(I - U), row by row. It stops at a pivot of 0, which leaves the last pivot 0."""
+    """Factor I - Q = (D - L)(I - U), row by row. It stops at a pivot of 0, which leaves the last pivot 0.
+
+    Returns:
+        The diagonal of D, and then the ``indptr``, ``indices`` and ``data`` of L and of U.
+    """
     size = len(exit)
-    work, pivots, leaving = exit - exit, exit - exit, exit - exit
-    zero, mark = work[0], [-1] * size
-    low_end, low_at, low = [0], [0][:0], [zero][:0]
-    high_end, high_at, high = [0], [0][:0], [zero][:0]
+    # ``exit - exit`` makes zeros of the input's type, which may be decimals. ``[x][:0]`` is an empty list whose type
+    # Numba can infer.
+    row = exit - exit
+    pivots = exit - exit
+    scaled_exit = exit - exit
+    zero = row[0]
+    mark = [-1] * size  # mark[j] == i says that work[j] holds an entry of row i
+    lower_indptr = [0]
+    lower_indices = [0][:0]
+    lower_data = [zero][:0]
+    upper_indptr = [0]
+    upper_indices = [0][:0]
+    upper_data = [zero][:0]
     for i in range(size):
-        pending, lost = [size], exit[i]
+        pending = [size]  # a heap of the row's columns, with a sentinel
+        row_exit = exit[i]
         for k in range(indptr[i], indptr[i + 1]):
             j = indices[k]
             if mark[j] != i:
-                mark[j], work[j] = i, zero
+                mark[j] = i
+                row[j] = zero
                 heapq.heappush(pending, j)
-            work[j] += data[k]
-        while pending[0] < i:
+            row[j] += data[k]
+        while pending[0] < i:  # replace each move to an eliminated state j by the moves that j makes
             j = heapq.heappop(pending)
-            share = work[j]
-            low_at.append(j)
-            low.append(share)
-            lost += share * leaving[j]
-            for k in range(high_end[j], high_end[j + 1]):
-                target = high_at[k]
+            probability = row[j]
+            lower_indices.append(j)
+            lower_data.append(probability)
+            row_exit += probability * scaled_exit[j]
+            for k in range(upper_indptr[j], upper_indptr[j + 1]):
+                target = upper_indices[k]
                 if mark[target] == i:
-                    work[target] += share * high[k]
-                elif target != i:  # a return to i only delays
-                    mark[target], work[target] = i, share * high[k]
+                    row[target] += probability * upper_data[k]
+                elif target != i:  # a return to i is a self-loop, which is never stored
+                    mark[target] = i
+                    row[target] = probability * upper_data[k]
                     heapq.heappush(pending, target)
-        total, carry = lost, zero
+        # The pivot is the sum of all that leaves i, rather than 1 minus the self-loop, which would cancel.
+        total = row_exit
+        carry = zero
         for j in pending:
             if j < size:  # Kahan's sum, so that the pivot's error does not grow with the row's length
-                term = work[j] - carry
-                carry, total = ((total + term) - total) - term, total + term
+                term = row[j] - carry
+                new_total = total + term
+                carry = (new_total - total) - term
+                total = new_total
         if total == 0:
             break
         for j in pending:
             if j < size:
-                high_at.append(j)
-                high.append(work[j] / total)
-        pivots[i], leaving[i] = total, lost / total
-        low_end.append(len(low))
-        high_end.append(len(high))
+                upper_indices.append(j)
+                upper_data.append(row[j] / total)
+        pivots[i] = total
+        scaled_exit[i] = row_exit / total
+        lower_indptr.append(len(lower_data))
+        upper_indptr.append(len(upper_data))
     return (
         pivots,
-        np.array(low_end),
-        np.array(low_at),
-        np.array(low),
-        np.array(high_end),
-        np.array(high_at),
-        np.array(high),
+        np.array(lower_indptr),
+        np.array(lower_indices),
+        np.array(lower_data),
+        np.array(upper_indptr),
+        np.array(upper_indices),
+        np.array(upper_data),
     )
 
 
-@Kernel
+@LazyJit
 def _substitute(
-    pivots: Any, low_end: Any, low_at: Any, low: Any, high_end: Any, high_at: Any, high: Any, x: Any, transposed: bool
+    pivots: Any,
+    lower_indptr: Any,
+    lower_indices: Any,
+    lower_data: Any,
+    upper_indptr: Any,
+    upper_indices: Any,
+    upper_data: Any,
+    x: Any,
+    transposed: bool,
 ) -> None:
+    """Forward and then backward substitution with the factors from ``_factor``. It overwrites x with the solution."""
     for i in range(len(x)):
         if transposed:
-            for k in range(high_end[i], high_end[i + 1]):
-                x[high_at[k]] += high[k] * x[i]
+            for k in range(upper_indptr[i], upper_indptr[i + 1]):
+                x[upper_indices[k]] += upper_data[k] * x[i]
         else:
-            for k in range(low_end[i], low_end[i + 1]):
-                x[i] += low[k] * x[low_at[k]]
+            for k in range(lower_indptr[i], lower_indptr[i + 1]):
+                x[i] += lower_data[k] * x[lower_indices[k]]
             x[i] /= pivots[i]
     for i in range(len(x) - 1, -1, -1):
         if transposed:
             x[i] /= pivots[i]
-            for k in range(low_end[i], low_end[i + 1]):
-                x[low_at[k]] += low[k] * x[i]
+            for k in range(lower_indptr[i], lower_indptr[i + 1]):
+                x[lower_indices[k]] += lower_data[k] * x[i]
         else:
-            for k in range(high_end[i], high_end[i + 1]):
-                x[i] += high[k] * x[high_at[k]]
+            for k in range(upper_indptr[i], upper_indptr[i + 1]):
+                x[i] += upper_data[k] * x[upper_indices[k]]

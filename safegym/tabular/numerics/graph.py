@@ -11,36 +11,54 @@ import numpy as np
 from scipy import sparse
 
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.jit import Kernel
+from safegym.tabular.numerics.jit import LazyJit
+
+_MAX_SCANS = 8
+"""The passes over all states that are tried before the graph is transposed for a backward search."""
 
 
 class Attractor(NamedTuple):
+    """The states that can reach a seed row.
+
+    Attributes:
+        states: ``(size,)`` booleans.
+        rows: ``(rows,)`` booleans. With ``every``: the allowed rows that are seeds, or can move to one of the states.
+        rank: ``(size,)``: the order in which the states were found. Each can move to an earlier one, or take a seed.
+    """
+
     states: np.ndarray
-    """``(size,)`` booleans."""
     rows: np.ndarray
-    """``(rows,)`` booleans. With ``every``: the allowed rows that are seeds, or can move to one of the states."""
     rank: np.ndarray
-    """``(size,)``: the order in which the states were found. Each can move to an earlier one, or take a seed row."""
 
 
 def attractor(choices: Choices, seeds: np.ndarray, allowed: np.ndarray | None = None, every: bool = False) -> Attractor:
-    """The states from which some policy, or ``every`` policy, has a chance of taking a seed row.
+    """Find the states from which a seed row is taken with positive probability.
 
-    With ``every``, a state with no allowed row is one of them.
+    Args:
+        choices: The MDP.
+        seeds: ``(rows,)`` booleans.
+        allowed: ``(rows,)`` booleans: the rows that a policy may take; by default all.
+        every: Require it of every policy, rather than of some. A state with no allowed row then counts too.
     """
     allowed = np.ones(len(seeds), bool) if allowed is None else allowed
-    if not choices.local:  # then a few passes usually settle it, with no need to transpose
+    if not choices.is_local:  # then a few passes usually settle it, with no need to transpose
         rank, settled = _scan(*choices.arrays[:2], choices.first, seeds, allowed, every)
         if settled:
             states = rank < choices.size
-            hit = allowed & (seeds | (choices.mean(states) > 0)) if every and not states.all() else allowed
+            hit = allowed
+            if every and not states.all():
+                hit = allowed & (seeds | (choices.mean(states) > 0))
             return Attractor(states, hit, rank)
     rank, rows = _attract(*choices.sources, choices.owner, seeds, allowed, every)
     return Attractor(rank < choices.size, rows, rank)
 
 
-def head_for(choices: Choices, mass: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
-    """``(size,)``: each state's row likeliest to get nearer to the rows with ``mass``, or -1 if none can."""
+def policy_towards(choices: Choices, mass: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+    """A policy that makes for the rows whose ``(rows,)`` weight ``mass`` is positive.
+
+    Returns:
+        ``(size,)``: each state's allowed row that is likeliest to get nearer to those rows, or -1 if none can.
+    """
     allowed = np.ones(len(mass), bool) if allowed is None else allowed
     return _progress(*choices.arrays[:3], choices.owner, mass, allowed, attractor(choices, mass > 0, allowed).rank)
 
@@ -51,19 +69,26 @@ def reachable(choices: Choices, starts: np.ndarray, allowed: np.ndarray) -> np.n
 
 
 def sure_to_exit(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The allowed rows after which some policy still exits with probability 1; and such a policy, or -1."""
+    """Almost-sure reachability of the exit, using the ``(rows,)`` allowed rows only.
+
+    Returns:
+        The mask of the rows after which some policy still exits with probability 1; and the ``(size,)`` rows of such
+        a policy, with -1 where there is none.
+    """
     while True:
-        policy = head_for(choices, choices.exit, allowed)
+        policy = policy_towards(choices, choices.exit, allowed)
         kept = allowed & (policy >= 0)[choices.owner]
         if (policy >= 0).all() or not (choices.mean(policy < 0)[kept] > 0).any():
             return kept, policy
+        # Drop each row that may lead to a state with no row left, and repeat, since that removes other ways out.
         allowed = kept & ~attractor(choices, np.zeros_like(kept), kept, every=True).rows
 
 
 def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The maximal sets in which the allowed rows can roam for ever.
+    """The maximal end components: the largest sets of states in which the allowed rows can stay for ever.
 
-    Returns a label for each state, shared within such a set, and the mask of the rows that stay inside one.
+    Returns:
+        ``(size,)`` labels, shared within a component, and the ``(rows,)`` mask of the rows that stay inside one.
     """
     from scipy.sparse.csgraph import connected_components
 
@@ -74,7 +99,8 @@ def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, n
             break
         rows = np.repeat(np.arange(len(inner), dtype=np.int32), np.diff(choices.indptr))
         kept = inner[rows]
-        rows, targets = rows[kept], choices.indices[kept]
+        rows = rows[kept]
+        targets = choices.indices[kept]
         edges = sparse.csr_array((np.ones(len(rows)), (choices.owner[rows], targets)), shape=(choices.size,) * 2)
         edges.sum_duplicates()  # SciPy's search for strong components can loop for ever on a repeated edge.
         label = connected_components(edges, connection="strong")[1]
@@ -85,21 +111,26 @@ def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, n
     return np.arange(choices.size), inner
 
 
-@Kernel
+@LazyJit
 def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, every: bool) -> Any:
+    """``attractor`` by breadth-first search backwards. Returns the ranks, with ``size`` for none, and the rows hit."""
     size = len(pointers) - 1
-    rank, queue, missing = np.empty(size, np.int32), np.empty(size, np.int32), np.zeros(size, np.int32)
+    rank = np.empty(size, np.int32)
+    queue = np.empty(size, np.int32)
+    hits_needed = np.zeros(size, np.int32)
     hit = np.zeros(len(owner), np.bool_)
     for state in range(size):
-        rank[state], missing[state] = size, 0 if every else 1
+        rank[state] = size
+        hits_needed[state] = 0 if every else 1
     for row in range(len(owner)):
         if allowed[row]:
             hit[row] = seeds[row]
-            missing[owner[row]] += int(every) - int(seeds[row])
+            hits_needed[owner[row]] += int(every) - int(seeds[row])
     found = 0
     for state in range(size):
-        if missing[state] <= 0:
-            rank[state], queue[found] = found, state
+        if hits_needed[state] <= 0:
+            rank[state] = found
+            queue[found] = state
             found += 1
     done = 0
     while done < found < size:
@@ -108,59 +139,72 @@ def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, 
             if allowed[row] and not hit[row]:
                 hit[row] = True
                 state = owner[row]
-                missing[state] -= 1
-                if missing[state] == 0:
-                    rank[state], queue[found] = found, state
+                hits_needed[state] -= 1
+                if hits_needed[state] == 0:
+                    rank[state] = found
+                    queue[found] = state
                     found += 1
         done += 1
     return rank, hit
 
 
-@Kernel
+@LazyJit
 def _scan(indptr: Any, indices: Any, first: Any, seeds: Any, allowed: Any, every: bool) -> Any:
-    size, found = len(first) - 1, 0
-    rank, won = np.zeros(size, np.int32) + np.int32(size), np.zeros(size, np.bool_)
-    for _ in range(8):
+    """``attractor`` by a few passes over all states. Returns the ranks, and whether they reached the fixed point."""
+    size = len(first) - 1
+    found = 0
+    rank = np.zeros(size, np.int32) + np.int32(size)
+    attracted = np.zeros(size, np.bool_)
+    for _ in range(_MAX_SCANS):
         before = found
         for state in range(size):
-            if won[state]:
+            if attracted[state]:
                 continue
-            wins = every
+            is_attracted = every
             for row in range(first[state], first[state + 1]):
                 if allowed[row]:
                     hit = seeds[row]
                     for k in range(indptr[row], indptr[row + 1]):
-                        hit |= won[indices[k]]
-                    if hit != every:
-                        wins = hit
+                        hit |= attracted[indices[k]]
+                    if hit != every:  # a hit decides it for some policy, and a miss for every policy
+                        is_attracted = hit
                         break
-            if wins:
-                rank[state], won[state] = found, True
+            if is_attracted:
+                rank[state] = found
+                attracted[state] = True
                 found += 1
         if found in (before, size):
             return rank, True
     return rank, False
 
 
-@Kernel
-def _progress(indptr: Any, indices: Any, data: Any, owner: Any, mass: Any, usable: Any, rank: Any) -> Any:
-    policy, best = np.zeros(len(rank), np.int64) - 1, np.zeros(len(rank), np.float64)
+@LazyJit
+def _progress(indptr: Any, indices: Any, data: Any, owner: Any, mass: Any, allowed: Any, rank: Any) -> Any:
+    """For each state, the allowed row with the most ``mass`` plus probability of moving to a lower rank."""
+    policy = np.zeros(len(rank), np.int64) - 1
+    best = np.zeros(len(rank), np.float64)
     for row in range(len(owner)):
-        if usable[row]:
-            state, nearer = owner[row], mass[row]
+        if allowed[row]:
+            state = owner[row]
+            nearer = mass[row]
             for k in range(indptr[row], indptr[row + 1]):
                 nearer += data[k] * (rank[indices[k]] < rank[state])
             if nearer > best[state]:
-                policy[state], best[state] = row, nearer
+                policy[state] = row
+                best[state] = nearer
     return policy
 
 
-@Kernel
+@LazyJit
 def _spread(indptr: Any, indices: Any, first: Any, starts: Any, allowed: Any) -> Any:
-    seen, stack, top = np.zeros(len(starts), np.bool_), np.empty(len(starts), np.int32), 0
+    """``reachable`` by depth-first search."""
+    seen = np.zeros(len(starts), np.bool_)
+    stack = np.empty(len(starts), np.int32)
+    top = 0
     for state in range(len(starts)):
         if starts[state]:
-            seen[state], stack[top] = True, state
+            seen[state] = True
+            stack[top] = state
             top += 1
     while top:
         top -= 1
@@ -169,6 +213,7 @@ def _spread(indptr: Any, indices: Any, first: Any, starts: Any, allowed: Any) ->
             if allowed[row]:
                 for k in range(indptr[row], indptr[row + 1]):
                     if not seen[indices[k]]:
-                        seen[indices[k]], stack[top] = True, indices[k]
+                        seen[indices[k]] = True
+                        stack[top] = indices[k]
                         top += 1
     return seen

@@ -1,9 +1,9 @@
 """Lower bounds on the least cost to exit, which show that a policy is optimal.
 
 Any x with c + Px - x >= 0 in every row is below the cost of every policy that exits. A small Bellman residual is not
-enough: a policy may linger for 1e20 steps, and gain the residual at each. So we pay a little for every step, solve
-that problem, and verify the inequality with all rounding counted. If lingering for the pay beats leaving, the
-values get more digits and the pay shrinks.
+enough: a policy may take 1e20 steps to exit, and gain the residual at each. So we lower the cost of every step by a
+small ε, solve that problem, and verify the inequality with all rounding counted. If the ε-perturbed problem is
+unbounded, or its solution is far from x, the values get more digits and ε shrinks.
 """
 
 from __future__ import annotations
@@ -18,98 +18,161 @@ import numpy as np
 
 from safegym.errors import LimitError
 from safegym.tabular.numerics.approximate import Stalled
-from safegym.tabular.numerics.choices import ROUNDOFF, Choices, add_drift, expand
+from safegym.tabular.numerics.choices import ROUNDOFF, Choices, add_drift, add_exactly
 from safegym.tabular.numerics.elimination import Elimination, decimals, digits
-from safegym.tabular.numerics.iteration import Unbounded, improvements, polish
-from safegym.tabular.numerics.linear import TOLERANCE, Solver, relative
+from safegym.tabular.numerics.iteration import Unbounded, improvements, policy_iteration
+from safegym.tabular.numerics.linear import TOLERANCE, CheckedSolver, relative
 
 NEGLIGIBLE = 1e-11
 """With costs >= 0, max(x - NEGLIGIBLE, 0) is a lower bound whatever happens where x is below it."""
 MAX_FLOATS = 24
+"""The most floats in the exact sum that holds one value."""
+FIRST_DIGITS = 60
 MAX_DIGITS = 8_000
+_UNBOUNDED_DIGITS = 1_000
+"""Past this many digits ε is negligible, so a policy that prefers never to exit has found a negative cycle."""
+_MAX_PERTURBED_ITERATIONS = 30
+_MAX_SLOWDOWN = 30
+"""The perturbed problem is given up if its values exceed this many times ε times the policy's own steps to exit."""
+
+# Multiples of an advantage's rounding bound. They steer the search only: each candidate is verified in full.
+_SAFETY_MARGIN = 5
+"""Every row is asked for an advantage of this much, so that it still passes once rounding is counted."""
+_VIOLATION_NOISE = 3.5
+"""A row that misses its margin by less is no violation."""
+_CORRECTION_NOISE = 1.5
+"""A row that misses it by less is not corrected. This is smaller, so rows are corrected before they are violations."""
 
 
-class Proved(NamedTuple):
+class ProvedOptimum(NamedTuple):
+    """The solution of a shortest-path problem.
+
+    Attributes:
+        policy: ``(size,)``: the row that each state takes.
+        values: ``(size,)`` expected costs.
+        error: The policy's cost and the least cost both lie within this of ``values``, times max(1, |value|).
+    """
+
     policy: np.ndarray
     values: np.ndarray
     error: float
-    """The policy's cost and the least cost both lie within this of ``values``, times max(1, |value|)."""
 
 
-def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray) -> Proved:
-    """Refine a nearly optimal policy until it is proved. Values are kept as exact sums of several floats."""
-    terms, shift, budget = [x], 2 * NEGLIGIBLE * (cost.min() >= 0), TOLERANCE * max(1, np.abs(x).max())
-    for level in range(MAX_FLOATS):
+def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray) -> ProvedOptimum:
+    """Refine a nearly optimal policy until a lower bound meets its cost. Values are exact sums of several floats.
+
+    Args:
+        choices: The MDP, which has no cycle of zero cost.
+        cost: ``(rows,)``.
+        policy: ``(size,)`` rows, from policy iteration.
+        x: ``(size,)``: that policy's approximate values.
+
+    Raises:
+        Stalled: If floating point does not suffice. ``prove_in_decimals`` then takes over.
+    """
+    terms = [x]
+    shift = 2 * NEGLIGIBLE if cost.min() >= 0 else 0.0
+    max_perturbation = TOLERANCE * max(1, np.abs(x).max())
+    for refinement in range(MAX_FLOATS):
         ignored = (terms[0] < NEGLIGIBLE)[choices.owner] & (shift > 0)
-        advantage, slack = choices.advantage(cost, terms)
-        margin, solver = np.where(ignored, np.inf, advantage - 5 * slack), Solver(choices.follow(policy))
+        advantage, rounding = choices.advantage(cost, terms)
+        margin = np.where(ignored, np.inf, advantage - _SAFETY_MARGIN * rounding)
         margin[policy[ignored[policy]]] = 0
-        # What is within rounding of 0 counts as 0, or the noise of steep regions would drown the flat ones. Rows are
-        # corrected before they count as faults, and at first all are, so that none stays at the edge.
-        faults = np.where(np.abs(margin) <= 3.5 * slack, 0, margin)
-        for lowered in _lowerings(choices, faults, ignored, policy, solver, budget):
-            drift, error = choices.advantage(advantage, [lowered])
-            lower = sum(reversed(terms), lowered) - shift
-            if np.where(ignored, lower[choices.owner] < 0, drift >= slack + error).all():
-                values, own = solver.solve(cost[policy], terms[0])
-                if (gap := own + relative(np.abs(values - lower), values) + 4 * ROUNDOFF) <= 2 * TOLERANCE:
-                    return Proved(policy, values, gap)
-        corrections = np.where(np.abs(margin) <= 1.5 * slack * (level > 0), 0, margin)
-        policy, correction = polish(choices, corrections, policy, np.zeros(choices.size))
+        solver = CheckedSolver(choices.follow(policy))
+        # What is within rounding of 0 counts as 0, or the noise of steep regions would drown the flat ones.
+        violations = np.where(np.abs(margin) <= _VIOLATION_NOISE * rounding, 0, margin)
+        for z in _perturbations(choices, violations, ignored, policy, solver, max_perturbation):
+            perturbed_advantage, perturbed_rounding = choices.advantage(advantage, [z])
+            lower = sum(reversed(terms), z) - shift  # the small terms first
+            holds = np.where(ignored, lower[choices.owner] < 0, perturbed_advantage >= rounding + perturbed_rounding)
+            if holds.all():
+                upper, upper_error = solver.solve(cost[policy], terms[0])
+                error = upper_error + relative(np.abs(upper - lower), upper) + 4 * ROUNDOFF
+                if error <= 2 * TOLERANCE:
+                    return ProvedOptimum(policy, upper, error)
+        # Iterative refinement: solve for the error of x, and keep it as one more float. The first time, every row
+        # is corrected, so that none stays at the edge of being a violation.
+        corrections = np.where(np.abs(margin) <= _CORRECTION_NOISE * rounding * (refinement > 0), 0, margin)
+        policy, correction = policy_iteration(choices, corrections, policy, np.zeros(choices.size))
         if not correction.any():
             break
-        terms = expand(terms, correction)
+        terms = add_exactly(terms, correction)
     raise Stalled
 
 
-def _lowerings(
-    choices: Choices, margin: np.ndarray, ignored: np.ndarray, policy: np.ndarray, solver: Solver, budget: float
+def _perturbations(
+    choices: Choices,
+    margin: np.ndarray,
+    ignored: np.ndarray,
+    policy: np.ndarray,
+    solver: CheckedSolver,
+    max_size: float,
 ) -> Iterator[np.ndarray]:
-    """Small z that may have margin + Pz - z >= 0: the pay over the policy's own time, and then over the longest.
+    """Candidates for a small ``(size,)`` z with margin + Pz - z >= 0 in every row.
 
-    The search for the longest gives up once it finds a policy that lingers.
+    The first is -2ε times the policy's own expected steps to exit. The second is the optimum of the ε-perturbed
+    problem, whose search is given up once it finds a policy that takes far longer to exit.
     """
-    pay = max(-margin.min(), margin[policy].max() / 1e3, 0)
-    limit = min(budget, 30 * pay * solver.time.max())
-    yield -2 * pay * solver.time
+    epsilon = max(-margin.min(), margin[policy].max() / 1e3, 0)  # covers the worst violation
+    limit = min(max_size, _MAX_SLOWDOWN * epsilon * solver.steps_to_exit.max())
+    yield -2 * epsilon * solver.steps_to_exit
+    if not epsilon > 0:
+        return
     with suppress(Stalled):
-        for z, done in islice(improvements(choices, margin - pay * ~ignored, policy, pay / 2), 30 * (pay > 0)):
+        iterates = improvements(choices, margin - epsilon * ~ignored, policy, epsilon / 2)
+        for z, converged in islice(iterates, _MAX_PERTURBED_ITERATIONS):
             if np.abs(z).max() > limit:
                 return
-            if done:
+            if converged:
                 yield z
                 return
 
 
-def prove_in_decimals(choices: Choices, cost: np.ndarray, policy: np.ndarray) -> Proved:
-    """Policy iteration by state elimination, with twice the digits each time that the proof fails."""
+def prove_in_decimals(choices: Choices, cost: np.ndarray, policy: np.ndarray) -> ProvedOptimum:
+    """Policy iteration on the ε-perturbed problem in decimals, with twice the digits each time that the proof fails.
+
+    Each policy is evaluated by state elimination. With d digits, ε is 10^(-d/2), which is far above the rounding.
+
+    Args:
+        choices: The MDP, which has no cycle of zero cost.
+        cost: ``(rows,)``.
+        policy: ``(size,)`` rows: the first policy, which must be sure to exit.
+
+    Raises:
+        Unbounded: If a cycle has a negative cost.
+        LimitError: If ``MAX_DIGITS`` digits do not suffice.
+    """
     graph = choices.indptr.tolist(), choices.indices.tolist()
     rows = *graph, decimals(choices.data), decimals(choices.exit), choices.owner.tolist()
-    costs: Any
-    ones: Any
-    costs, ones, count = decimals(cost), decimals(np.ones(choices.size)), 60
-    while count <= MAX_DIGITS:
-        with digits(count):
-            pay, unit = Decimal(10) ** (-count // 2), Decimal(10) ** (1 - count)
+    costs: Any = decimals(cost)
+    ones: Any = decimals(np.ones(choices.size))
+    n_digits = FIRST_DIGITS
+    while n_digits <= MAX_DIGITS:
+        with digits(n_digits):
+            epsilon = Decimal(10) ** (-n_digits // 2)
+            roundoff = Decimal(10) ** (1 - n_digits)
             trial = policy
             while not (factors := Elimination(choices.follow(trial), precise=True)).singular:
                 policy = trial
-                x = factors.solve(costs[policy] - pay)
-                advantage, slack = costs.copy(), costs - costs
-                add_drift.plain(*rows, x, advantage, slack, unit)
-                if (advantage >= slack).all():
-                    size = factors.solve(np.abs(costs[policy]) + pay) * factors.roundings * unit
-                    error = float(((pay * factors.solve(ones) + 2 * size) / np.maximum(1, np.abs(x))).max())
+                x = factors.solve(costs[policy] - epsilon)
+                advantage = costs.copy()
+                rounding = costs - costs
+                add_drift.plain(*rows, x, advantage, rounding, roundoff)
+                if (advantage >= rounding).all():
+                    solve_error = factors.solve(np.abs(costs[policy]) + epsilon) * factors.roundings * roundoff
+                    error = float(((epsilon * factors.solve(ones) + 2 * solve_error) / np.maximum(1, np.abs(x))).max())
                     if error <= TOLERANCE:
-                        return Proved(policy, factors.solve(costs[policy]).astype(float), error + ROUNDOFF)
+                        return ProvedOptimum(policy, factors.solve(costs[policy]).astype(float), error + ROUNDOFF)
                     break
-                best = np.lexsort((np.argsort(np.argsort(advantage)), choices.owner))[choices.first[:-1]]
-                trial = np.where(advantage[best] + slack[best] < pay / 2, best, policy)
-                if (trial == policy).all() or (np.abs(advantage[policy] - pay) > pay / 4).any():
+                rank = np.argsort(np.argsort(advantage))  # integers, since lexsort cannot order decimals
+                best = np.lexsort((rank, choices.owner))[choices.first[:-1]]
+                trial = np.where(advantage[best] + rounding[best] < epsilon / 2, best, policy)
+                # The policy's own rows have the advantage ε exactly. If they are far from it, digits are lacking.
+                if (trial == policy).all() or (np.abs(advantage[policy] - epsilon) > epsilon / 4).any():
                     break
-            if factors.singular and count > 1_000 and cost.min() < 0:
+            if factors.singular and n_digits > _UNBOUNDED_DIGITS and cost.min() < 0:
                 raise Unbounded
-        count *= 2
+        n_digits *= 2
     raise LimitError(
         f"Some policy lingers so long that {MAX_DIGITS:,} digits cannot prove the optimum. Use a finite horizon."
     )

@@ -14,8 +14,8 @@ from scipy import sparse
 
 from safegym.errors import LimitError
 from safegym.specs import Monitor, Outcome, Reading
-from safegym.tabular.product.dynamics import Dynamics, ranges
-from safegym.tabular.product.nodes import Nodes
+from safegym.tabular.product.dynamics import FiniteDynamics, ranges
+from safegym.tabular.product.nodes import NodeIndex
 
 OUTCOMES = len(Outcome)
 """A *target* below this is the outcome that ends an episode; any other is ``OUTCOMES`` plus the number of a node."""
@@ -67,7 +67,7 @@ class Product:
 
     def __init__(
         self,
-        dynamics: Dynamics,
+        dynamics: FiniteDynamics,
         monitor: Monitor,
         horizon: int,
         *,
@@ -80,7 +80,7 @@ class Product:
         self.dynamics = dynamics
         self.monitor = monitor
         self.steps = int(min(horizon, time_limit))
-        self.nodes = Nodes(dynamics.n_states)
+        self.nodes = NodeIndex(dynamics.n_states)
         self._horizon = horizon
         self._time_varying = time_varying
         self._limits: Limits | None = limits if has_memory else None
@@ -123,7 +123,7 @@ class Product:
 
     def _unroll(self, layer: np.ndarray, limits: Limits) -> list[np.ndarray]:
         """The layers from the first. One that holds all its successors also serves as the next."""
-        layers = [layer][: self.steps]
+        layers = [layer] if self.steps else []
         entries = 0
         work = 0
         while len(layers) < self.steps:
@@ -131,9 +131,11 @@ class Product:
             is_reached = np.zeros(OUTCOMES + len(self.nodes), bool)
             is_reached[targets] = True
             reached = np.flatnonzero(is_reached[OUTCOMES:])
-            is_closed = np.count_nonzero(is_reached[OUTCOMES + layer]) == len(reached)
-            layer = layer if is_closed and len(reached) else reached
-            repeats = self.steps - len(layers) if is_closed and not (self._time_varying and len(layer)) else 1
+            is_closed = np.count_nonzero(is_reached[OUTCOMES + layer]) == len(reached)  # it holds all its successors
+            if not is_closed or not len(reached):
+                layer = reached
+            serves_later_steps = is_closed and not (self._time_varying and len(layer))
+            repeats = self.steps - len(layers) if serves_later_steps else 1
             layers += [layer] * repeats
             entries += repeats * len(layer) * self.dynamics.n_actions
             if entries > limits.entries:
@@ -145,6 +147,7 @@ class Product:
         return layers
 
     def _matrix(self, step: int, following: np.ndarray) -> sparse.csr_array:
+        """The transition matrix of a step, as ``transitions`` describes it. ``following`` is the next layer."""
         layer = self.layers[step]
         states = self.nodes.states[layer]
         targets = self._targets(layer, step)
@@ -168,6 +171,7 @@ class Product:
         return self._known[ranges(self._offsets[layer], degree)]
 
     def _keep(self, targets: np.ndarray) -> None:
+        """Append targets to ``_known``, whose capacity doubles as needed."""
         end = self._known_count + len(targets)
         if end > len(self._known):
             self._known = np.resize(self._known, max(end, 2 * len(self._known)))
@@ -207,6 +211,7 @@ class Product:
 
 
 def too_large(limit: str) -> LimitError:
+    """The error for a product that is past the limit which this text names."""
     return LimitError(
         f"The product of the model with the spec's monitor is past the limit of {limit}. Shorten the horizon or the "
         "windows, or let total(...) add fewer distinct values. safegym.certify has no such limit."

@@ -18,7 +18,7 @@ from safegym.specs import Specification
 
 
 @dataclass(frozen=True, eq=False)
-class Dynamics:
+class FiniteDynamics:
     """The transitions of a finite environment.
 
     Attributes:
@@ -32,12 +32,13 @@ class Dynamics:
     start_info: Mapping[str, np.ndarray]
 
     @classmethod
-    def of_system(cls, system: FiniteSystem) -> Dynamics:
+    def of_system(cls, system: FiniteSystem) -> FiniteDynamics:
+        """The transitions of one of safegym's own finite environments, with their rewards and ``info``."""
         states = np.arange(system.mdp.n_states)[:, None]
         return cls(system.outcomes, system.mdp.available, system.start_info(states))
 
     @classmethod
-    def of_model(cls, mdp: MDP, spec: Specification) -> Dynamics:
+    def of_model(cls, mdp: MDP, spec: Specification) -> FiniteDynamics:
         """Those of ``safegym/MDP-v0``; if the spec reads ``reward``, of the env that the model was read from."""
         if mdp.source is not None and "reward" in spec.reads:
             return cls(mdp.source, mdp.available, {})
@@ -71,6 +72,7 @@ class Dynamics:
 
     @cached_property
     def _first(self) -> np.ndarray:
+        """``(S,)``: where the outcomes of each state begin."""
         return self.degree.cumsum() - self.degree
 
     def leaving(self, states: np.ndarray) -> np.ndarray:
@@ -116,7 +118,7 @@ class Dynamics:
         }
 
     @classmethod
-    def decode(cls, data: Mapping[str, Any]) -> Dynamics:
+    def decode(cls, data: Mapping[str, Any]) -> FiniteDynamics:
         """The inverse of ``encode``. It raises ``ValueError`` if the arrays do not fit together."""
         table = Outcomes(
             np.array(data["row"], np.int64),

@@ -10,7 +10,7 @@ from safegym.policies import Policy
 from safegym.specs import Monitor, Reading, Specification
 from safegym.tabular.policies import Controller
 from safegym.tabular.product.construction import LIMITS, Limits, Product
-from safegym.tabular.product.dynamics import Dynamics
+from safegym.tabular.product.dynamics import FiniteDynamics
 
 
 class JointMonitor(Monitor):
@@ -30,7 +30,7 @@ class JointMonitor(Monitor):
 
 
 def product_for(
-    dynamics: Dynamics,
+    dynamics: FiniteDynamics,
     spec: Specification,
     policy: Policy | None = None,
     *,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 
-class Nodes:
+class NodeIndex:
     """Numbers nodes in the order in which they are added.
 
     Two memories are the same only if their bits are, so no rounding can merge episodes that a spec tells apart. Columns
@@ -37,7 +37,7 @@ class Nodes:
     def find(self, states: np.ndarray, memory: np.ndarray) -> np.ndarray:
         """``(n,)`` numbers of the nodes with ``(n,)`` states and ``(n, w)`` memories; -1 where there is none."""
         rows, inverse = _distinct(memory)
-        numbers = np.array([self._memory_numbers.get(_text(row), -1) for row in rows], np.int64)
+        numbers = np.array([self._memory_numbers.get(_as_bytes(row), -1) for row in rows], np.int64)
         return self._look_up(numbers[inverse] * self._n_states + states)
 
     def add(self, states: np.ndarray, memory: np.ndarray) -> np.ndarray:
@@ -57,9 +57,10 @@ class Nodes:
         return numbers
 
     def _add_memories(self, memory: np.ndarray) -> np.ndarray:
+        """``(n,)`` numbers of ``(n, w)`` memories, after numbering those that are new."""
         rows, inverse = _distinct(memory)
         known = self._memory_numbers
-        numbers = np.array([known.setdefault(_text(row), len(known)) for row in rows], np.int64)
+        numbers = np.array([known.setdefault(_as_bytes(row), len(known)) for row in rows], np.int64)
         fresh = rows[numbers >= len(self.memories)]
         if len(fresh):
             width = max(self.memories.shape[1], fresh.shape[1])
@@ -67,9 +68,10 @@ class Nodes:
         return numbers[inverse]
 
     def _look_up(self, keys: np.ndarray) -> np.ndarray:
+        """``(n,)`` numbers of the nodes with these keys; -1 where there is none."""
         if not len(self._keys):
             return np.full(len(keys), -1)
-        has_gaps = self._keys[-1] >= len(self._keys)
+        has_gaps = self._keys[-1] >= len(self._keys)  # otherwise each key is its own place, and needs no search
         places = np.clip(self._keys.searchsorted(keys) if has_gaps else keys, 0, len(self._keys) - 1)
         return np.where(self._keys[places] == keys, self._numbers[places], -1)
 
@@ -81,7 +83,8 @@ def with_width(memory: np.ndarray, width: int) -> np.ndarray:
     return np.hstack([memory, np.zeros((len(memory), width - memory.shape[1]))])
 
 
-def _text(row: np.ndarray) -> bytes:
+def _as_bytes(row: np.ndarray) -> bytes:
+    """A memory as a dictionary key, without the zeros at its end."""
     return row.tobytes().rstrip(b"\0")
 
 

@@ -17,14 +17,14 @@ from safegym.specs import Monitor, Outcome, Specification
 from safegym.storage.closures import HoldsClosures
 from safegym.tabular.policies import Controller, Scheduled
 from safegym.tabular.product.construction import OUTCOMES, Product
-from safegym.tabular.product.nodes import Nodes, with_width
+from safegym.tabular.product.nodes import NodeIndex, with_width
 from safegym.tabular.product.recursion import optimal_values
 
 TIE = 1e-14
-"""Of the actions within this share of the best value, the first is taken, so that rounding does not choose."""
+"""Of the actions within this fraction of the best value, the first is taken, so that rounding does not choose."""
 
 
-def locate(nodes: Nodes, layer: np.ndarray, states: np.ndarray, memory: np.ndarray) -> np.ndarray:
+def locate(nodes: NodeIndex, layer: np.ndarray, states: np.ndarray, memory: np.ndarray) -> np.ndarray:
     """The places of episodes in a layer.
 
     An environment that departs from the model, if only by rounding its rewards, can lead to a node that the layer
@@ -68,26 +68,40 @@ class ActionValues(HoldsClosures):
 
     monitor: Monitor
     first: np.ndarray
-    _nodes: Nodes
+    _nodes: NodeIndex
     _layers: Sequence[np.ndarray]
     _values: Sequence[np.ndarray]
 
     @classmethod
     def of(cls, product: Product, later: np.ndarray | None = None) -> ActionValues:
-        """From a product whose starts are all the states. ``later`` is as for ``optimal_values``."""
+        """Compute the values by backward recursion.
+
+        Args:
+            product: One whose starts are all the states.
+            later: ``(A,)`` booleans: the actions that later steps may take; by default, all.
+
+        Raises:
+            LimitError: If there are too many values to keep.
+        """
         values = [layer_values for _, layer_values in optimal_values(product, later)][::-1]
-        ends = np.zeros((OUTCOMES, product.dynamics.n_actions))
-        ends[Outcome.SUCCESS] = 1
-        first = np.vstack([ends, *values[:1]])[product.start_columns]
+        decided_values = np.zeros((OUTCOMES, product.dynamics.n_actions))
+        decided_values[Outcome.SUCCESS] = 1
+        first = np.vstack([decided_values, *values[:1]])[product.start_columns]
         return cls(product.monitor, first, product.nodes, product.layers, values)
 
     def __call__(self, states: Any, memory: np.ndarray, step: int) -> np.ndarray:
-        """``(n, A)`` values, which are 0 in a state that the model cannot reach with the verdict open.
+        """Look up the action values of a batch of open episodes.
 
         Args:
             states: ``(n,)`` indices.
             memory: ``(n, w)``: the monitor's, after it has read those states.
             step: The number of steps taken, below the horizon.
+
+        Returns:
+            ``(n, A)`` probabilities, which are 0 in a state that the model cannot reach with the verdict open.
+
+        Raises:
+            ArgumentError: If ``step`` is out of range.
         """
         if not 0 <= step < len(self._layers):
             raise ArgumentError(f"step is {step}. Give one from 0 to below the horizon, {len(self._layers)}.")

@@ -11,7 +11,7 @@ from safegym.specs import Outcome
 from safegym.tabular.policies import Controller
 from safegym.tabular.product.construction import LIMITS, OUTCOMES, Product, too_large
 
-Choice = Callable[[int], np.ndarray]
+PolicyByStep = Callable[[int], np.ndarray]
 """From a step to the ``(n, A)`` probabilities of the actions in the nodes of its layer."""
 NEGLIGIBLE = 1e-18
 """A probability of open episodes below this changes no result."""
@@ -35,29 +35,30 @@ def optimal_values(product: Product, later: np.ndarray | None = None) -> Iterato
 
 
 def _backups(product: Product, later: np.ndarray | None) -> Iterator[tuple[int, np.ndarray]]:
-    ends = (np.arange(OUTCOMES) == Outcome.SUCCESS).astype(float)
+    """The generator of ``optimal_values``. It is apart so that the size is checked at the call, not on first use."""
+    decided_values = (np.arange(OUTCOMES) == Outcome.SUCCESS).astype(float)
     available = product.dynamics.available
     lacks_actions = not available.all()
     best = np.zeros(0)
     for step, matrix in product.transitions(reversed(range(product.steps))):
-        values = np.minimum(matrix @ np.concatenate([ends, best]), 1).reshape(-1, available.shape[1])
+        values = np.minimum(matrix @ np.concatenate([decided_values, best]), 1).reshape(-1, available.shape[1])
         if lacks_actions:
             values *= available[product.nodes.states[product.layers[step]]]
         best = reduce(np.maximum, values.T if later is None else values.T[later])  # faster than max along a short axis
         yield step, values
 
 
-def outcomes_by_start(product: Product, choice: Choice) -> np.ndarray:
+def outcomes_by_start(product: Product, choice: PolicyByStep) -> np.ndarray:
     """``(starts, 4)``: the probability of each ``Outcome`` from each start, by backward recursion."""
-    ends = np.eye(OUTCOMES)
+    decided_values = np.eye(OUTCOMES)
     values = np.zeros((0, OUTCOMES))
     for step, matrix in product.transitions(reversed(range(product.steps))):
-        by_action = (matrix @ np.vstack([ends, values])).reshape(-1, product.dynamics.n_actions, OUTCOMES)
+        by_action = (matrix @ np.vstack([decided_values, values])).reshape(-1, product.dynamics.n_actions, OUTCOMES)
         values = np.einsum("na,nao->no", choice(step), by_action)
-    return np.minimum(np.vstack([ends, values])[product.start_columns], 1)
+    return np.minimum(np.vstack([decided_values, values])[product.start_columns], 1)
 
 
-def outcomes_by_step(product: Product, choice: Choice, initial: np.ndarray) -> np.ndarray:
+def outcomes_by_step(product: Product, choice: PolicyByStep, initial: np.ndarray) -> np.ndarray:
     """The probability of each ``Outcome`` at each step, by pushing the start distribution forward.
 
     Args:
@@ -82,12 +83,12 @@ def outcomes_by_step(product: Product, choice: Choice, initial: np.ndarray) -> n
     return np.array(decided)
 
 
-def by_state(product: Product, table_at: Callable[[int], np.ndarray]) -> Choice:
+def by_state(product: Product, table_at: Callable[[int], np.ndarray]) -> PolicyByStep:
     """The choice of a policy with no memory, whose ``(S, A)`` probabilities at a step are ``table_at(step)``."""
     return lambda step: table_at(step).take(product.nodes.states[product.layers[step]], axis=0)
 
 
-def by_memory(product: Product, controller: Controller) -> Choice:
+def by_memory(product: Product, controller: Controller) -> PolicyByStep:
     """The choice of a controller, in a product that was built for it."""
 
     def choice(step: int) -> np.ndarray:

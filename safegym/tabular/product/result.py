@@ -14,7 +14,7 @@ from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, write_text
 from safegym.storage.json_text import to_json
 from safegym.tabular import display
-from safegym.tabular.product.dynamics import Dynamics
+from safegym.tabular.product.dynamics import FiniteDynamics
 
 SPEC_RESULT = Format("safegym tabular spec result", 1)
 HEADINGS = ("success", "failure", "undecided")
@@ -72,9 +72,11 @@ class Satisfaction:
     @property
     def notes(self) -> list[str]:
         undecided = self.undecided if self.initial is None else self.undecided * self.initial
-        return [UNDECIDED] * bool(undecided.any()) + list(self.mdp.notes)
+        own = [UNDECIDED] if undecided.any() else []
+        return [*own, *self.mdp.notes]
 
     def as_policy(self) -> Policy:
+        """The policy as an agent that can act in an environment."""
         return self.policy
 
     def to_dict(self) -> dict[str, Any]:
@@ -93,12 +95,12 @@ class Satisfaction:
             **dict(zip(HEADINGS, self.by_start.T.tolist(), strict=True)),
             "first_step": self.first_table.tolist(),
             "nodes": self.nodes,
-            "model": Dynamics.of_model(mdp, self.spec).encode() if self.best else None,
+            "model": FiniteDynamics.of_model(mdp, self.spec).encode() if self.best else None,
             "notes": self.notes,
         }
 
     def save(self, path: PathLike) -> None:
-        """Write it as versioned JSON, from which ``tabular.load_policy`` restores the best policy."""
+        """Write the result to ``path`` as versioned JSON, from which ``tabular.load_policy`` restores a best policy."""
         write_text(path, to_json(self.to_dict()))
 
     def __repr__(self) -> str:

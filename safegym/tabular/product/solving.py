@@ -16,21 +16,29 @@ from safegym.tabular import arguments
 from safegym.tabular.numerics.choices import ROUNDOFF
 from safegym.tabular.policies import Controller, Scheduled, as_agent, as_table, uniform
 from safegym.tabular.product.construction import OUTCOMES, Product
-from safegym.tabular.product.dynamics import Dynamics
+from safegym.tabular.product.dynamics import FiniteDynamics
 from safegym.tabular.product.joint import product_for
 from safegym.tabular.product.optimal import TIE, best_actions, policy_of
-from safegym.tabular.product.recursion import Choice, by_memory, by_state, outcomes_by_start, outcomes_by_step
+from safegym.tabular.product.recursion import PolicyByStep, by_memory, by_state, outcomes_by_start, outcomes_by_step
 from safegym.tabular.product.result import Satisfaction
 from safegym.tabular.solvers.horizon import as_schedule
 
 _ENDS = [Outcome.SUCCESS, Outcome.FAILURE, Outcome.UNDECIDED]
 
 
-def dynamics_for(mdp: Any, spec: Any) -> Dynamics:
-    """Those in which the spec is judged, after checking both arguments."""
+def dynamics_for(mdp: Any, spec: Any) -> FiniteDynamics:
+    """The transitions on which a spec is judged.
+
+    Args:
+        mdp: A model with known probabilities.
+        spec: A ``ReachAvoid`` or a ``Spec``.
+
+    Raises:
+        ArgumentError: If either argument is something else.
+    """
     if not isinstance(spec, Specification):
         raise ArgumentError(f"The spec is {spec!r:.80}. Give a safegym.Spec or a safegym.ReachAvoid.")
-    return Dynamics.of_model(arguments.known(mdp, "A spec's exact probability"), spec)
+    return FiniteDynamics.of_model(arguments.known(mdp, "A spec's exact probability"), spec)
 
 
 def maximize(mdp: Any, spec: Specification, initial: Any) -> Satisfaction:
@@ -60,7 +68,9 @@ def evaluate(mdp: Any, policy: Any, spec: Specification, initial: Any) -> Satisf
         initial: The start, or ``None`` for the model's.
     """
     dynamics = dynamics_for(mdp, spec)
-    agent = None if policy is None or isinstance(policy, str | np.ndarray) else as_agent(policy)
+    agent = None
+    if policy is not None and not isinstance(policy, str | np.ndarray):
+        agent = as_agent(policy)
     if isinstance(agent, Controller):
         agent.check(dynamics.layout, dynamics.action_layout)
         product = product_for(dynamics, spec, agent)
@@ -74,7 +84,9 @@ def evaluate(mdp: Any, policy: Any, spec: Specification, initial: Any) -> Satisf
     return _result(mdp, spec, agent, product, choice, initial, best=False)
 
 
-def _only_available(mdp: MDP, product: Product, choice: Choice) -> Choice:
+def _only_available(mdp: MDP, product: Product, choice: PolicyByStep) -> PolicyByStep:
+    """Wrap a policy so that it raises ``PolicyError`` if it takes an action that its state lacks."""
+
     def checked(step: int) -> np.ndarray:
         table = choice(step)
         states = product.nodes.states[product.layers[step]]
@@ -86,8 +98,9 @@ def _only_available(mdp: MDP, product: Product, choice: Choice) -> Choice:
 
 
 def _result(
-    mdp: MDP, spec: Specification, policy: Policy, product: Product, choice: Choice, initial: Any, *, best: bool
+    mdp: MDP, spec: Specification, policy: Policy, product: Product, choice: PolicyByStep, initial: Any, *, best: bool
 ) -> Satisfaction:
+    """Evaluate a policy on the product: backwards for every start, and forwards from the start distribution."""
     start = mdp.initial if initial is None else mdp.start(initial)
     success, failure, undecided = outcomes_by_start(product, choice)[:, _ENDS].T
     course = None if start is None else outcomes_by_step(product, choice, start)[:, _ENDS]
@@ -96,7 +109,18 @@ def _result(
     if is_open.any():
         first_table[is_open] = choice(0)[product.start_columns[is_open] - OUTCOMES]
     roundings = product.steps * (product.dynamics.counts.max() + mdp.n_actions + 2)
-    error = float(4 * roundings * ROUNDOFF + best * product.steps * TIE)
+    tie_error = product.steps * TIE if best else 0.0  # each step may take an action that is only nearly the best
     return Satisfaction(
-        mdp, spec, policy, best, start, success, failure, undecided, first_table, course, len(product.nodes), error
+        mdp=mdp,
+        spec=spec,
+        policy=policy,
+        best=best,
+        initial=start,
+        probability=success,
+        failure=failure,
+        undecided=undecided,
+        first_table=first_table,
+        course=course,
+        nodes=len(product.nodes),
+        error=float(4 * roundings * ROUNDOFF + tie_error),
     )

@@ -1,1 +1,1 @@
-"""From a model to the chains, games and programs that answer a question about it."""
+"""From a model to the Markov chains, shortest-path problems and linear programs that answer a question about it."""

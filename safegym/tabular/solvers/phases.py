@@ -12,7 +12,7 @@ from safegym.mdp import MDP
 from safegym.mdp.matrices import as_matrix
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor, reachable
-from safegym.tabular.numerics.linear import Solver
+from safegym.tabular.numerics.linear import CheckedSolver
 from safegym.tabular.solvers import chains
 
 
@@ -30,32 +30,45 @@ class Measures(NamedTuple):
 
 
 class Phases:
-    """Two copies of the states that are not ends: the slides' A, before the first unsafe event, and B, after it.
+    """The MDP on two copies of the states: the slides' phase A, before the first unsafe event, and B, after it.
 
-    B is left out where every unsafe event ends the episode. A row exits when the episode ends.
+    The states where an episode ends are left out, so a row exits when the episode ends. B is left out too where every
+    unsafe event ends the episode.
+
+    Attributes:
+        choices: The available actions of the states that are kept.
+        rows: For each row of ``choices``, its index in a flattened ``(2, S, A)`` array.
+        copies: 1 or 2.
     """
 
     def __init__(self, mdp: MDP) -> None:
-        self.mdp, moves = mdp, chains.moves(mdp)
-        unsafe, goal = chains.step_risk(mdp, moves), moves.mean(mdp.goal)
+        self.mdp = mdp
+        moves = chains.safe_choices(mdp)
+        unsafe = chains.step_risk(mdp, moves)
+        goal = moves.mean(mdp.goal)
         self.live = ~mdp.ends & ~mdp.unsafe
         """``(S,)`` or ``(2 S,)`` booleans: the states of the copies that are kept."""
         self.copies = 2 if (mdp.unsafe & ~mdp.ends).any() or mdp.unsafe_transitions is not None else 1
         if self.copies == 2:
-            crossing = mdp.safe_transitions @ sparse.diags_array(mdp.unsafe * 1.0)
-            before = mdp.safe_transitions - crossing
-            crossing = crossing if mdp.unsafe_transitions is None else crossing + mdp.unsafe_transitions
-            both = as_matrix(sparse.block_array([[before, crossing], [None, mdp.P]]), "P")
-            moves, self.live = Choices.of(both, np.zeros(both.shape[0])), np.append(self.live, ~mdp.ends)
+            a_to_b = mdp.safe_transitions @ sparse.diags_array(mdp.unsafe * 1.0)
+            a_to_a = mdp.safe_transitions - a_to_b
+            if mdp.unsafe_transitions is not None:
+                a_to_b = a_to_b + mdp.unsafe_transitions
+            both = as_matrix(sparse.block_array([[a_to_a, a_to_b], [None, mdp.P]]), "P")
+            moves = Choices.of(both, np.zeros(both.shape[0]))
+            self.live = np.append(self.live, ~mdp.ends)
         self.choices, self.rows = moves.within(self.live, np.tile(mdp.available.ravel(), self.copies))
-        self.risk, self.goal = self.weights(unsafe, 0 * unsafe), self.weights(goal, 0 * goal)
-        """For each row, the chance that its step is the first unsafe event, and that it is a goal before one."""
+        self.risk = self.weights(unsafe, np.zeros_like(unsafe))
+        """For each row, the probability that its step is the first unsafe event."""
+        self.goal = self.weights(goal, np.zeros_like(goal))
+        """For each row, the probability that its step reaches a goal before any unsafe event."""
 
     def weights(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """A number for each row, from one for each state and action in each phase."""
+        """A number for each row, from one for each state and action (``S * A`` in all) in each phase."""
         return np.concatenate([before.ravel(), after.ravel()][: self.copies])[self.rows]
 
     def both(self, values: np.ndarray) -> np.ndarray:
+        """A number for each row, from ``(S, A)`` numbers that hold in both phases."""
         return self.weights(values, values)
 
     def tables(self, weights: np.ndarray) -> np.ndarray:
@@ -75,31 +88,47 @@ class Phases:
         return np.where(self.mdp.unsafe, full[1], full[0])
 
     def totals(self, policy: np.ndarray, costs: Sequence[np.ndarray]) -> tuple[list[np.ndarray], float]:
-        """The expected sum of each cost from each state of the copies, infinite where it may not end; and the error."""
+        """The expected total of each cost under a policy.
+
+        Args:
+            policy: The probability of each row.
+            costs: Arrays with a number for each row.
+
+        Returns:
+            For each cost, its total from each state of the copies, which is infinite where the episode may not end;
+            and the largest error bound.
+        """
         chain = self.choices.mix(policy)
-        endless = attractor(chain, ~attractor(chain, chain.exit > 0).states).states
-        solver, results, error = Solver(chain.within(~endless)[0]), [], 0.0
+        can_end = attractor(chain, chain.exit > 0).states
+        endless = attractor(chain, ~can_end).states
+        solver = CheckedSolver(chain.within(~endless)[0])
+        results = []
+        error = 0.0
         for cost in costs:
             values = np.full(chain.size, np.inf)
-            values[~endless], own = solver.solve(np.bincount(self.choices.owner, policy * cost, chain.size)[~endless])
+            step_cost = np.bincount(self.choices.owner, policy * cost, chain.size)
+            values[~endless], solve_error = solver.solve(step_cost[~endless])
             results.append(values)
-            error = max(error, own)
+            error = max(error, solve_error)
         return results, error
 
     def flow(self, policy: np.ndarray, entering: np.ndarray) -> np.ndarray:
-        """The expected visits to each row, for a policy that is sure to end."""
+        """The occupation measure: the expected visits to each row from the start, for a policy that is sure to end."""
         return visits(self.choices.mix(policy), entering)[self.choices.owner] * policy
 
     def measures(self, initial: np.ndarray, flow: np.ndarray) -> Measures:
-        mdp, (before, after) = self.mdp, self.tables(flow)
-        first = (initial + mdp.safe_transitions.T @ before.ravel()) * (mdp.ends | mdp.unsafe)
+        """The slides' variables, from an ``(S,)`` start and the occupation measure of the rows."""
+        mdp = self.mdp
+        before, after = self.tables(flow)
+        first_hit = (initial + mdp.safe_transitions.T @ before.ravel()) * (mdp.ends | mdp.unsafe)
         if mdp.unsafe_transitions is not None:
-            first += mdp.unsafe_transitions.T @ before.ravel()
-        return Measures(before, after, first, (first + mdp.P.T @ after.ravel()) * mdp.ends)
+            first_hit += mdp.unsafe_transitions.T @ before.ravel()
+        return Measures(before, after, first_hit, (first_hit + mdp.P.T @ after.ravel()) * mdp.ends)
 
 
 def visits(chain: Choices, initial: np.ndarray) -> np.ndarray:
-    """μG, which is exactly 0 wherever the start cannot lead."""
-    seen, result = reachable(chain, initial > 0, np.ones(chain.size, bool)), np.zeros(chain.size)
-    result[seen] = np.maximum(Solver(chain.within(seen)[0]).visits(initial[seen]).values, 0)
+    """``(n,)``: the expected visits μG from the start μ, which are exactly 0 wherever it cannot lead."""
+    reached = reachable(chain, initial > 0, np.ones(chain.size, bool))
+    result = np.zeros(chain.size)
+    result[reached] = np.maximum(CheckedSolver(chain.within(reached)[0]).visits(initial[reached]).values, 0)
     return result
