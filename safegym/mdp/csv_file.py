@@ -102,7 +102,8 @@ def _cost_column(table: Table) -> int | None:
     """The column whose name contains "cost", as in "Cost (EUR)". If it were ignored, each step would cost 1."""
     found = [column for column, name in enumerate(table.header) if "cost" in name.casefold()]
     if len(found) > 1:
-        first, second = (table.header[column] for column in found[:2])
+        first = table.header[found[0]]
+        second = table.header[found[1]]
         raise DataError(f"{table.path}: both {first!r} and {second!r} may be the cost. Name one of them 'cost'.")
     return found[0] if found else None
 

@@ -108,7 +108,7 @@ def _factor(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
     pivots = exit - exit
     scaled_exit = exit - exit
     zero = row[0]
-    mark = [-1] * size  # mark[j] == i says that work[j] holds an entry of row i
+    mark = [-1] * size  # mark[j] == i says that row[j] holds an entry of row i
     lower_indptr = [0]
     lower_indices = [0][:0]
     lower_data = [zero][:0]

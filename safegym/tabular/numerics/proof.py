@@ -164,7 +164,7 @@ def prove_in_decimals(choices: Choices, cost: np.ndarray, policy: np.ndarray) ->
                     if error <= TOLERANCE:
                         return ProvedOptimum(policy, factors.solve(costs[policy]).astype(float), error + ROUNDOFF)
                     break
-                rank = np.argsort(np.argsort(advantage))  # integers, since lexsort cannot order decimals
+                rank = np.argsort(np.argsort(advantage))  # an integer sort key for the decimals
                 best = np.lexsort((rank, choices.owner))[choices.first[:-1]]
                 trial = np.where(advantage[best] + rounding[best] < epsilon / 2, best, policy)
                 # The policy's own rows have the advantage ε exactly. If they are far from it, digits are lacking.
