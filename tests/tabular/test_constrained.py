@@ -44,6 +44,13 @@ def test_several_constraints(seed):
         tabular.solve_constrained(mdp, limit, budgets=[(fuel[0], 1e-3)])
 
 
+def test_an_impossible_budget_beside_a_goal_is_refused():
+    """The nearest hole is two steps away and the goal is further, so no episode fits a budget of one step."""
+    mdp = MDP.from_map(["S..~.", ".H...", "...H.", "~...G"])
+    with pytest.raises(tabular.InfeasibleError, match="together"):
+        tabular.solve_constrained(mdp, 0.3, min_goal=0.99, budgets=[(1.0, 1)])
+
+
 def quitting():
     """Give up for free, gamble for 1, or walk for 10."""
     P = np.zeros((4, 3, 4))

@@ -137,7 +137,10 @@ class OccupationLP:
                 return excess
             weight = cost_weights.pop(0) / abs(cheapest) if cost_weights else 0.0
             found = self.add_corner(np.append(weight, mix.prices), check=not weight)
-            if not weight and mix.prices @ (found.totals[1:] - limits) >= mix.prices @ excess - _EXCESS_ROUNDING:
+            # A known corner can seem to improve on the mixture, which HiGHS finds only to within its tolerance.
+            is_known = len(self.corners) == len(totals)
+            is_no_better = mix.prices @ (found.totals[1:] - limits) >= mix.prices @ excess - _EXCESS_ROUNDING
+            if not weight and (is_known or is_no_better):
                 return excess
 
     def optimize(self, limits: np.ndarray) -> tuple[Mix, Corner]:
