@@ -104,7 +104,7 @@ def _is_a_log(path: str) -> bool:
     """A table of an MDP has a column of probabilities, and a log has none."""
     from safegym.mdp.csv_file import lists_probabilities
     from safegym.mdp.grid import is_map
-    from safegym.storage.tables import kinds
+    from safegym.storage import kinds
 
     if kinds.kind_of(path, "model") in (kinds.NPZ, kinds.PICKLE, kinds.HDF5, "a safegym log"):
         return True

@@ -12,8 +12,8 @@ from scipy import sparse
 
 from safegym.arguments import probability
 from safegym.errors import DataError, LimitError
+from safegym.storage import kinds
 from safegym.storage.files import PathLike, existing, read_bytes
-from safegym.storage.tables import kinds
 
 MAX_CELLS = 16_000_000
 LEGEND = "S start, G goal, H hole, ~ hazard that can be left, # wall, and . or F floor"

@@ -9,9 +9,9 @@ import numpy as np
 from safegym.errors import DataError
 from safegym.mdp.csv_file import COLUMNS, labels, plain, probabilities
 from safegym.mdp.model import MDP
+from safegym.storage import kinds
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, existing
-from safegym.storage.tables import kinds
 from safegym.storage.tables.table import read_table
 
 RESULT = Format("safegym tabular result", 1)

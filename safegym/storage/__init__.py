@@ -1,1 +1,1 @@
-"""Files: atomic writes, versioned archives and tables of text."""
+"""Files: atomic writes, versioned archives, pickles read as data, and CSV and Parquet tables."""

@@ -13,26 +13,48 @@ from typing import IO, Any
 import numpy as np
 
 from safegym.errors import DataError, LimitError, SafeGymError
+from safegym.storage import kinds
 from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
-from safegym.storage.tables import kinds
 
 HEADER = "safegym"
-MAX_UNPACKED_BYTES = 16 * 2**30
+"""The name of the array that holds an archive's JSON header, as UTF-8 bytes."""
+
+# Limits on the unpacked size, so that a small compressed file cannot exhaust the memory.
+GIB = 2**30
+MAX_UNPACKED_BYTES = 16 * GIB
 MAX_INFLATION = 500
 """An archive that unpacks to over 1 GiB may do so to at most this many times its size."""
+
+_DIRECTORY_ENTRY_SIGNATURE = b"PK\1\2"
+"""The bytes that begin each entry of a zip file's central directory."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of stored file, and the newest version of it, which this release writes."""
+    """A kind of file that safegym writes.
+
+    Attributes:
+        name: The name stored in each file's header, such as "safegym log".
+        version: The version that this release writes. It reads every version from 1 to this one.
+    """
 
     name: str
     version: int
 
     def stamp(self) -> dict[str, Any]:
+        """The header entries that identify a file of this format, and that ``check`` verifies."""
         return {"format": self.name, "version": self.version}
 
     def check(self, header: Any, path: PathLike) -> None:
+        """Verify that a header is of this format, in a version that this release reads.
+
+        Args:
+            header: The parsed JSON header. Anything but a dict is refused.
+            path: The file, for error messages.
+
+        Raises:
+            DataError: If the format or the version does not match.
+        """
         found = header.get("format") if isinstance(header, dict) else None
         if found != self.name:
             holds = f"a {found}" if found else "something else"
@@ -45,6 +67,16 @@ class Format:
             )
 
     def save(self, path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        """Write an uncompressed ``.npz`` file, atomically.
+
+        Args:
+            path: Where to write. No suffix is added.
+            header: JSON-serialisable entries. The format's name and version are added.
+            arrays: Arrays by name, of any dtype but ``object``.
+
+        Raises:
+            DataError: If the file cannot be written.
+        """
         text = json.dumps({**self.stamp(), **header})
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in {HEADER: np.frombuffer(text.encode(), np.uint8), **arrays}.items():
@@ -52,7 +84,18 @@ class Format:
                     np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
     def load(self, path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The header and the arrays of a file of this format. A ``DataError`` names a file of another kind."""
+        """Read a file that ``save`` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The header, and the arrays by name.
+
+        Raises:
+            DataError: If the file is missing, damaged, of another kind or of a newer version.
+            LimitError: If it unpacks to more than ``unpacked_limit``.
+        """
         accepted = f"the .npz file that safegym wrote when it saved a {self.name.removeprefix('safegym ')}"
         arrays = read_arrays(path, self.name, accepted)
         kind = kinds.kind_of(path, self.name) or kinds.ZIP
@@ -61,7 +104,18 @@ class Format:
         return self.unpack(arrays, path)
 
     def unpack(self, arrays: dict[str, np.ndarray], path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Split what ``read_arrays`` gave into the checked header and the other arrays."""
+        """Separate the header from the other arrays of a file that has already been read.
+
+        Args:
+            arrays: The result of ``read_arrays``.
+            path: The file, for error messages.
+
+        Returns:
+            The header, and the other arrays by name.
+
+        Raises:
+            DataError: If the header is missing, or fails ``check``.
+        """
         try:
             header = json.loads(arrays[HEADER].tobytes())
         except (KeyError, ValueError, RecursionError):
@@ -71,7 +125,18 @@ class Format:
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
-    """A zip file whose unpacked size is within the limits."""
+    """Open a zip file, after checking the sizes and compression methods of its members.
+
+    Args:
+        path: An existing file.
+
+    Returns:
+        The open archive, which the caller must close.
+
+    Raises:
+        DataError: If the file is damaged, or is not a zip archive.
+        LimitError: If it unpacks to more than ``unpacked_limit``.
+    """
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
@@ -86,7 +151,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 
 def unpacked_limit(packed: int) -> int:
     """The most bytes that a compressed file of ``packed`` bytes may unpack to."""
-    return min(MAX_UNPACKED_BYTES, max(2**30, MAX_INFLATION * packed))
+    return min(MAX_UNPACKED_BYTES, max(GIB, MAX_INFLATION * packed))
 
 
 def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
@@ -94,15 +159,15 @@ def _check_members(members: list[zipfile.ZipInfo], path: Path) -> None:
     limit = unpacked_limit(path.stat().st_size)
     if size > limit:
         raise LimitError(
-            f"{path} unpacks to {size / 2**30:.1f} GiB, and the limit for a file of its size is "
-            f"{limit / 2**30:.1f} GiB. Split it, or save it without compression."
+            f"{path} unpacks to {size / GIB:.1f} GiB, and the limit for a file of its size is "
+            f"{limit / GIB:.1f} GiB. Split it, or save it without compression."
         )
     for member in members:
         # zipfile unpacks other methods in one piece, whatever size the member declares.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise DataError(f"{path} is damaged, or packed by a method other than deflate. Zip or save it again.")
         # A wrong length in the directory makes one entry swallow the next, and zipfile does not notice.
-        if b"PK\1\2" in member.comment + member.extra:
+        if _DIRECTORY_ENTRY_SIGNATURE in member.comment + member.extra:
             raise DataError(f"{path} has a damaged directory. Save or copy it again.")
 
 
@@ -113,6 +178,9 @@ def read_arrays(path: PathLike, what: str, accepted: str = "an .npz file") -> di
         path: The file.
         what: Its name in errors, such as "log".
         accepted: What the error for a file of another kind asks for.
+
+    Returns:
+        The arrays by name, without the suffix ``.npy``.
 
     Raises:
         DataError: If the file is damaged, or is no zip archive.

@@ -6,7 +6,10 @@ import cloudpickle
 
 
 class HoldsClosures:
-    """A base for them. It suits frozen dataclasses too."""
+    """A mixin that pickles an object's attributes with cloudpickle, so that it can be sent to a worker process.
+
+    It restores them through ``vars``, which also works for frozen dataclasses.
+    """
 
     def __getstate__(self) -> bytes:
         return cloudpickle.dumps(vars(self))

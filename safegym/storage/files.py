@@ -14,9 +14,23 @@ from safegym.errors import DataError
 
 PathLike = str | os.PathLike[str]
 
+_TEMPORARY_NAME_LENGTH = 64
+"""How much of the target's name a temporary file keeps. File systems limit the length of a name."""
+
 
 def existing(path: PathLike, what: str) -> Path:
-    """The path, or an error that says which file is missing."""
+    """Check that a file or folder exists.
+
+    Args:
+        path: The path, which may begin with ``~``.
+        what: Its name in the error message, such as "log".
+
+    Returns:
+        The path, with ``~`` expanded.
+
+    Raises:
+        DataError: If nothing is there.
+    """
     found = Path(path).expanduser()
     if not os.path.exists(found):  # unlike Path.exists, it never raises
         raise DataError(f"The {what} {path} does not exist. Check the path; the working folder is {Path.cwd()}.")
@@ -24,7 +38,19 @@ def existing(path: PathLike, what: str) -> Path:
 
 
 def read_bytes(path: PathLike, what: str, size: int = -1) -> bytes:
-    """The file's bytes, or its first ``size`` of them."""
+    """Read a file that a user named.
+
+    Args:
+        path: The file.
+        what: Its name in error messages, such as "log".
+        size: The most bytes to read, or -1 for all.
+
+    Returns:
+        The bytes from the start of the file.
+
+    Raises:
+        DataError: If the file is missing or unreadable.
+    """
     try:
         with existing(path, what).open("rb") as file:
             return file.read(size)
@@ -33,7 +59,17 @@ def read_bytes(path: PathLike, what: str, size: int = -1) -> bytes:
 
 
 def writable(path: PathLike) -> Path:
-    """The path, or an error if no file can be written there. Call it before long work."""
+    """Check that a file can be written. Call it before a long computation, to fail early.
+
+    Args:
+        path: The file, which need not exist yet.
+
+    Returns:
+        The absolute path, with ``~`` and symbolic links resolved.
+
+    Raises:
+        DataError: If the path is a folder, or its folder is missing or read-only.
+    """
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise DataError(f"Cannot write {path}: it is a folder. Give a file name.")
@@ -46,33 +82,48 @@ def writable(path: PathLike) -> Path:
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """A binary file that replaces ``path`` only once it is complete and on disk."""
+    """Write to a temporary file, which replaces ``path`` only once it is complete and on disk.
+
+    Args:
+        path: The file to create or replace. A device or a pipe is written directly.
+
+    Yields:
+        The file, open for writing bytes.
+
+    Raises:
+        DataError: If writing fails. Any old file is then unchanged.
+    """
     target = writable(path)
     if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
         with target.open("wb") as stream:
             yield stream
         return
-    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.tmp")
+    temporary = target.with_name(f".{target.name[:_TEMPORARY_NAME_LENGTH]}.{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error}. Any old file is unchanged; try another place.") from error
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write ``text`` to ``path`` as UTF-8, with the guarantees and errors of ``atomic_write``."""
     with atomic_write(path) as file:
         file.write(text.encode())
 
 
 def shareable(path: PathLike) -> str:
-    """The full path, with ``~`` for the home folder: certificates and reports are published."""
-    full, home = Path(os.path.abspath(Path(path).expanduser())), Path(os.path.expanduser("~"))
-    return str("~" / full.relative_to(home)) if home != home.parent and full.is_relative_to(home) else str(full)
+    """The absolute path with ``~`` for the home folder, so that a published certificate shows no user name."""
+    absolute = Path(os.path.abspath(Path(path).expanduser()))
+    home = Path(os.path.expanduser("~"))
+    home_is_root = home == home.parent
+    if home_is_root or not absolute.is_relative_to(home):
+        return str(absolute)
+    return str("~" / absolute.relative_to(home))

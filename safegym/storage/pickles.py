@@ -24,7 +24,11 @@ MAX_BITS = 2**24
 
 
 class Pickled:
-    """``module.name(*args)``, given ``state`` and ``items``. A subclass stands for a class or a function."""
+    """A record of an object that the pickle asks to build as ``module.name(*args)``, and then to give ``state``.
+
+    ``DataReader`` makes one subclass for each class or function that the pickle names. The methods below are those
+    that an unpickler calls on the objects that it builds; each only stores its arguments.
+    """
 
     module = name = ""
     args: tuple[Any, ...]
@@ -51,23 +55,26 @@ class Pickled:
         self.elements.append(element)
 
 
-class _Nested(tuple[Any, ...]):
-    """Hashing a deep tuple by value would overflow the C stack."""
+class _NestedTuple(tuple[Any, ...]):
+    """A tuple of tuples, hashed by identity. Hashing a deeply nested one by value would overflow the C stack."""
 
     def __hash__(self) -> int:
         return id(self)
 
 
-def _flat_hash(load: Callable[[Any], None]) -> Callable[[Any], None]:
+def _with_identity_hash(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap the handler of a tuple opcode so that it makes a ``_NestedTuple`` of any tuple that holds a tuple."""
+
     def load_tuple(self: Any) -> None:
         load(self)
         if any(isinstance(element, tuple) for element in self.stack[-1]):
-            self.stack[-1] = _Nested(self.stack[-1])
+            self.stack[-1] = _NestedTuple(self.stack[-1])
 
     return load_tuple
 
 
 def _load_bytearray(self: Any) -> None:
+    """Handle the opcode BYTEARRAY8. The standard handler allocates the claimed length before it reads any byte."""
     self.append(self.read(struct.unpack("<Q", self.read(8))[0]))
 
 
@@ -77,7 +84,7 @@ class DataReader(pickle._Unpickler):
     dispatch = pickle._Unpickler.dispatch | {
         pickle.BYTEARRAY8[0]: _load_bytearray,
         **{
-            code: _flat_hash(pickle._Unpickler.dispatch[code])
+            code: _with_identity_hash(pickle._Unpickler.dispatch[code])
             for code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
         },
     }
@@ -87,7 +94,18 @@ class DataReader(pickle._Unpickler):
 
 
 def read_pickle(data: bytes, what: str) -> Any:
-    """Plain values as themselves, and any other object as a ``Pickled``."""
+    """Parse a pickle without running any of its code.
+
+    Args:
+        data: The pickle's bytes.
+        what: Its name in the error message, such as its path.
+
+    Returns:
+        Built-in values as themselves, and any other object as a ``Pickled``.
+
+    Raises:
+        DataError: If the bytes are not a complete pickle.
+    """
     try:
         return DataReader(io.BytesIO(data)).load()
     except (*MALFORMED, pickle.UnpicklingError, EOFError, struct.error, RuntimeError) as error:
@@ -95,6 +113,7 @@ def read_pickle(data: bytes, what: str) -> Any:
 
 
 def dtype(record: Pickled) -> np.dtype[Any]:
+    """Rebuild a NumPy dtype from its record. Anything but a boolean, integer or float type is a ``ValueError``."""
     kind = record.args[0]
     if kind not in ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"):
         raise ValueError("an array does not hold numbers")
@@ -102,16 +121,28 @@ def dtype(record: Pickled) -> np.dtype[Any]:
 
 
 def array(record: Any) -> np.ndarray:
-    """The read-only array of numbers, or the number, that a record stands for."""
+    """Rebuild a NumPy array or scalar.
+
+    Args:
+        record: The ``Pickled`` of a numeric array or scalar, or a Python number.
+
+    Returns:
+        The array, with shape ``()`` for a scalar. It may be a read-only view of the pickle's bytes.
+
+    Raises:
+        Exception: One of ``MALFORMED``, if the record is of anything else.
+    """
     if isinstance(record, int | float):
         return np.asarray(record)
-    if record.name == "_frombuffer":
+    if record.name == "_frombuffer":  # protocol 5
         data, kind, shape, order = record.args[:4]
         if order == "K":  # the axes lie in memory in another order
             return np.frombuffer(data, dtype(kind)).reshape(shape).transpose(record.args[4])
     elif record.name == "scalar":
-        (kind, data), shape, order = record.args, (), "C"
-    else:
+        kind, data = record.args
+        shape = ()
+        order = "C"
+    else:  # the state that ndarray.__setstate__ takes
         shape, kind, fortran, data = record.state[-4:]
         order = "F" if fortran else "C"
     if isinstance(data, Pickled):  # protocols before 3 hold bytes as text
@@ -125,7 +156,17 @@ def mapping(record: Any) -> dict[Any, Any]:
 
 
 def space(record: Pickled) -> spaces.Space[Any]:
-    """The space that a record stands for, whether Gymnasium or Gym wrote it."""
+    """Rebuild a space that Gymnasium or Gym pickled.
+
+    Args:
+        record: The ``Pickled`` of a Dict, Box, MultiDiscrete, MultiBinary or Discrete space.
+
+    Returns:
+        The equivalent Gymnasium space.
+
+    Raises:
+        Exception: One of ``MALFORMED``, if the record is of anything else.
+    """
     state = record.state
     if "spaces" in state:
         parts = mapping(state["spaces"])

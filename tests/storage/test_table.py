@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safegym.errors import DataError, LimitError, SafeGymError
+from safegym.storage.tables import csv_cells
 from safegym.storage.tables import table as tables
-from safegym.storage.tables.bulk import BulkCells
 from safegym.storage.tables.table import read_table, write_table
 
 CLEAN = "state,next state,cost\nhome,lake,0.5\nlake,home,-1234.25\n"
@@ -38,10 +38,11 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=["listed", "bulk"])
+@pytest.fixture(params=["as it is", "row by row"])
 def read(request, tmp_path, monkeypatch):
-    """Small and large files take different paths, which must agree."""
-    monkeypatch.setattr(tables, "BULK_FROM_BYTES", 0 if request.param == "bulk" else 2**40)
+    """A file must give the same table if an irregular line makes it be split row by row."""
+    if request.param == "row by row":
+        monkeypatch.setattr(csv_cells, "_split_regular_lines", lambda *_: None)
 
     def read(text, **options):
         (tmp_path / "t.csv").write_bytes(text.encode() if isinstance(text, str) else text)
@@ -78,6 +79,7 @@ def test_lines_count_titles_and_empty_rows(read):
         ("a,b\n1,nan\n", "is NaN"),
         ("a,b\n1,1e999\n", "is not finite"),
         ("a,b\n1,2\n0,5,1\n", "line 3: '0,5,1' has 3 cells, but the header has 2"),
+        ("a,b,\n1,2,\n0,5,1\n", "line 3: '0,5,1' has 3 cells, but the header has 2"),
         ("a,b\n1,2\n3", "line 3: '3' has 1 cells"),
         ('a,b\n1,"2\n3,4\n', "line 2: a quote"),
         ("b,b\n1,2\n", "both named 'b'"),
@@ -119,7 +121,7 @@ def test_names_that_differ_only_in_case_stay_apart(read):
 
 
 def test_a_large_table_rounds_as_python_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BULK_FROM_BYTES", 0)
+    monkeypatch.delattr(csv_cells.csv_rows, "checked_rows")  # a regular file must not be split row by row
     rng = np.random.default_rng(0)
     values = rng.normal(size=5000) * 10.0 ** rng.integers(-300, 300, 5000)
     cells = [form % value for form in ("%.17g", "%.18e", "%.25g", "%.5g") for value in values]
@@ -128,7 +130,6 @@ def test_a_large_table_rounds_as_python_does(tmp_path, monkeypatch):
     cells += ["-0.0", "5e-324", "9999999999999999999", "18446744073709551617", ".5", "5.", "+1E+02"]
     (tmp_path / "t.csv").write_text("a\n" + "\n".join(cells))
     table = read_table(tmp_path / "t.csv")
-    assert isinstance(table.cells, BulkCells)
     assert table.numbers(0).tobytes() == np.array([float(cell) for cell in cells]).tobytes()
 
 
@@ -156,9 +157,9 @@ def test_both_paths_agree_on_any_text(tmp_path_factory, rows, separator):
         "".join(f"{a}{separator}{b}{end}" for a, b, end in [("a", "b", "\n"), (1, 2, "\n"), *rows]).encode()
     )
     with pytest.MonkeyPatch.context() as patch:
-        listed = outcome(path)
-        patch.setattr(tables, "BULK_FROM_BYTES", 0)
-        assert outcome(path) == listed
+        expected = outcome(path)
+        patch.setattr(csv_cells, "_split_regular_lines", lambda *_: None)
+        assert outcome(path) == expected
 
 
 def test_formulas_are_written_as_text_and_read_back(tmp_path):

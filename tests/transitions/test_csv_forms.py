@@ -11,6 +11,7 @@ import pytest
 
 from safegym.errors import DataError, LimitError
 from safegym.storage import archive
+from safegym.storage.tables import csv_cells
 from safegym.storage.tables import table as tables
 from safegym.transitions import LogWarning, Transitions
 
@@ -27,9 +28,10 @@ PRINTERS = {
 }
 
 
-@pytest.fixture(params=["listed", "bulk"])
+@pytest.fixture(params=["as it is", "row by row"])
 def load(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BULK_FROM_BYTES", 0 if request.param == "bulk" else 2**40)
+    if request.param == "row by row":
+        monkeypatch.setattr(csv_cells, "_split_regular_lines", lambda *_: None)
 
     def load(rows, **options):
         with (tmp_path / "log.csv").open("w", newline="") as file:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from safegym.errors import DataError
 from safegym.policies.sb3.gym_statistics import SAVED_CLASSES
+from safegym.storage import kinds
 from safegym.storage.archive import open_zip
 from safegym.storage.files import read_bytes
-from safegym.storage.tables import kinds
 
 _GIVE_ZIP = "Give the zip that model.save() wrote, or a function (module:function on the command line)."
 

@@ -12,6 +12,7 @@ from safegym.storage.tables.table import Table
 SAMPLED_ROWS = 12
 """So many rows, spread over the table, show whether a column holds arrays."""
 _ARRAY = re.compile(r"\s*(?:\[|\([^)]*[,(\[]|(?:\w+\.)?(?:[aA]rray|tensor|float\d*|u?int\d*|bool_?)\(|np\.[TF])")
+"""How a printed array begins: ``[``, a tuple, ``array(``, ``tensor(``, ``np.float32(`` or ``np.True_``."""
 _BRACKETED_NUMBER = re.compile(r"\s*\(([\d.]+,[\d.,]*\d)\)\s*")
 """``(1,5)`` is a tuple, or minus 1.5 as accountants write it with a decimal comma."""
 
@@ -29,9 +30,9 @@ def holds_arrays(table: Table, column: int) -> bool:
         return False
     if not all(map(_may_be_negative, arrays)):
         return True
-    if len(arrays) < len(cells) or table.mark == ",":
+    if len(arrays) < len(cells) or table.decimal_mark == ",":
         return False
-    if table.mark is None:
+    if table.decimal_mark is None:
         problem = 'may be a tuple or a negative number. Give decimal="." for a tuple, or decimal="," for a number.'
         raise table.error(0, column, problem)
     return True

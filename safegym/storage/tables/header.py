@@ -13,9 +13,11 @@ from safegym.errors import DataError
 from safegym.spelling import key
 from safegym.storage.files import PathLike
 from safegym.storage.tables import numerals
-from safegym.storage.tables.cells import clean, split
+from safegym.storage.tables.cells import clean
+from safegym.storage.tables.csv_rows import split_rows
 
 MAX_TITLE_LINES = 100
+"""The header must be within this many lines of the top of the file."""
 SAMPLED_VALUES = 100
 """With no header, so many cells decide the separator: more than any title holds."""
 SEPARATORS = ",;\t| "
@@ -25,6 +27,13 @@ _OTHER_VALUE = re.compile(r"(?i)(?:true|false)$|(?:array|tensor)?[\[(][\[(\s]*[-
 
 @dataclass(frozen=True)
 class Header:
+    """The column names of a table, and look-up by name.
+
+    Attributes:
+        path: The file, for error messages.
+        header: The name of each column, in order.
+    """
+
     path: str
     header: tuple[str, ...]
 
@@ -36,7 +45,17 @@ class Header:
         return columns
 
     def find(self, *names: str) -> int | None:
-        """The column with the first of these names that the header holds, compared by ``key``."""
+        """Look up a column, ignoring letter case, spaces and punctuation. An exact match wins.
+
+        Args:
+            *names: Alternative names, in order of preference.
+
+        Returns:
+            The index of the column, or ``None`` if no name matches.
+
+        Raises:
+            DataError: If two columns have the matching name.
+        """
         for name in names:
             found = self._by_key.get(key(name), [])
             found = [column for column in found if self.header[column] == name] or found
@@ -49,19 +68,21 @@ class Header:
         return None
 
     def require(self, *names: str) -> int:
-        """As ``find``, with an error if there is none."""
+        """As ``find``, but a missing column is a ``DataError`` that lists the columns of the file."""
         column = self.find(*names)
         if column is None:
             raise DataError(f"{self.path} has no column {names[0]!r}. Add or rename one; {self.listing()}.")
         return column
 
     def listing(self) -> str:
+        """The first column names, as a clause for an error message."""
         return "its columns are " + ", ".join(repr(name[:40]) for name in self.header[:30])
 
 
 class HeaderLine(NamedTuple):
-    top: int
-    """How many lines come before the rows."""
+    """Where the rows of a CSV file begin, how they are separated, and what the columns are called."""
+
+    lines_above_rows: int
     separator: str
     names: list[str]
 
@@ -75,27 +96,17 @@ def locate(head: list[str], expected: set[str], path: PathLike, *, optional: boo
         path: The file, for errors.
         optional: Whether the file may have no header. Its columns are then named "0", "1", ...
 
+    Returns:
+        The position, separator and names of the header.
+
     Raises:
         DataError: If there is no header, and one is needed.
     """
-    candidates = []
-    for index, line in enumerate(head):
-        splits = _splits(line.lstrip("#"))
-        if any(_is_data(names) for names in splits.values()):
-            break
-        for separator, names in splits.items():
-            filled = [name for name in names if name]
-            below = _first_row(head[index + 1 :], separator) if separator == " " else []
-            if filled and (not below or len(filled) == sum(map(bool, below))):
-                known = len(expected & set(map(key, filled)))
-                if known or not any(map(_is_value, filled)):
-                    candidates.append(((known, len(filled)), HeaderLine(index + 1, separator, names)))
-    (known, _), header = max(candidates, key=lambda found: found[0], default=((0, 0), None))
-    if optional and not known and (numbered := _numbered(head, path)) is not None:
-        width = len(numbered.names)
-        names_each_column = header is not None and width / 2 <= sum(map(bool, header.names)) <= width
-        if header is None or header.top > numbered.top or not names_each_column:
-            return numbered
+    header, known_names = _best_header(head, expected)
+    if optional and not known_names:
+        positional = _positional_header(head, path)
+        if positional is not None and (header is None or not _names_the_columns(header, positional)):
+            return positional
     if header is None:
         raise DataError(
             f"{path} has no header above its numbers, within {MAX_TITLE_LINES} lines. Add a line of column names."
@@ -103,7 +114,38 @@ def locate(head: list[str], expected: set[str], path: PathLike, *, optional: boo
     return header
 
 
-def _numbered(head: list[str], path: PathLike) -> HeaderLine | None:
+def _best_header(head: list[str], expected: set[str]) -> tuple[HeaderLine | None, int]:
+    """Try each line above the numbers with each separator. Return the best, and how many expected names it has."""
+    best = None
+    best_score = (0, 0)
+    for index, line in enumerate(head):
+        splits = _splits(line.lstrip("#"))
+        if any(_is_data(names) for names in splits.values()):
+            break
+        for separator, names in splits.items():
+            filled = [name for name in names if name]
+            if separator == " ":  # any title splits at spaces, so a header must be as wide as the row below it
+                below = _first_row(head[index + 1 :], separator)
+                if below and len(filled) != sum(map(bool, below)):
+                    continue
+            known_names = len(expected & set(map(key, filled)))
+            if not known_names and any(map(_is_value, filled)):
+                continue
+            score = (known_names, len(filled))
+            if score > best_score:
+                best = HeaderLine(index + 1, separator, names)
+                best_score = score
+    return best, best_score[0]
+
+
+def _names_the_columns(header: HeaderLine, positional: HeaderLine) -> bool:
+    """Whether a line of unknown names is a header and not a title: it is above the rows, and names at least half."""
+    width = len(positional.names)
+    names = sum(map(bool, header.names))
+    return header.lines_above_rows <= positional.lines_above_rows and width / 2 <= names <= width
+
+
+def _positional_header(head: list[str], path: PathLike) -> HeaderLine | None:
     """Columns named by position; ``None`` unless ``head`` has rows of values.
 
     The rows begin at the first line that has their width and any value, so that a faulty one is not taken for a title.
@@ -111,13 +153,13 @@ def _numbered(head: list[str], path: PathLike) -> HeaderLine | None:
     separator = _separator_of_values(head)
     if separator is None:
         return None
-    rows = [(line, [clean(cell) for cell in cells]) for line, cells in split(head, separator)]
+    rows = [(line, [clean(cell) for cell in cells]) for line, cells in split_rows(head, separator)]
     widths = Counter(len(cells) for _, cells in rows if _mostly_values(cells))
     width = max(reversed(widths), key=widths.__getitem__, default=0)
     rows = [(line, cells) for line, cells in rows if _may_be_row(cells, width)]
     if not rows:
         return None
-    top, first = rows[0]
+    top, first = rows[0]  # the index of the first row's line, and its cells
     while not any(any(cells[width - 1 :]) for _, cells in rows):
         width -= 1  # every line ends with a separator
     filled = [cell for cell in first if cell]
@@ -150,6 +192,7 @@ def _separator_of_values(head: list[str]) -> str | None:
 
 
 def _mostly_values(cells: list[str]) -> bool:
+    """Whether over half of the cells that are not empty hold values, and not names."""
     filled = [cell for cell in cells if cell]
     return 2 * sum(map(_is_value, filled)) > len(filled)
 
@@ -177,15 +220,17 @@ def _splits(line: str) -> dict[str, list[str]]:
 
 def _first_row(lines: list[str], separator: str) -> list[str]:
     try:
-        return [clean(cell) for cell in next(split(lines, separator), (0, []))[1]]
+        return [clean(cell) for cell in next(split_rows(lines, separator), (0, []))[1]]
     except csv.Error:  # with the wrong separator, a wide row is one cell that is too long
         return []
 
 
 def _is_data(cells: list[str]) -> bool:
+    """Whether a line is certainly a row of data: two numbers or more, and nothing else."""
     filled = [cell for cell in cells if cell]
     return len(filled) > 1 and all(map(numerals.is_number, filled))
 
 
 def _is_value(cell: str) -> bool:
+    """Whether a cell holds a number, a flag, an array or a date."""
     return numerals.is_number(cell) or _OTHER_VALUE.match(cell) is not None

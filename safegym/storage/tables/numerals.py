@@ -7,10 +7,12 @@ import unicodedata
 from collections.abc import Iterable
 
 MISSING = {"na", "n/a", "#n/a", "<na>", "null"}
+"""Words that stand for an empty cell."""
 WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "∞": float("inf"), "-∞": -float("inf")}
 
 
 def _patterns(mark: str, other: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Patterns for a number with the decimal mark ``mark``: without, and with, groups of thousands."""
     plain = rf"[-+]?(?:\d+[{mark}]?\d*|[{mark}]\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf|infinity)"
     grouped = rf"[-+]?[1-9]\d{{0,2}}([{other} '’])\d{{3}}(?:\1\d{{3}})*(?:[{mark}]\d*)?"
     return re.compile(plain), re.compile(grouped)
@@ -18,31 +20,37 @@ def _patterns(mark: str, other: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
 
 PATTERNS = {".": _patterns(".", ","), ",": _patterns(",", ".")}
 MAX_LENGTH = 400
+"""Longer text is not tried as a number. The largest float64 has 309 digits before its decimal mark."""
 
 
-class Ambiguous(ValueError):
+class AmbiguousNumberError(ValueError):
     """Text such as 1,234, in a file that does not show which sign is its decimal mark."""
 
 
-def _tidy(text: str) -> str:
+def _normalize(text: str) -> str:
+    """Lower-case the text, and replace full-width characters, special spaces and dashes by their ASCII forms."""
     if not text.isascii():  # not NFKC throughout, which would read 10² as 102
         text = "".join(unicodedata.normalize("NFKC", c) if c.isspace() or "！" <= c <= "～" else c for c in text)
     return text.strip().lower().replace("−", "-").replace("–", "-")
 
 
-def _readings(text: str) -> dict[str, float]:
+def _values_by_mark(text: str) -> dict[str, float]:
     """The value of the text under each decimal mark that gives it one."""
-    found = {}
-    for mark, (plain, grouped) in PATTERNS.items() if len(text) <= MAX_LENGTH else ():
+    found: dict[str, float] = {}
+    if len(text) > MAX_LENGTH:
+        return found
+    for mark, (plain, grouped) in PATTERNS.items():
         if plain.fullmatch(text):
             found[mark] = float(text.replace(mark, "."))
         elif match := grouped.fullmatch(text):
-            found[mark] = float(text.replace(match[1], "").replace(mark, "."))
+            thousands_mark = match[1]
+            found[mark] = float(text.replace(thousands_mark, "").replace(mark, "."))
     return found
 
 
 def is_number(text: str) -> bool:
-    return bool(_readings(_tidy(text)))
+    """Whether the text is a number under either decimal mark."""
+    return bool(_values_by_mark(_normalize(text)))
 
 
 def marks_shown(cells: Iterable[str]) -> set[str]:
@@ -53,14 +61,26 @@ def marks_shown(cells: Iterable[str]) -> set[str]:
     for cell in marked:
         if shown == possible:
             break
-        if len(found := _readings(_tidy(cell))) == 1:
+        if len(found := _values_by_mark(_normalize(cell))) == 1:
             shown |= {mark for mark in found if mark in cell}
     return shown
 
 
 def number(text: str, mark: str | None) -> float:
-    """The value of a cell, in a file whose decimal mark is ``mark``, or unknown. Raises ``ValueError``."""
-    text = _tidy(text)
+    """Parse one cell: a number, a flag, a percentage, a fraction, or an accountant's negative such as ``(1.5)``.
+
+    Args:
+        text: The cell.
+        mark: The file's decimal mark, or ``None`` if unknown.
+
+    Returns:
+        The value, which may be NaN or infinite.
+
+    Raises:
+        AmbiguousNumberError: If the value depends on a decimal mark that is unknown.
+        ValueError: If the text is not a number.
+    """
+    text = _normalize(text)
     if text in WORDS:
         return WORDS[text]
     if match := re.fullmatch(r"\(([\d.,][^()]*)\)|([\d.,][\d., ]*)-", text):  # as accountants write negatives
@@ -73,11 +93,12 @@ def number(text: str, mark: str | None) -> float:
 
 
 def _value(text: str, mark: str | None) -> float:
-    found = _readings(text)
+    """Parse digits under the file's decimal mark, or else under the other one if that gives a single value."""
+    found = _values_by_mark(text)
     if mark in found:
         return found[mark]
     if not found or (mark and text.count(".") + text.count(",") > 1):
         raise ValueError(text)
     if len({repr(value) for value in found.values()}) > 1:
-        raise Ambiguous(text)
+        raise AmbiguousNumberError(text)
     return found.popitem()[1]

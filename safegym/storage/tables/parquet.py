@@ -17,7 +17,7 @@ from safegym.storage.tables.parquet_footer import unpacked_size
 
 @dataclass(frozen=True)
 class ParquetCells(Cells):
-    """Its ``lines`` count rows."""
+    """Typed cells. A Parquet file has no lines, so ``lines`` numbers its rows from 1."""
 
     frame: pl.DataFrame
 
@@ -27,7 +27,7 @@ class ParquetCells(Cells):
             return ["" if cell is None else str(cell) for cell in cells.to_list()]
         return cells.cast(pl.String).fill_null("").to_list()
 
-    def plain(self, column: int) -> np.ndarray:
+    def plain_numbers(self, column: int) -> np.ndarray:
         cells = self.frame.to_series(column)
         if not (_is_number(cells.dtype) or cells.dtype == pl.String):
             return np.full(len(cells), np.nan)
@@ -74,7 +74,7 @@ def read_parquet(data: bytes, path: PathLike) -> ParquetCells:
     try:
         _check_size(unpacked_size(data), len(data), path)
         stored = pl.read_parquet(io.BytesIO(data))
-        frame = pl.DataFrame([part for column in stored for part in _flat(column)])
+        frame = pl.DataFrame([part for column in stored for part in _flatten_structs(column)])
     except (ValueError, OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise DataError(f"Cannot read the Parquet file {path}: {error!s:.200}. Save or copy it again.") from error
     # The file and Polars hold a repeated text once, but the cells of a table hold it in every row.
@@ -92,14 +92,15 @@ def _check_size(unpacked: int, packed: int, path: PathLike) -> None:
         )
 
 
-def _flat(column: pl.Series) -> list[pl.Series]:
+def _flatten_structs(column: pl.Series) -> list[pl.Series]:
+    """One column for each field of a struct, converted to types that ``ParquetCells`` reads."""
     if isinstance(column.dtype, pl.Struct):
         fields = [field.alias(f"{column.name}/{field.name}") for field in column.struct.unnest()]
-        return [part for field in fields for part in _flat(field)]
+        return [part for field in fields for part in _flatten_structs(field)]
     if column.dtype == pl.Binary or column.name.startswith("__index_level_"):  # pandas' own row labels
         return []
     if column.dtype == pl.Duration:
-        return [column.dt.total_microseconds() / 1e6]
+        return [column.dt.total_microseconds() / 1e6]  # in seconds
     if column.dtype in (pl.Categorical, pl.Enum, pl.Null):
         return [column.cast(pl.String)]
     if column.dtype == pl.Time:

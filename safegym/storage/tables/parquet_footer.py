@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
-BYTES_A_VALUE = 8
+BYTES_PER_VALUE = 8
 """Each value becomes a float64, however few bits the file spends on it."""
 
 # Field numbers, from parquet.thrift.
@@ -36,18 +36,20 @@ def unpacked_size(data: bytes) -> int:
     Raises:
         ValueError: If the footer is missing or malformed.
     """
+    # A Parquet file ends with its footer, the footer's length in 4 bytes, and the 4 bytes "PAR1".
     length = int.from_bytes(data[-8:-4], "little")
     if not data.endswith(b"PAR1") or length > len(data):
         raise ValueError("it has no footer")
     try:
         footer = _struct(io.BytesIO(data[-8 - length : -8]))
         chunks = [column[_COLUMN_METADATA] for group in footer.get(_ROW_GROUPS, []) for column in group[_COLUMNS]]
-        return sum(max(BYTES_A_VALUE * chunk[_NUM_VALUES], chunk[_UNCOMPRESSED_SIZE], 0) for chunk in chunks)
+        return sum(max(BYTES_PER_VALUE * chunk[_NUM_VALUES], chunk[_UNCOMPRESSED_SIZE], 0) for chunk in chunks)
     except (LookupError, TypeError, RecursionError, OverflowError) as error:
         raise ValueError("its footer is malformed") from error
 
 
 def _struct(stream: io.BytesIO) -> dict[int, Any]:
+    """Read fields up to a zero byte. Each begins with a byte: 4 bits add to the field number, and 4 give the type."""
     fields = {}
     number = 0
     while tag := stream.read(1)[0]:
@@ -59,6 +61,7 @@ def _struct(stream: io.BytesIO) -> dict[int, Any]:
 
 
 def _value(stream: io.BytesIO, code: int) -> Any:
+    """Read one value of the type ``code``. Only integers, lists and structs matter here; the rest is skipped."""
     if code == _BYTE or code in _BOOLEANS:
         return stream.read(1)[0]
     if code in _INTEGERS:
@@ -68,7 +71,7 @@ def _value(stream: io.BytesIO, code: int) -> Any:
     if code == _BINARY:
         return stream.read(_varint(stream))
     if code in _LISTS:
-        length, element = divmod(stream.read(1)[0], 16)
+        length, element = divmod(stream.read(1)[0], 16)  # the high and the low 4 bits
         if length == _LONG_LIST:
             length = _varint(stream)
         return [_value(stream, element) for _ in range(length)]
@@ -78,11 +81,13 @@ def _value(stream: io.BytesIO, code: int) -> Any:
 
 
 def _integer(stream: io.BytesIO) -> int:
+    """Read a signed integer, in the zigzag encoding: 0, 1, 2, 3, ... stand for 0, -1, 1, -2, ..."""
     zigzag = _varint(stream)
     return (zigzag >> 1) ^ -(zigzag & 1)
 
 
 def _varint(stream: io.BytesIO) -> int:
+    """Read an unsigned integer of up to 10 bytes. Each gives 7 bits, lowest first, and its top bit says "more"."""
     value = 0
     for shift in range(0, 70, 7):
         byte = stream.read(1)[0]

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
 from safegym.storage.tables.numerals import MISSING
-
-if TYPE_CHECKING:
-    from safegym.storage.tables.table import Table
+from safegym.storage.tables.table import Table
 
 _RESET_RESULT = r"(?s)^\((.*),\s*\{\}\)$"
 """``env.reset()`` returns the observation and an info, and many loggers write both into an episode's first row."""
 _KEYWORD = r",\s*(?:dtype|shape|device|grad_fn|requires_grad)=(?:\([^)]*\)|<[^>]*>|[^,)\s]+)"
+"""A keyword argument that NumPy or PyTorch prints after the values, such as ``, dtype=float32``."""
 _CALL = r"(?:\w+\.)?(?:array|tensor|float\d*|u?int\d*|bool_?)\(([^()]*)\)"
+"""A constructor around the values, such as ``array(...)`` or ``np.float32(...)``."""
 _WORDS = {"np.true_": "1", "np.false_": "0", "true": "1", "false": "0", "none": "nan", "null": "nan"}
 _ENTRY = r"[^\s,\[\]]+"
 _SPACE_BETWEEN_ENTRIES = r"[^\s,\[\]]\s+[^\s,\[\]]"
@@ -42,23 +41,23 @@ def parse(table: Table, column: int) -> np.ndarray:
     rows = np.flatnonzero(~texts.is_in(["", "nan", "none", *MISSING]).to_numpy())
     texts = _as_lists(texts.gather(rows))
 
-    def refuse(wrong: pl.Series, problem: str) -> None:
+    def raise_at_first(wrong: pl.Series, problem: str) -> None:
         if wrong.any():
             raise table.error(rows[wrong.arg_true()[0]], column, problem)
 
-    refuse(
+    raise_at_first(
         texts.str.contains(r"\.\.\.|…"),
         'was shortened with "..." when it was printed, so the file lacks some of its numbers. '
         "Write the log again with array.tolist(), or as Parquet or .npz.",
     )
-    refuse(
+    raise_at_first(
         texts.str.contains(_SPACE_BETWEEN_ENTRIES) & texts.str.contains(",", literal=True),
         "has both commas and spaces between its numbers. Write decimals with a point, as in [0.5, 1.5].",
     )
     entries = texts.str.extract_all(_ENTRY)
     numbers = entries.cast(pl.List(pl.Float64), strict=False)
-    no_array = "is not an array of numbers. Write it as [0.5, 1.5], or give each number its own column."
-    refuse(numbers.list.drop_nulls().list.len() != entries.list.len(), no_array)
+    not_an_array = "is not an array of numbers. Write it as [0.5, 1.5], or give each number its own column."
+    raise_at_first(numbers.list.drop_nulls().list.len() != entries.list.len(), not_an_array)
 
     # With each entry as 0, cells of one shape are the same text, so few are left to parse one by one.
     outlines = texts.str.replace_all(_ENTRY, "0").str.replace_all(r"[\s,]+", "")
@@ -66,9 +65,11 @@ def parse(table: Table, column: int) -> np.ndarray:
     shape = next(iter(shapes.values()))
     for outline, found in shapes.items():
         if found is None or shape is None:
-            refuse(outlines == outline, no_array)
+            raise_at_first(outlines == outline, not_an_array)
         elif found != shape and not math.prod(found) == math.prod(shape) == 1:
-            refuse(outlines == outline, f"has the shape {found}, and earlier rows have {shape}. Give all one shape.")
+            raise_at_first(
+                outlines == outline, f"has the shape {found}, and earlier rows have {shape}. Give all one shape."
+            )
     assert shape is not None
     values = np.full((len(table), *shape), np.nan)
     values[rows] = numbers.list.explode().to_numpy().reshape(-1, *shape)

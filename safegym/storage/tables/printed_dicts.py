@@ -43,6 +43,7 @@ def _parsed(text: str) -> Any:
 
 
 def _value(node: ast.expr | None) -> Any:
+    """The plain data that a syntax tree spells, or ``None``. Unlike ``ast.literal_eval``, it reads NumPy's forms."""
     match node:
         case ast.Constant(value=int() | float() | str() as value):
             return value

@@ -7,10 +7,9 @@ A gzipped CSV file and a Parquet file give the same kind of table.
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -18,15 +17,20 @@ import numpy as np
 
 from safegym.errors import ArgumentError, DataError, LimitError
 from safegym.spelling import key
+from safegym.storage import kinds
 from safegym.storage.files import PathLike, atomic_write, existing, read_bytes
-from safegym.storage.tables import kinds, numerals
-from safegym.storage.tables.cells import Cells, clean, inert, listed, split
+from safegym.storage.tables import numerals
+from safegym.storage.tables.cells import Cells, clean, escape_formula
+from safegym.storage.tables.csv_rows import lines_from, split_rows
 from safegym.storage.tables.decoding import check_utf8, gunzip
-from safegym.storage.tables.header import MAX_TITLE_LINES, Header, locate
+from safegym.storage.tables.header import MAX_TITLE_LINES, Header, HeaderLine, locate
 
 MAX_BYTES = 2 * 2**30
-BULK_FROM_BYTES = 4 * 2**20
-"""Below this size, the ``csv`` module is done before Polars has loaded."""
+"""The largest table that is read. The whole file is held in memory."""
+PROBE_ROWS = 16
+"""These rows are parsed before the rest, so that a column of words fails without being decoded in full."""
+WRITE_BATCH_ROWS = 2**14
+"""Rows are formatted in batches, which bounds the memory that writing takes."""
 SAMPLED_CELLS = 2_000
 """So many cells at the top decide the decimal mark."""
 TABLE_KINDS = "a CSV file, a gzipped one, or a Parquet file"
@@ -37,8 +41,8 @@ class Table(Header):
     """A header and n rows, none of them blank. Columns are given by index; ``find`` gives it."""
 
     cells: Cells
-    mark: str | None
-    """The decimal mark, if the file shows it."""
+    decimal_mark: str | None
+    """``"."`` or ``","``, if the file shows which."""
     unit: str = "line"
     """What ``lines`` counts. A Parquet file has only rows."""
 
@@ -51,24 +55,40 @@ class Table(Header):
         return self.cells.lines
 
     def text(self, column: int, rows: np.ndarray | None = None) -> list[str]:
-        """The cells of a column, without the spaces around them."""
+        """Read a column as text.
+
+        Args:
+            column: The index of the column.
+            rows: ``(k,)`` row indices. By default, all rows.
+
+        Returns:
+            One string for each row, without the spaces around it.
+        """
         raw = self.cells.raw(column, np.arange(len(self)) if rows is None else rows)
         cleaned = {cell: clean(cell) for cell in set(raw)}
         return [cleaned[cell] for cell in raw]
 
     def numbers(self, column: int, *, blank: float | None = None, finite: bool = True) -> np.ndarray:
-        """``(n,)`` floats; true and false are 1 and 0.
+        """Read a column as numbers. True and false are 1 and 0.
 
-        An empty cell, or one such as NA, is an error unless ``blank`` gives its value. So are nan and inf, unless
-        ``finite`` is off.
+        Args:
+            column: The index of the column.
+            blank: The value of an empty cell, or of one such as NA. Without it, such a cell is an error.
+            finite: Whether a cell that says NaN or infinity is an error.
+
+        Returns:
+            ``(n,)`` floats.
+
+        Raises:
+            DataError: For the first cell that cannot be read, with its line and its text.
         """
-        values = self.cells.plain(column)
+        values = self.cells.plain_numbers(column)
         unread = np.flatnonzero(~np.isfinite(values))
         known: dict[str, float] = {} if blank is None else {"": blank}
-        mark = self.mark
+        mark = self.decimal_mark
         if mark is None and len(shown := numerals.marks_shown(self.text(column, unread[:SAMPLED_CELLS]))) == 1:
             mark = shown.pop()  # the file shows both marks or neither, but this column shows one
-        for rows in np.split(unread, [16]):  # a column of words fails before all of it is decoded
+        for rows in np.split(unread, [PROBE_ROWS]):
             texts = self.text(column, rows)
             for row, text in zip(rows.tolist(), texts, strict=True):
                 if text not in known:
@@ -83,7 +103,7 @@ class Table(Header):
             raise self.error(row, column, "is empty. Fill it in, or remove the row.")
         try:
             value = numerals.number(text, mark)
-        except numerals.Ambiguous:
+        except numerals.AmbiguousNumberError:
             problem = "may have a decimal mark or a thousands mark. Write it with more or fewer than three decimals, "
             raise self.error(row, column, problem + "or with no thousands mark.") from None
         except ValueError:
@@ -94,7 +114,16 @@ class Table(Header):
         return value
 
     def error(self, row: int, column: int, problem: str) -> DataError:
-        """An error about one cell, where ``problem`` goes on from its value: "is negative. Give ..."."""
+        """Build the error for one cell, which names its line, column and text.
+
+        Args:
+            row: The index of the row, from 0.
+            column: The index of the column.
+            problem: The rest of the sentence that begins with the cell's text, as in "is negative. Give ...".
+
+        Returns:
+            The error, for the caller to raise.
+        """
         (text,) = self.text(column, np.array([row]))
         value = repr(text[:60]) if text else "the cell"
         return DataError(f"{self.place(row)}, column {self.header[column]!r}: {value} {problem}")
@@ -164,31 +193,30 @@ def _parquet_table(data: bytes, path: PathLike, what: str) -> Table:
 def _csv_table(
     data: bytes, path: PathLike, what: str, expected: set[str], decimal: str | None, header_optional: bool
 ) -> Table:
-    def lines(start: int = 0) -> Iterator[str]:
-        return islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline=""), start, None)
+    from safegym.storage.tables.csv_cells import read_cells  # which imports Polars
 
-    head = list(islice(lines(), MAX_TITLE_LINES))
+    head = list(islice(lines_from(data, 0), MAX_TITLE_LINES))
     if not "".join(head).strip():
         raise DataError(f"The {what} {path} is empty. Save it again, with a header and its rows.")
     try:
-        top, separator, header = locate(head, expected, path, optional=header_optional)
-        sample = chain.from_iterable(cells for _, cells in split(lines(top), separator))
-        shown = {decimal} if decimal else numerals.marks_shown(islice(sample, SAMPLED_CELLS))
+        header = locate(head, expected, path, optional=header_optional)
+        decimal_mark = decimal or _decimal_mark(data, header)
     except csv.Error as error:
         raise DataError(f"{path} is not a CSV file: {error}. Look for a quote that is never closed.") from error
-    mark = shown.pop() if len(shown) == 1 else None if shown or separator == ";" else "."
+    cells = read_cells(data, header, decimal_mark, str(path))
+    return Table(str(path), tuple(header.names[: cells.frame.width]), cells, decimal_mark)
 
-    cells: Cells | None = None
-    if len(data) >= BULK_FROM_BYTES:
-        from safegym.storage.tables.bulk import in_bulk
 
-        start = len("".join(head[:top]).encode()) + len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
-        cells = in_bulk(data, start, top + 1, separator, mark, len(header))
-    if cells is None:
-        while not header[-1]:
-            header.pop()
-        cells = listed(lines(top), top + 1, separator, mark, len(header), str(path))
-    return Table(str(path), tuple(header), cells, mark)
+def _decimal_mark(data: bytes, header: HeaderLine) -> str | None:
+    """The decimal mark that the first cells show; ``None`` leaves it to each column."""
+    rows = split_rows(lines_from(data, header.lines_above_rows), header.separator)
+    cells = chain.from_iterable(row for _, row in rows)
+    shown = numerals.marks_shown(islice(cells, SAMPLED_CELLS))
+    if len(shown) == 1:
+        return shown.pop()
+    if shown or header.separator == ";":  # spreadsheets separate by semicolons where the comma is the decimal mark
+        return None
+    return "."
 
 
 def _read(path: PathLike, what: str, accepted: str) -> bytes:
@@ -200,22 +228,34 @@ def _read(path: PathLike, what: str, accepted: str) -> bytes:
 
 
 def write_table(path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
-    """Write ``(n,)`` arrays of numbers or text; ``None`` is an empty cell. Numbers read back exactly.
+    """Write a CSV file, atomically. Numbers read back exactly.
 
     Text that a spreadsheet would run as a formula gets an apostrophe in front, which ``read_table`` removes.
+
+    Args:
+        path: Where to write.
+        columns: ``(n,)`` arrays of numbers or text, by name. ``None`` is written as an empty cell.
+
+    Raises:
+        DataError: If the file cannot be written.
     """
-
-    def cells(values: np.ndarray) -> list[object]:
-        items = (values.astype(np.uint8) if values.dtype == bool else values).tolist()
-        return (
-            [inert(item) if isinstance(item, str) else item for item in items] if values.dtype.kind in "UO" else items
-        )
-
     count = len(next(iter(columns.values())))
     with atomic_write(path) as file:
-        for start in range(0, max(count, 1), 2**14):
-            text = io.StringIO()
-            writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quoted, so that ; cannot start a new cell
-            writer.writerows([] if start else [map(inert, columns)])
-            writer.writerows(zip(*(cells(values[start : start + 2**14]) for values in columns.values()), strict=True))
-            file.write(text.getvalue().encode())
+        file.write(_csv_bytes([map(escape_formula, columns)]))
+        for start in range(0, count, WRITE_BATCH_ROWS):
+            batch = [_to_cells(values[start : start + WRITE_BATCH_ROWS]) for values in columns.values()]
+            file.write(_csv_bytes(zip(*batch, strict=True)))
+
+
+def _to_cells(values: np.ndarray) -> list[object]:
+    if values.dtype == bool:
+        return values.astype(np.uint8).tolist()
+    if values.dtype.kind in "UO":
+        return [escape_formula(item) if isinstance(item, str) else item for item in values.tolist()]
+    return values.tolist()
+
+
+def _csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)  # quoted, so that ; cannot start a new cell
+    return text.getvalue().encode()

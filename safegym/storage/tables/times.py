@@ -1,4 +1,4 @@
-"""Dates and clock times, as people and spreadsheets write them."""
+"""Columns of dates and clock times, converted to seconds. Importing this module imports Polars."""
 
 from __future__ import annotations
 
@@ -9,39 +9,83 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
+MINUTE = 60
+HOUR = 3600
 DAY = 86_400
-_PARTS = (
-    r"(?i)^(?<date>.*?)[T\s,_]*(?:(?<hours>\d+):(?<minutes>\d\d)(?::(?<seconds>\d\d))?(?<fraction>[.,]\d+)?"
-    r"\s*(?<half>[ap]m)?\s*(?:Z|UTC|GMT)?(?:(?<zone>[-+]\d\d):?(?<rest>\d\d)?)?)?$"
-)
-_DATES = ("%Y %m %d", "%Y%m%d", *(f"{form} {year}" for year in ("%Y", "%y") for form in ("%d %m", "%m %d")))
-_DATES += tuple(f"{form} {y}" for y in ("%Y", "%y") for form in ("%d %b", "%d %B", "%b %d", "%B %d", "%a %d %b"))
+
+_PARTS = r"""(?ix)^
+    (?<date>.*?) [T\s,_]*
+    (?:
+        (?<clock> \d+:\d\d (?::\d\d)? (?:[.,]\d+)? \s* (?:[ap]m)? )
+        \s* (?:Z|UTC|GMT)? (?<offset> [-+]\d\d (?::?\d\d)? )?
+    )?$"""
+"""Cuts a timestamp into its date, its clock time and its offset from UTC. Each part is optional."""
+_CLOCK_FORMATS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
+_DAY_AND_MONTH = ("%d %m", "%m %d", "%d %b", "%d %B", "%b %d", "%B %d", "%a %d %b")
+_DATE_FORMATS = ("%Y %m %d", "%Y%m%d", *(f"{form} {year}" for year in ("%Y", "%y") for form in _DAY_AND_MONTH))
+"""With a space for any separator."""
 
 
-def readings(texts: list[str]) -> list[np.ndarray]:
-    """``(n,)`` seconds under each spelling that fits every text, the shortest span first. 01/02/2024 fits two.
+def interpretations(texts: list[str]) -> list[np.ndarray]:
+    """Convert timestamps to seconds, under each date format that fits all of them. 01/02/2024 fits two.
 
-    Clock times with no date are taken to run on past midnight.
+    Args:
+        texts: n cells. Clock times with no date are taken to run on past midnight.
+
+    Returns:
+        For each format that fits, ``(n,)`` seconds from an arbitrary origin. The shortest time span comes first.
     """
     parts = pl.Series(texts).str.extract_groups(_PARTS).struct.unnest()
     if "" in texts or parts["date"].null_count():
         return []
-
-    def number(name: str) -> np.ndarray:
-        return parts[name].str.replace(",", ".").cast(pl.Float64).fill_null(0).to_numpy()
-
-    half = parts["half"].str.to_lowercase().fill_null("").to_numpy()
-    hours = np.where(half == "", number("hours"), number("hours") % 12 + 12 * (half == "pm"))
-    # 12:30.5, as Excel shortens a time, is minutes and seconds.
-    short = (parts["seconds"].is_null() & parts["fraction"].is_not_null()).to_numpy()
-    minutes = 60 * (hours - number("zone")) + number("minutes") - np.copysign(number("rest"), number("zone"))
-    clock = np.where(short, 1, 60) * minutes + number("seconds") + number("fraction")
     dates = parts["date"].unique().to_list()
+    clock = parts["clock"].fill_null("00:00").str.replace(",", ".").str.replace_all(r"\s", "")
+    seconds = _seconds_since_midnight(clock)
+    if np.isnan(seconds).any():
+        return _elapsed_seconds(clock) if dates == [""] else []
+    try:
+        seconds = seconds - _utc_offsets(parts["offset"])
+    except ValueError:
+        return []
     if dates == [""]:
-        return [np.unwrap(clock, period=3600 if short.all() else DAY) if hours.max() < 24 or short.all() else clock]
+        return [np.unwrap(seconds, period=DAY)]
+
     found = []
-    for form in _DATES:
+    spaced = [re.sub(r"[-/.,\s]+", " ", date).strip() for date in dates]
+    for date_format in _DATE_FORMATS:
         with suppress(ValueError):
-            days = [datetime.strptime(re.sub(r"[-/.,\s]+", " ", date).strip(), form).toordinal() for date in dates]
-            found.append(clock + DAY * (parts["date"].replace_strict(dates, days).to_numpy() - min(days)))
+            days = [datetime.strptime(date, date_format).toordinal() for date in spaced]
+            day_of_row = parts["date"].replace_strict(dates, days).to_numpy()
+            found.append(seconds + DAY * (day_of_row - min(days)))
     return sorted(found, key=np.ptp)
+
+
+def _seconds_since_midnight(clock: pl.Series) -> np.ndarray:
+    """``(n,)`` seconds, with NaN for text that is not a time of day."""
+    times = clock.str.to_time(_CLOCK_FORMATS[0], strict=False)
+    for clock_format in _CLOCK_FORMATS[1:]:
+        if times.null_count():
+            times = times.fill_null(clock.str.to_time(clock_format, strict=False))
+    nanoseconds = times.to_physical().to_numpy()
+    return nanoseconds / 1e9
+
+
+def _utc_offsets(offsets: pl.Series) -> np.ndarray:
+    """``(n,)`` seconds ahead of UTC, from text such as "+02:00". A missing offset is 0."""
+    offsets = offsets.fill_null("Z")
+    seconds = {}
+    for offset in offsets.unique():
+        difference = datetime.fromisoformat(f"2000-01-01T00:00{offset}").utcoffset()
+        seconds[offset] = difference.total_seconds() if difference else 0.0
+    return offsets.replace_strict(seconds).to_numpy()
+
+
+def _elapsed_seconds(clock: pl.Series) -> list[np.ndarray]:
+    """As ``interpretations``, for a spreadsheet's durations, which no date library reads: 25:00:00 and 59:59.8."""
+    fields = clock.str.split_exact(":", 2).struct.unnest().cast(pl.Float64, strict=False)
+    if clock.str.contains("(?i)[ap]m").any():
+        return []
+    first, second, third = fields.fill_null(0).to_numpy().T
+    if clock.str.contains(r"^\d+:\d\d\.").all():  # minutes and seconds, which start again every hour
+        return [np.unwrap(MINUTE * first + second, period=HOUR)]
+    return [HOUR * first + MINUTE * second + third]

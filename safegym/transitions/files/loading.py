@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from safegym.errors import DataError
+from safegym.storage import kinds
 from safegym.storage.archive import HEADER, read_arrays
 from safegym.storage.files import existing
-from safegym.storage.tables import kinds
 from safegym.transitions.files import d4rl, minari_import, npz, replay
 from safegym.transitions.files.csv.reading import read_csv
 from safegym.transitions.files.options import COLUMNS, LOG_KINDS, Options

@@ -17,9 +17,8 @@ from gymnasium import spaces
 
 from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
-from safegym.storage import pickles
+from safegym.storage import kinds, pickles
 from safegym.storage.files import read_bytes
-from safegym.storage.tables import kinds
 from safegym.transitions.episodes import grouped, jumps
 from safegym.transitions.files import clipping
 from safegym.transitions.files.ends import Draft, from_done

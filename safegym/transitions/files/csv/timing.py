@@ -34,9 +34,9 @@ class Timing:
             return None
         if not re.search(r"\d[:/-]\w|\d\.\d+\.\d|[a-zA-Z]{3}", table.text(column, np.array([0]))[0]):
             return cls(table, column, table.numbers(column), "time" not in roles)
-        from safegym.storage.tables.times import readings
+        from safegym.storage.tables.times import interpretations
 
-        found = [cls(table, column, time, True) for time in readings(table.text(column))]
+        found = [cls(table, column, time, True) for time in interpretations(table.text(column))]
         if not found:
             problem = "begins a column that is not all dates of one spelling. Write them as 2024-01-31 13:45:00"
             raise table.error(0, column, f'{problem}, or give time="" to take the rows as they stand.')

@@ -8,7 +8,7 @@ import numpy as np
 
 from safegym.errors import DataError
 from safegym.storage.files import PathLike
-from safegym.storage.tables.cells import clean, inert
+from safegym.storage.tables.cells import clean, escape_formula
 from safegym.storage.tables.header import Header
 from safegym.storage.tables.table import write_table
 from safegym.transitions.files.csv.columns import assign
@@ -45,7 +45,7 @@ def _columns(log: Transitions, names: Sequence[str]) -> list[tuple[str, np.ndarr
 
 def _reads_back(header: list[str], names: tuple[str, ...]) -> bool:
     """Whether the reader would find these states again. It would not find one named "reward", say."""
-    if not all(name.isprintable() and name == clean(inert(name)) for name in names):
+    if not all(name.isprintable() and name == clean(escape_formula(name)) for name in names):
         return False
     try:
         return assign(Header("", tuple(header)), Options()).names == names

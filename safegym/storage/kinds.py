@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import zipfile
 from contextlib import suppress
@@ -65,7 +66,7 @@ _BY_CONTENT = {
     "a PRISM model": _COMMENTS + rb"(?:mdp|dtmc|ctmc|pomdp|pta|smg)\s(?s:.*)\b(?:module|const|formula|global)\s"
     rb"|(?s:.*)endmodule(?:\s|$)",
 }
-"""How a file of each kind begins. The first match counts."""
+"""A regular expression for the first bytes ("magic number") of each kind. The first match counts."""
 _BY_SUFFIX = {
     ".prism": "a PRISM model",
     ".nm": "a PRISM model",
@@ -93,11 +94,13 @@ _BY_MEMBER = {
     "content.xml": WORKBOOK,
     "data.pkl": TORCH,
 }
+"""Formats that are zip archives, by the name of a member that identifies them."""
 _OWN_FORMAT = re.compile(rb'\{\s*"format":\s*"(safegym [a-z ]{1,40})"')
 _CONVERSIONS = {
     WORKBOOK: ' Save the sheet as "CSV UTF-8".',
     ZIP: " Unpack it first.",
 }
+"""Advice for a user who gave such a file where a CSV file would do."""
 
 
 def kind_of(path: PathLike, what: str, head: bytes | None = None) -> str | None:
@@ -117,13 +120,13 @@ def kind_of(path: PathLike, what: str, head: bytes | None = None) -> str | None:
     file = existing(path, what)
     if head is None:
         head = read_bytes(file, what, HEAD_BYTES) if file.is_file() else b""
-    head = head[:HEAD_BYTES].removeprefix(b"\xef\xbb\xbf")
+    head = head[:HEAD_BYTES].removeprefix(codecs.BOM_UTF8)
     if not head.strip():
         return None
     if own := _OWN_FORMAT.match(head):
         return f"a {own[1].decode()}"
-    for kind, beginning in _BY_CONTENT.items():
-        if re.match(beginning, head):
+    for kind, signature in _BY_CONTENT.items():
+        if re.match(signature, head):
             return _kind_of_zip(file) if kind == ZIP else kind
     return _BY_SUFFIX.get(file.suffix.lower())
 
@@ -152,6 +155,9 @@ def unsupported(path: PathLike, kind: str, what: str, accepted: str) -> DataErro
         kind: What it is, from ``kind_of``.
         what: What it was given as, such as "log".
         accepted: The kinds that would do, as the object of "Give".
+
+    Returns:
+        The error, for the caller to raise.
     """
     conversion = _CONVERSIONS.get(kind, "") if "CSV" in accepted else ""
     return DataError(f"{path} is {kind}, which is not supported as a {what}. Give {accepted}.{conversion}")
