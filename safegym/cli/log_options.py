@@ -26,6 +26,7 @@ def _reading(
     max_gap: Annotated[o.Text, Option(metavar="TIME", help="The longest time that one step may take.")] = None,
     decimal: Annotated[o.Text, Option(metavar=".|,", help="The decimal mark, where a CSV does not show it.")] = None,
     results: Annotated[o.Text, Option(metavar="leaving|arriving", help="The step that a row's reward is of.")] = None,
+    action_timing: Annotated[o.Text, Option(metavar="leaving|arriving", help="The step of a row's action.")] = None,
     ends: Annotated[o.Text, Option(metavar="terminated|truncated", help="What an unmarked end is.")] = None,
     clip_obs: Annotated[o.Text, Option(metavar="X", help="That of a replay buffer's VecNormalize.")] = None,
 ) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from safegym.embedding.residual import Residual, ResidualModel
 from safegym.errors import ArgumentError, DataError
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike
+from safegym.transitions import Transitions
 from safegym.transitions.files import npz
 
 FORMAT = Format("safegym model", 2)
@@ -41,7 +42,7 @@ def read(path: PathLike) -> Model:
     try:
         if header["version"] == 1:
             header, arrays = _from_version_1(header["model"], arrays)
-        log = npz.decode(header, arrays)
+        log = Transitions.from_arrays(npz.decode(header, arrays))
         method = METHODS[header["method"]](**header["settings"])
         seed = int(header["seed"])
     except npz.DECODING_ERRORS as error:

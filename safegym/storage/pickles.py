@@ -39,7 +39,10 @@ class Pickled:
 
     def __new__(cls, *args: Any, **_: Any) -> Pickled:
         self = super().__new__(cls)
-        self.args, self.state, self.items, self.elements = args, None, {}, []
+        self.args = args
+        self.state = None
+        self.items = {}
+        self.elements = []
         return self
 
     def __call__(self, *args: Any) -> Pickled:

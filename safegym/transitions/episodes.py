@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from safegym.errors import DataError
+from safegym.transitions.arrays import TransitionArrays
 
-if TYPE_CHECKING:
-    from safegym.transitions.log import Transitions
+MAX_SHARE_OF_BREAKS = 0.25
+"""If more of its rows than this follow a missing step, a log is taken for a sample of steps, with no known starts."""
 
 
-def numbered(ends: np.ndarray) -> np.ndarray:
+def number_by_ends(ends: np.ndarray) -> np.ndarray:
     """``(n,)`` episode numbers for rows in order of time, where ``ends`` marks the last row of each episode."""
     return np.cumsum(ends) - ends
 
 
-def grouped(episode: np.ndarray) -> np.ndarray:
+def order_by_episode(episode: np.ndarray) -> np.ndarray:
     """The order that brings each episode's rows together, and keeps episodes in the order in which they began."""
     if (episode[1:] >= episode[:-1]).all():
         return np.arange(len(episode))
@@ -25,58 +24,93 @@ def grouped(episode: np.ndarray) -> np.ndarray:
     return np.argsort(first[inverse], kind="stable")
 
 
-def jumps(next_states: np.ndarray, following: np.ndarray) -> np.ndarray:
-    """``(n,)`` booleans: where a step did not end in the state from which the following one starts."""
+def discontinuities(next_states: np.ndarray, following: np.ndarray) -> np.ndarray:
+    """``(n,)`` booleans: where a row of ``next_states`` differs from that of ``following``, both ``(n, d)``.
+
+    Floats of different precisions are compared in the coarser one.
+    """
     if next_states.dtype != following.dtype and next_states.dtype.kind == following.dtype.kind == "f":
         coarser = min(next_states.dtype, following.dtype, key=lambda dtype: dtype.itemsize)
-        next_states, following = next_states.astype(coarser), following.astype(coarser)
+        next_states = next_states.astype(coarser)
+        following = following.astype(coarser)
     return np.any(next_states != following, axis=1)
 
 
-def split(log: Transitions) -> list[np.ndarray]:
+def split_episodes(log: TransitionArrays) -> list[np.ndarray]:
+    """The row indices of each episode that has its start. See ``Transitions.episodes``."""
     ended = log.terminated | log.truncated
-    episode = numbered(ended) if log.episode is None else log.episode
-    rows = grouped(episode)
+    episode = number_by_ends(ended) if log.episode is None else log.episode
+    rows = order_by_episode(episode)
     rows = rows[~np.isin(episode[rows], log.partial)]
-    before, after = rows[:-1], rows[1:]
-    within = episode[before] == episode[after]
-    if (wrong := within & ended[before]).any():
-        last, row = before[wrong.argmax()], after[wrong.argmax()]
+    before = rows[:-1]
+    after = rows[1:]
+    same_episode = episode[before] == episode[after]
+    if (wrong := same_episode & ended[before]).any():
+        last = before[wrong.argmax()]
+        row = after[wrong.argmax()]
         raise DataError(
             f"Episode {episode[row]} ends at row {last}, yet goes on at row {row}. Give each episode its own number."
         )
-    if (wrong := within & jumps(log.next_states[before], log.states[after])).any():
-        last, row = before[wrong.argmax()], after[wrong.argmax()]
+    if (wrong := same_episode & discontinuities(log.next_states[before], log.states[after])).any():
+        last = before[wrong.argmax()]
+        row = after[wrong.argmax()]
         raise DataError(
             f"Episode {episode[row]} has a gap: row {row} does not start in the state where row {last} ended. "
             "Keep every step of an episode, in order of time, and give each episode its own number."
         )
-    return np.split(rows, np.flatnonzero(~within) + 1) if len(rows) else []
+    return np.split(rows, np.flatnonzero(~same_episode) + 1) if len(rows) else []
 
 
-def runs(log: Transitions) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the number of its unbroken run of steps; and the numbers of the runs that begin no episode."""
+def runs(log: TransitionArrays) -> tuple[np.ndarray, np.ndarray]:
+    """Divide a log into runs: stretches of an episode in which each step starts where the previous one ended.
+
+    Args:
+        log: n transitions.
+
+    Returns:
+        The ``(n,)`` run number of each row, from 0; and the numbers of the runs that do not begin at a reset, because
+        they follow a missing step or belong to a partial episode.
+    """
     ended = log.terminated | log.truncated
-    episode = numbered(ended) if log.episode is None else log.episode
-    rows = grouped(episode)
-    before, after = rows[:-1], rows[1:]
-    fresh = np.append(True, (episode[before] != episode[after]) | ended[before])
-    starts = fresh | np.append(True, jumps(log.next_states[before], log.states[after]))
+    episode = number_by_ends(ended) if log.episode is None else log.episode
+    rows = order_by_episode(episode)
+    before = rows[:-1]
+    after = rows[1:]
+    begins_episode = np.append(True, (episode[before] != episode[after]) | ended[before])
+    begins_run = begins_episode | np.append(True, discontinuities(log.next_states[before], log.states[after]))
     number = np.empty(len(log), np.int64)
-    number[rows] = np.cumsum(starts) - 1
-    return number, np.flatnonzero((~fresh | np.isin(episode[rows], log.partial))[starts])
+    number[rows] = np.cumsum(begins_run) - 1
+    lacks_start = ~begins_episode | np.isin(episode[rows], log.partial)
+    return number, np.flatnonzero(lacks_start[begins_run])
 
 
-def first_rows(log: Transitions) -> np.ndarray:
-    """The rows that begin an episode. There is none where the log marks no episode, or is a sample of its steps."""
-    numbers, headless = runs(log)
-    if len(headless) > len(log) / 4 or (log.episode is None and not (log.terminated | log.truncated).any()):
+def first_rows(log: TransitionArrays) -> np.ndarray:
+    """Find the rows whose states are samples of the start distribution.
+
+    Args:
+        log: n transitions.
+
+    Returns:
+        The sorted indices of the rows that begin an episode. Empty if the log marks no episodes, or is a sample of
+        scattered steps.
+    """
+    run_numbers, without_start = runs(log)
+    marks_episodes = log.episode is not None or (log.terminated | log.truncated).any()
+    if not marks_episodes or len(without_start) > MAX_SHARE_OF_BREAKS * len(log):
         return np.zeros(0, np.intp)
-    return np.sort(np.delete(np.unique(numbers, return_index=True)[1], headless))
+    _, first_of_run = np.unique(run_numbers, return_index=True)
+    return np.sort(np.delete(first_of_run, without_start))
 
 
-def unexplained_ends(log: Transitions) -> int:
-    """How many episodes stop before the longest does, in a log that marks no end at all."""
+def unexplained_ends(log: TransitionArrays) -> int:
+    """Count the episodes that may have terminated, in a log that has episode numbers but no end flag at all.
+
+    Args:
+        log: n transitions.
+
+    Returns:
+        How many episodes are shorter than the longest, apart from partial ones. 0 for any other kind of log.
+    """
     if log.episode is None or (log.terminated | log.truncated).any() or not len(first_rows(log)):
         return 0
     numbers, lengths = np.unique(log.episode, return_counts=True)

@@ -17,12 +17,13 @@ BOOKKEEPING = {"terminal_observation", "TimeLimit.truncated", "episode"}
 
 
 class InfoDicts:
-    """Keeps copies of the numbers, text and small arrays in each dict."""
+    """Collects the ``info`` dict of each step, keeping copies of its numbers, text and small arrays."""
 
     def __init__(self) -> None:
         self._values: dict[str, dict[int, Any]] = {}
 
     def add(self, row: int, info: Mapping[str, Any]) -> None:
+        """Store the ``info`` of the step that is row ``row`` of the log."""
         for key, value in _entries(info):
             self._values.setdefault(key, {})[row] = value
 
@@ -32,6 +33,7 @@ class InfoDicts:
 
 
 def _entries(info: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The values worth keeping, by key. Nested keys are joined with "/"."""
     for path, value in checks.leaves({key: value for key, value in info.items() if key not in BOOKKEEPING}):
         if isinstance(value, list | tuple) and all(isinstance(part, int | float | np.number) for part in value):
             value = np.array(value)
@@ -50,7 +52,7 @@ def _column(values: dict[int, Any], count: int) -> np.ndarray | None:
         return None
     if len(present) == count:
         return present
-    is_text = present.dtype.kind == "U"
-    column = np.full((count, *present.shape[1:]), "" if is_text else np.nan, present.dtype if is_text else float)
+    shape = (count, *present.shape[1:])
+    column = np.full(shape, "", present.dtype) if present.dtype.kind == "U" else np.full(shape, np.nan)
     column[list(values)] = present
     return column

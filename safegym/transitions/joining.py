@@ -8,13 +8,14 @@ import numpy as np
 
 from safegym.errors import DataError
 from safegym.frames import Layout
+from safegym.transitions.arrays import TransitionArrays
 from safegym.transitions.episodes import runs
-from safegym.transitions.log import Transitions
 
 
-def join(given: Iterable[Transitions]) -> Transitions:
+def join(given: Iterable[TransitionArrays]) -> TransitionArrays:
+    """Concatenate logs. See ``Transitions.join``."""
     logs = list(given) if isinstance(given, Iterable) else []
-    if not logs or not all(isinstance(log, Transitions) for log in logs):
+    if not logs or not all(isinstance(log, TransitionArrays) for log in logs):
         raise DataError("Transitions.join takes a list of one or more logs. Load each with Transitions.load.")
     for name in "actions", "rewards":
         has = [getattr(log, name) is not None for log in logs]
@@ -23,7 +24,7 @@ def join(given: Iterable[Transitions]) -> Transitions:
                 f"Log {has.index(True)} has {name}, and log {has.index(False)} has none. "
                 f"Add them to it, or set log.{name} = None on the others."
             )
-    layout = _common([log.layout for log in logs], "states")
+    layout = _common_layout([log.layout for log in logs], "states")
     action_layouts = [log.action_layout for log in logs if log.action_layout and log.actions is not None]
     parts = [log.columns() for log in logs]
     partial: list[int] = []
@@ -34,23 +35,23 @@ def join(given: Iterable[Transitions]) -> Transitions:
             order = [log.layout.names.index(name) for name in layout.names]
             part |= {name: part[name][:, order] for name in ("states", "next_states")}
         if any(other.episode is not None for other in logs):
-            numbers, cut, after_gap = _episodes(log)
+            numbers, lacks_start, after_gap = _renumber_episodes(log)
             part["episode"] = numbers + offset
-            partial += (cut + offset).tolist()
+            partial += (lacks_start + offset).tolist()
             continued += (after_gap + offset).tolist()
-            offset += int(max(numbers.max(), cut.max(initial=0))) + 1
-    return Transitions.from_columns(
+            offset += int(max(numbers.max(), lacks_start.max(initial=0))) + 1
+    return TransitionArrays.from_columns(
         {name: np.concatenate([part[name] for part in parts]) for name in parts[0]},
         info=join_info([log.info_columns() for log in logs], [len(log) for log in logs]),
         layout=layout,
-        action_layout=_common(action_layouts, "actions") if action_layouts else None,
+        action_layout=_common_layout(action_layouts, "actions") if action_layouts else None,
         partial=partial,
         continued=continued,
         notes=[note for log in logs for note in log.notes],
     )
 
 
-def _episodes(log: Transitions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _renumber_episodes(log: TransitionArrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Episode numbers from 0 for each row, those of the partial episodes, and those of the continued ones."""
     if log.episode is None:
         return *runs(log), np.zeros(0, int)
@@ -58,17 +59,17 @@ def _episodes(log: Transitions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return labels.searchsorted(log.episode), labels.searchsorted(log.partial), labels.searchsorted(log.continued)
 
 
-def _common(layouts: Sequence[Layout], what: str) -> Layout:
-    """The layout that says the most. A plain vector, as from a CSV file, fits any layout of its size."""
+def _common_layout(layouts: Sequence[Layout], what: str) -> Layout:
+    """The most specific of these layouts, if they agree. A plain vector, as from a CSV file, fits any of its size."""
 
-    def form(layout: Layout) -> list[object] | None:
+    def structure(layout: Layout) -> list[object] | None:
         plain = not layout.nested and len(layout.fields[0].shape) == 1 and not layout.discrete.any()
         return None if plain else [(part.path, part.shape, part.counts, part.first) for part in layout.fields]
 
-    best = next((layout for layout in layouts if form(layout)), layouts[0])
+    best = next((layout for layout in layouts if structure(layout)), layouts[0])
     names = next((layout.names for layout in layouts if layout.names), ())
     for index, layout in enumerate(layouts):
-        if layout.size != best.size or form(layout) not in (None, form(best)):
+        if layout.size != best.size or structure(layout) not in (None, structure(best)):
             raise DataError(f"The {what} of log {index} are {layout}, and others are {best}. Join logs of one system.")
         if layout.names and set(layout.names) != set(names):
             raise DataError(

@@ -220,6 +220,16 @@ def test_a_zero_on_each_first_row_shows_that_actions_arrive(load):
         load("episode,x0,action,weight / " + rows.format(1, 1))
 
 
+def test_a_zero_that_may_be_a_filler_or_an_action_needs_an_option(load):
+    rows = " / ".join(f"{run},0,0,0 / {run},1,1,1 / {run},1,0,1 / {run},3,2,1" for run in range(4))
+    text = "episode,x0,action,reward / " + rows
+    with pytest.raises(DataError, match=r"line 2, column 'action'.*action_timing="):
+        load(text)
+    for timing, actions in ("arriving", [1, 0, 2]), ("leaving", [0, 1, 0]):
+        log = load(text, action_timing=timing)
+        assert (log.actions.ravel().tolist(), log.rewards.tolist()) == (actions * 4, [1] * 12)
+
+
 @pytest.mark.parametrize("missing", ["NA", "N/A", "null"])
 def test_words_for_an_empty_cell(load, missing):
     log = load(f'"","episode","x0","u0" / "1",1,0.1,0.5 / "2",1,0.2,{missing}')

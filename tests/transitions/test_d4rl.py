@@ -64,7 +64,8 @@ def test_shuffled_rows_are_no_episodes(load):
 def test_next_observations_that_a_vector_env_had_already_reset(load):
     envs = gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")], autoreset_mode="SameStep")
     envs.action_space.seed(0)
-    states, ends = [envs.reset(seed=0)[0][0]], []
+    states = [envs.reset(seed=0)[0][0]]
+    ends = []
     for _ in range(300):
         observations, _, terminated, _, _ = envs.step(envs.action_space.sample())
         states.append(observations[0])
@@ -95,7 +96,8 @@ def test_round_trip(tmp_path_factory, log):
 
 @pytest.mark.parametrize("copies", [1, 3])
 def test_the_step_in_which_a_vector_env_resets_is_no_transition(load, copies):
-    env, rows = gym.make_vec("CartPole-v1", copies, vectorization_mode="sync"), []
+    env = gym.make_vec("CartPole-v1", copies, vectorization_mode="sync")
+    rows = []
     state, _ = env.reset(seed=0)
     env.action_space.seed(0)
     for _ in range(400):

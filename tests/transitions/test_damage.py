@@ -39,7 +39,8 @@ WRITERS = {
 
 
 def damaged(data, rng):
-    at, kind = rng.integers(len(data)), rng.integers(5)
+    at = rng.integers(len(data))
+    kind = rng.integers(5)
     new = bytes([rng.choice(list(b'\n,;"0 1.\0\xff')) if kind == 4 else rng.integers(256)])
     return (
         [data[:at], data[:at] + data[at + rng.integers(1, 9) :], data[:at] + new + data[at:]][kind]
@@ -50,9 +51,12 @@ def damaged(data, rng):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_damaged_files(tmp_path, name):
-    path, rng, refused = tmp_path / name, np.random.default_rng(0), 0
+    path = tmp_path / name
+    rng = np.random.default_rng(0)
+    refused = 0
     WRITERS[name](path)
-    data, whole = path.read_bytes(), Transitions.load(path)
+    data = path.read_bytes()
+    whole = Transitions.load(path)
     for _ in range(ROUNDS):
         path.write_bytes(damaged(data, rng))
         try:

@@ -150,4 +150,4 @@ def test_importing_the_readers_is_light():
     code = "import sys, safegym.transitions.files.loading; print(*sys.modules)"
     loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
     assert "safegym.transitions.files.replay" in loaded
-    assert not loaded & {"torch", "stable_baselines3", "minari", "numba", "h5py"}
+    assert not loaded & {"torch", "stable_baselines3", "minari", "numba", "h5py", "polars"}

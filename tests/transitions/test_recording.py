@@ -90,7 +90,8 @@ def test_the_callback_across_runs_beside_other_callbacks():
     walk = Walk()
     model = ppo(VecNormalize(DummyVecEnv([lambda: walk])))
     evaluation = EvalCallback(VecNormalize(DummyVecEnv([Walk])), eval_freq=20, warn=False, verbose=0)
-    first, second = RecordingCallback(), RecordingCallback()
+    first = RecordingCallback()
+    second = RecordingCallback()
     model.learn(32, callback=[first, evaluation])
     model.learn(32, callback=[first, second], reset_num_timesteps=False)
     assert_same_steps(first.log, walk.steps)
@@ -99,7 +100,8 @@ def test_the_callback_across_runs_beside_other_callbacks():
 
 
 def test_the_callback_with_envs_in_other_processes():
-    venv, callback = VecNormalize(SubprocVecEnv([Walk], start_method="fork")), RecordingCallback()
+    venv = VecNormalize(SubprocVecEnv([Walk], start_method="fork"))
+    callback = RecordingCallback()
     ppo(venv).learn(32, callback=callback)
     assert_same_steps(callback.log, venv.get_attr("steps")[0])
     venv.close()

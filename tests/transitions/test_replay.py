@@ -83,7 +83,12 @@ def test_clipped_final_observations(saved, clip, rows):
     for source in model, saved(model):
         with pytest.raises(DataError, match="VecNormalize"):
             Transitions.load(source)
-        log = Transitions.load(source, ends="terminated")
+        options = {}
+        if source is not model and rows == 37:  # a wrapped buffer alone cannot prove the clip
+            with pytest.raises(DataError, match="clip_obs=10, or clip_obs=inf"):
+                Transitions.load(source, ends="terminated")
+            options = {"clip_obs": clip}
+        log = Transitions.load(source, ends="terminated", **options)
         assert log.diverged.any()
         assert log.diverged.tolist() == (log.states[:, 0] + log.actions[:, 0] >= 24).tolist()
 
@@ -116,7 +121,8 @@ def test_a_long_tail_in_a_wrapped_buffer_is_not_taken_for_clipping(saved):
 
 def test_discrete_spaces(saved):
     model = DQN("MlpPolicy", gym.make("FrozenLake-v1", is_slippery=False), buffer_size=100, **UNTRAINED).learn(60)
-    log, table = Transitions.load(saved(model)), gym.make("FrozenLake-v1", is_slippery=False).unwrapped.P
+    log = Transitions.load(saved(model))
+    table = gym.make("FrozenLake-v1", is_slippery=False).unwrapped.P
     for state, action, following, ended in zip(log.states, log.actions, log.next_states, log.terminated, strict=True):
         assert table[state[0]][action[0]][0][1::2] == (following[0], ended)
     assert (str(log.layout), str(log.action_layout)) == ("Discrete(16)", "Discrete(4)")

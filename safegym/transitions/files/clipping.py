@@ -14,17 +14,23 @@ from typing import Any
 
 import numpy as np
 
+from safegym.errors import DataError
 from safegym.frames import Layout
 from safegym.storage import pickles
 from safegym.storage.files import read_bytes
 
 DEFAULT_CLIP = 10.0
-PRIOR_COUNT, EPSILON = 1e-4, 1e-8
-"""``RunningMeanStd`` starts as this many samples of mean 0 and variance 1; ``normalize_obs`` adds epsilon."""
-EXACT = 1e-4
-ROUGH = 0.8
-"""Where the statistics are only known roughly, a score within this ratio of the clip counts as clipped."""
-PILE = 0.05
+"""SB3's default ``clip_obs``."""
+PRIOR_COUNT = 1e-4
+"""SB3's ``RunningMeanStd`` starts as this many samples of mean 0 and variance 1."""
+EPSILON = 1e-8
+"""What ``VecNormalize`` adds to the variance by default."""
+EXACT_TOLERANCE = 1e-4
+"""Where the statistics are known exactly, a z-score this near the clip, relatively, is at it. It allows for float32."""
+ROUGH_RATIO = 0.8
+"""Where they are known only roughly, a z-score of this share of the clip counts as clipped."""
+MAX_TAIL_SHARE = 0.05
+"""If more of the final observations than this are near the default clip, they may be more than a natural tail."""
 
 
 def clip_beside(buffer: Path) -> float | None:
@@ -38,65 +44,102 @@ def clip_beside(buffer: Path) -> float | None:
     return None
 
 
-def clipped(
+def clipped_under_frozen_statistics(
+    next_states: np.ndarray, done: np.ndarray, layout: Layout, normalizer: Any
+) -> np.ndarray:
+    """``(n,)`` booleans: the final observations at the clip of a ``VecNormalize`` whose statistics never moved."""
+    clipped = np.zeros(len(done), bool)
+    if normalizer.norm_obs and normalizer.clip_obs != math.inf and done.any() and next_states.dtype.kind == "f":
+        normalized = layout.flatten(normalizer.normalize_obs(layout.unflatten(next_states[done])))
+        clipped[done] = np.isclose(np.abs(normalized), normalizer.clip_obs, rtol=EXACT_TOLERANCE).any(axis=1)
+    return clipped
+
+
+def clipped_under_running_statistics(
     states: np.ndarray,
     next_states: np.ndarray,
     done: np.ndarray,
-    envs: int,
     layout: Layout,
+    *,
+    envs: int,
     clip: float | None,
     wrapped: bool,
-    frozen: Any,
-) -> tuple[np.ndarray, str]:
-    """``(n,)`` booleans for rows ordered by time, then by environment; and the cause, in words.
+    name: str,
+) -> np.ndarray:
+    """Find the clipped final observations, by replaying the running mean and variance over the buffer.
 
-    ``clip`` is ``None`` if unknown. ``frozen`` is the ``VecNormalize``, if its statistics never moved.
+    Args:
+        states: ``(n, d)``, ordered by time and then by environment.
+        next_states: ``(n, d)``.
+        done: ``(n,)`` booleans.
+        layout: The layout of the states. Discrete columns are never normalised.
+        envs: The number of environments.
+        clip: The ``clip_obs`` of training: infinite for none, ``None`` if unknown.
+        wrapped: Whether old rows have been overwritten, so that the statistics can be replayed only roughly.
+        name: The buffer in the error message.
+
+    Returns:
+        ``(n,)`` booleans.
+
+    Raises:
+        DataError: If the clip is unknown, and the buffer suggests clipping but cannot prove it.
     """
-    lost, rows = np.zeros(len(done), bool), np.flatnonzero(done)
+    clipped = np.zeros(len(done), bool)
+    rows = np.flatnonzero(done)
     if clip == math.inf or not len(rows) or states.dtype.kind != "f":
-        return lost, ""
-    if frozen is not None:
-        scores = np.abs(layout.flatten(frozen.normalize_obs(layout.unflatten(next_states[rows]))))
-        lost[rows] = np.isclose(scores, frozen.clip_obs, rtol=EXACT).any(axis=1)
-        return lost, "holds final observations that VecNormalize clipped"
+        return clipped
 
-    # The statistics have just taken in the following states. In a wrapped buffer, they had seen many more besides.
-    seen = np.minimum((rows // envs + 2) * envs + wrapped * len(states), len(states))
-    scores = _scores(states, next_states, rows, seen, ~layout.discrete)
-    exact = (rows < len(done) - envs) & (not wrapped)
-    level = clip or _round(scores[exact].max(initial=0.0))
-    if level and np.isclose(scores[exact], level, rtol=EXACT).any():
-        lost[rows] = scores >= level * np.where(exact, 1 - EXACT, ROUGH)
-    elif clip or _more_than_a_tail(states, next_states, done, scores):
-        # Under a known clip, a score above it shows that the statistics had seen more than the buffer.
-        unsure = ~exact | (clip is not None and scores.max() > clip)
-        lost[rows] = unsure & (scores >= ROUGH * (clip or DEFAULT_CLIP))
-    return lost, "holds final observations that VecNormalize seems to have clipped (clip_obs=inf says it did not)"
+    # When a final observation was clipped, the statistics had seen every env's states up to the following time step.
+    seen = np.full(len(rows), len(states)) if wrapped else np.minimum((rows // envs + 2) * envs, len(states))
+    scores = _z_scores(states, next_states, rows, seen, ~layout.discrete)
+    is_exact = (rows < len(done) - envs) & (not wrapped)  # the newest rows lack their following states
+
+    level = clip or _round_number_at(scores[is_exact].max(initial=0.0))
+    if level and np.isclose(scores[is_exact], level, rtol=EXACT_TOLERANCE).any():
+        # A score exactly at the clip confirms both the clip and the replayed statistics.
+        clipped[rows] = scores >= level * np.where(is_exact, 1 - EXACT_TOLERANCE, ROUGH_RATIO)
+    elif clip is not None:
+        # No score can exceed the clip, unless the statistics had seen data that the buffer lacks.
+        is_rough = ~is_exact | (scores.max() > clip)
+        clipped[rows] = is_rough & (scores >= ROUGH_RATIO * clip)
+    elif _suggests_default_clip(states, next_states, done, scores, is_exact):
+        raise DataError(
+            f"{name} has final observations about {DEFAULT_CLIP:g} standard deviations from the mean, where "
+            "VecNormalize clips them by default, and it does not record whether that was used. Give the clip_obs of "
+            f"training, as in clip_obs={DEFAULT_CLIP:g}, or clip_obs=inf if observations were not normalised."
+        )
+    return clipped
 
 
-def _more_than_a_tail(states: np.ndarray, next_states: np.ndarray, done: np.ndarray, scores: np.ndarray) -> bool:
-    """Whether the farthest ends are about the default clip away, and pile up there or get there by a leap."""
-    if not ROUGH <= scores.max() / DEFAULT_CLIP <= 1 / ROUGH:
+def _suggests_default_clip(
+    states: np.ndarray, next_states: np.ndarray, done: np.ndarray, scores: np.ndarray, is_exact: np.ndarray
+) -> bool:
+    """Whether the farthest ends are about at the default clip, and are many or follow an unusually long step."""
+    near_clip = scores >= ROUGH_RATIO * DEFAULT_CLIP
+    if not (near_clip & ~is_exact).any() or scores.max() > DEFAULT_CLIP / ROUGH_RATIO:
         return False
-    far = np.flatnonzero(done)[scores >= ROUGH * DEFAULT_CLIP]
-    steps = np.abs(next_states - states)
-    return len(far) > PILE * len(scores) or bool((ROUGH * steps[far] > steps[~done].max(axis=0, initial=0)).any())
+    if near_clip.mean() > MAX_TAIL_SHARE:
+        return True
+    step_sizes = np.abs(next_states - states)
+    longest_ordinary = step_sizes[~done].max(axis=0, initial=0)
+    return bool((ROUGH_RATIO * step_sizes[done][near_clip] > longest_ordinary).any())
 
 
-def _round(score: float) -> float | None:
-    """The number near ``score`` that a person would choose as a clip, such as 0.2, 2.5 or 10."""
+def _round_number_at(score: float) -> float | None:
+    """The number of one digit, or the multiple of 0.5, that ``score`` equals, if any: a clip such as 0.2, 2.5 or 10."""
     choices = float(f"{score:.1g}"), round(2 * score, 0) / 2
-    return next((choice for choice in choices if math.isclose(score, choice, rel_tol=EXACT)), None)
+    return next((choice for choice in choices if math.isclose(score, choice, rel_tol=EXACT_TOLERANCE)), None)
 
 
-def _scores(
+def _z_scores(
     states: np.ndarray, next_states: np.ndarray, rows: np.ndarray, seen: np.ndarray, used: np.ndarray
 ) -> np.ndarray:
     """For each of these rows, the largest |x' - mean| / std, under the statistics of the first ``seen`` states."""
-    scores, count = np.zeros(len(rows)), seen + PRIOR_COUNT
+    scores = np.zeros(len(rows))
+    count = seen + PRIOR_COUNT
     with np.errstate(all="ignore"):
         for column in np.flatnonzero(used):
-            origin = float(states[0, column])
+            origin = float(states[0, column])  # subtracted, so that the variance does not cancel for a large mean
             values = states[:, column].astype(float) - origin
             mean = (np.cumsum(values)[seen - 1] - PRIOR_COUNT * origin) / count
             square = (np.cumsum(values**2)[seen - 1] + PRIOR_COUNT * (1 + origin**2)) / count

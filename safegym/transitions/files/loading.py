@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,41 +11,36 @@ from safegym.errors import DataError
 from safegym.storage import kinds
 from safegym.storage.archive import HEADER, read_arrays
 from safegym.storage.files import existing
+from safegym.transitions.arrays import TransitionArrays
 from safegym.transitions.files import d4rl, minari_import, npz, replay
 from safegym.transitions.files.csv.reading import read_csv
-from safegym.transitions.files.options import COLUMNS, LOG_KINDS, Options
-from safegym.transitions.log import LogWarning, Transitions
+from safegym.transitions.files.options import COLUMNS, LOG_KINDS, LoadOptions
 
 ARRAY_OPTIONS = (*COLUMNS, "info", "info_before", "ends")
-TABLE_OPTIONS = (*ARRAY_OPTIONS, "time", "decimal", "results", "header", "max_gap")
+TABLE_OPTIONS = (*ARRAY_OPTIONS, "time", "decimal", "results", "action_timing", "header", "max_gap")
+_MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 OWN_LOG = f"a {npz.FORMAT.name}"
 
 
-def load(source: Any, given: Mapping[str, Any]) -> Transitions:
-    """Read a log, and warn of each of its notes. See ``Transitions.load``."""
-    log = _read(source, given)
-    if log is not source:
-        for note in log.notes:
-            warnings.warn(note, LogWarning, stacklevel=3)
-    return log
+def read_log(source: Any, given: Mapping[str, Any]) -> TransitionArrays:
+    """Read any source of ``Transitions.load``, with the options in ``given``."""
 
+    def check_no_options() -> None:
+        LoadOptions.of(given, "a safegym log", ())
 
-def _read(source: Any, given: Mapping[str, Any]) -> Transitions:
-    def own() -> Options:
-        return Options.of(given, "a safegym log", ())
+    def for_minari() -> LoadOptions:
+        return LoadOptions.of(given, "a Minari dataset", ("states", "info_before"))
 
-    def for_minari() -> Options:
-        return Options.of(given, "a Minari dataset", ("states", "info_before"))
+    def for_buffer() -> LoadOptions:
+        return LoadOptions.of(given, "a replay buffer", ("ends", "clip_obs"))
 
-    def for_buffer() -> Options:
-        return Options.of(given, "a replay buffer", ("ends", "clip_obs"))
+    def for_arrays() -> LoadOptions:
+        return LoadOptions.of(given, "a log of arrays", ARRAY_OPTIONS)
 
-    def for_arrays() -> Options:
-        return Options.of(given, "a log of arrays", ARRAY_OPTIONS)
-
-    if isinstance(source, Transitions):
-        own()
+    if isinstance(source, TransitionArrays):
+        check_no_options()
         return source
+    # Objects are recognised by their attributes, so that Minari and SB3 need not be imported.
     if hasattr(source, "iterate_episodes"):
         return minari_import.from_dataset(source, for_minari())
     if hasattr(source, "replay_buffer") or hasattr(source, "dones"):
@@ -59,7 +53,7 @@ def _read(source: Any, given: Mapping[str, Any]) -> Transitions:
             "An on-policy agent keeps no replay buffer: record its training with RecordingCallback."
         )
 
-    if isinstance(source, str) and re.fullmatch(r"[\w/-]+-v\d+", source) and not os.path.exists(source):
+    if isinstance(source, str) and _MINARI_ID.fullmatch(source) and not os.path.exists(source):
         return minari_import.from_id(source, for_minari())
     path = existing(source, "log")
     if path.is_dir() or path.name in ("main_data.hdf5", "metadata.json"):
@@ -72,7 +66,7 @@ def _read(source: Any, given: Mapping[str, Any]) -> Transitions:
             raise kinds.unsupported(path, kinds.ZIP, "log", LOG_KINDS)
         if HEADER not in arrays:
             return d4rl.read(arrays, str(path), for_arrays())
-        own()
+        check_no_options()
         return npz.read(arrays, path)
     if kind == kinds.PICKLE or (kind is None and suffix in (".pkl", ".pickle")):
         return replay.from_file(path, for_buffer())
@@ -80,4 +74,4 @@ def _read(source: Any, given: Mapping[str, Any]) -> Transitions:
         raise kinds.unsupported(path, kind, "log", f"{LOG_KINDS}. In Python, a dict of its arrays is a log too")
     if kind not in (None, kinds.GZIP, kinds.PARQUET):
         raise kinds.unsupported(path, str(kind), "log", LOG_KINDS)
-    return read_csv(path, Options.of(given, "a CSV or Parquet file", TABLE_OPTIONS))
+    return read_csv(path, LoadOptions.of(given, "a CSV or Parquet file", TABLE_OPTIONS))

@@ -15,12 +15,13 @@ from gymnasium import spaces
 from safegym.errors import ArgumentError, DataError
 from safegym.frames import Field, Layout
 from safegym.storage.files import PathLike
+from safegym.transitions.arrays import TransitionArrays
 from safegym.transitions.episodes import runs
-from safegym.transitions.files.minari_import import NOTES, default_root, reporting
-from safegym.transitions.log import Transitions
+from safegym.transitions.files.minari_import import METADATA_KEY, as_data_errors, default_root
 
 
-def write(log: Transitions, dataset_id: str, root: PathLike | None) -> Any:
+def write(log: TransitionArrays, dataset_id: str, root: PathLike | None) -> Any:
+    """Write the dataset into a temporary folder, and rename it once complete. See ``Transitions.to_minari``."""
     if not isinstance(dataset_id, str) or not re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", dataset_id):
         raise ArgumentError(f'{dataset_id!r} is not a Minari id. Give one such as "cartpole/random-v0".')
     if log.actions is None or log.action_layout is None:
@@ -29,26 +30,32 @@ def write(log: Transitions, dataset_id: str, root: PathLike | None) -> Any:
     if folder.exists():
         raise DataError(f"The Minari dataset {folder} already exists. Give a new name or version.")
     numbers, partial = runs(log)
-    draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
-    with reporting(f"write the Minari dataset {folder}", "Nothing was written; try another place."):
+    temporary = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
+    with as_data_errors(f"write the Minari dataset {folder}", "Nothing was written; try another place."):
         import minari
         from minari.dataset.minari_storage import MinariStorage
 
         try:
-            draft.mkdir(parents=True)
+            temporary.mkdir(parents=True)
             storage = MinariStorage.new(
-                draft / "data", _space(log.layout), _space(log.action_layout), data_format="hdf5", jpeg_encoding=False
+                temporary / "data",
+                _space(log.layout),
+                _space(log.action_layout),
+                data_format="hdf5",
+                jpeg_encoding=False,
             )
             notes = {"names": log.layout.names, "partial": partial.tolist(), "rewards": log.rewards is not None}
-            storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__, NOTES: notes})
+            storage.update_metadata(
+                {"dataset_id": dataset_id, "minari_version": minari.__version__, METADATA_KEY: notes}
+            )
             storage.update_episodes(_episodes(log, log.actions, log.action_layout, numbers))
-            draft.rename(folder)
+            temporary.rename(folder)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
         return minari.MinariDataset(folder / "data")
 
 
-def _episodes(log: Transitions, actions: np.ndarray, action_layout: Layout, numbers: np.ndarray) -> Iterator[Any]:
+def _episodes(log: TransitionArrays, actions: np.ndarray, action_layout: Layout, numbers: np.ndarray) -> Iterator[Any]:
     """Minari stores each state once, so an episode is cut wherever a step does not start where the last ended."""
     from minari.data_collector import EpisodeBuffer
 
@@ -82,7 +89,7 @@ def _space(layout: Layout) -> spaces.Space[Any]:
 
     def nest(parts: list[Field], depth: int) -> spaces.Space[Any]:
         if len(parts[0].path) == depth:
-            return _leaf(parts[0])
+            return _leaf_space(parts[0])
         keys = dict.fromkeys(part.path[depth] for part in parts)
         children = [(key, nest([part for part in parts if part.path[depth] == key], depth + 1)) for key in keys]
         if isinstance(children[0][0], str):
@@ -92,16 +99,19 @@ def _space(layout: Layout) -> spaces.Space[Any]:
     return nest(list(layout.fields), 0) if layout.space is None else layout.space
 
 
-def _leaf(part: Field) -> spaces.Space[Any]:
+def _leaf_space(part: Field) -> spaces.Space[Any]:
+    """The widest Box, Discrete, MultiBinary or MultiDiscrete space that holds one field of a layout."""
     dtype = np.dtype(part.dtype)
     if part.counts is None or part.first is None:
-        low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+        if dtype.kind == "b":
+            return spaces.Box(0, 1, part.shape, dtype.type)
         if dtype.kind in "iu":
-            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        return spaces.Box(low, high, part.shape, dtype.type)
+            return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, part.shape, dtype.type)
+        return spaces.Box(-np.inf, np.inf, part.shape, dtype.type)
     if not part.shape:
         return spaces.Discrete(part.counts[0], start=part.first[0])
     if dtype == np.int8 and set(part.counts) == {2} and not any(part.first):
         return spaces.MultiBinary(part.shape if len(part.shape) > 1 else part.size)
-    counts, first = np.reshape(part.counts, part.shape), np.reshape(part.first, part.shape)
+    counts = np.reshape(part.counts, part.shape)
+    first = np.reshape(part.first, part.shape)
     return spaces.MultiDiscrete(counts, dtype.type, start=first)

@@ -16,20 +16,20 @@ from gymnasium import spaces
 from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
 from safegym.transitions import checks
-from safegym.transitions.files.ends import Draft
+from safegym.transitions.arrays import TransitionArrays
+from safegym.transitions.files.builder import LogBuilder
 from safegym.transitions.files.minari_spaces import leave_out, numeric_part, paths_of_text
-from safegym.transitions.files.options import Options
+from safegym.transitions.files.options import LoadOptions
 from safegym.transitions.joining import join_info
-from safegym.transitions.log import Transitions
 
-NOTES = "safegym"
+METADATA_KEY = "safegym"
 """The key of the metadata under which an export keeps what Minari has no place for."""
 STEP_KEYS = {"rewards": "rewards", "terminated": "terminations", "truncated": "truncations"}
 
 
 @contextmanager
-def reporting(action: str, remedy: str) -> Iterator[None]:
-    """Minari, h5py and pyarrow raise errors of every kind, assertions included."""
+def as_data_errors(action: str, remedy: str) -> Iterator[None]:
+    """Turn any error of Minari, h5py or pyarrow into a ``DataError``. They raise every kind, assertions included."""
     try:
         yield
     except SafeGymError:
@@ -46,7 +46,8 @@ def default_root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
 
 
-def from_id(dataset_id: str, options: Options) -> Transitions:
+def from_id(dataset_id: str, options: LoadOptions) -> TransitionArrays:
+    """Read a dataset that is already in Minari's local folder."""
     folder = default_root() / dataset_id
     if not folder.is_dir():
         raise DataError(
@@ -56,11 +57,12 @@ def from_id(dataset_id: str, options: Options) -> Transitions:
     return from_folder(folder, options)
 
 
-def from_folder(folder: Path, options: Options) -> Transitions:
+def from_folder(folder: Path, options: LoadOptions) -> TransitionArrays:
+    """Read a dataset from its folder, or from the ``data`` folder inside it."""
     data = next((place for place in (folder / "data", folder) if (place / "metadata.json").is_file()), None)
     if data is None:
         raise DataError(f"The folder {folder} is not a Minari dataset: it has no data/metadata.json. Give a log file.")
-    with reporting(f"read the Minari dataset {folder}", "Copy or create it again."):
+    with as_data_errors(f"read the Minari dataset {folder}", "Copy or create it again."):
         from minari.dataset.minari_storage import MinariStorage
 
         metadata = MinariStorage.read_raw_metadata(data)
@@ -73,13 +75,15 @@ def from_folder(folder: Path, options: Options) -> Transitions:
         return _convert(storage, storage.get_episodes(range(storage.total_episodes)), options)
 
 
-def from_dataset(dataset: Any, options: Options) -> Transitions:
-    with reporting("read the Minari dataset", "Copy or create it again."):
+def from_dataset(dataset: Any, options: LoadOptions) -> TransitionArrays:
+    """Read the episodes that an open ``MinariDataset`` selects."""
+    with as_data_errors("read the Minari dataset", "Copy or create it again."):
         return _convert(dataset.storage, dataset.storage.get_episodes(dataset.episode_indices), options)
 
 
-def _convert(storage: Any, episodes: Iterable[Mapping[str, Any]], options: Options) -> Transitions:
-    exported = storage.metadata.get(NOTES, {})
+def _convert(storage: Any, episodes: Iterable[Mapping[str, Any]], options: LoadOptions) -> TransitionArrays:
+    """Concatenate Minari's episodes, each of n steps and n + 1 observations, into one log."""
+    exported = storage.metadata.get(METADATA_KEY, {})
     whole_spaces = {"observations": storage.observation_space, "actions": storage.action_space}
     observation_space = numeric_part(_selected(storage.observation_space, options.names("states")))
     action_space = numeric_part(storage.action_space)
@@ -92,13 +96,13 @@ def _convert(storage: Any, episodes: Iterable[Mapping[str, Any]], options: Optio
 
     parts = []
     infos = []
-    with_reset: set[str] = set()
+    with_reset: set[str] = set()  # keys of info that begin with the reset's entry
     for stored in episodes:
         episode = {**stored, **{key: leave_out(whole_spaces[key], stored[key]) for key in layouts}}
         steps = len(episode["rewards"])
-        _check(episode, layouts, steps)
+        _check_lengths(episode, layouts, steps)
         if steps:
-            parts.append(_steps(episode, layouts, steps))
+            parts.append(_episode_columns(episode, layouts, steps))
             info = _info(episode["infos"] or {}, steps)
             with_reset |= {key for key, values in info.items() if len(values) > steps}
             infos.append({key: values[-steps:] for key, values in info.items()})
@@ -108,12 +112,12 @@ def _convert(storage: Any, episodes: Iterable[Mapping[str, Any]], options: Optio
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     if exported.get("rewards") is False and not columns["rewards"].any():
         del columns["rewards"]
-    draft = Draft(columns, join_info(infos, [len(part["states"]) for part in parts]))
-    draft.align_info(options.names("info_before"), settled=with_reset)
+    builder = LogBuilder(columns, join_info(infos, [len(part["states"]) for part in parts]))
+    builder.align_info(options.names("info_before"), known_after=with_reset)
     text = [path for key, space in whole_spaces.items() for path in paths_of_text(space, key)]
     if text:
-        draft.notes.append(f"A log holds numbers, so the text of the Minari dataset was left out: {', '.join(text)}.")
-    return draft.log(layout=layout, action_layout=layouts.get("actions"), partial=exported.get("partial", ()))
+        builder.notes.append(f"A log holds numbers, so the text of the Minari dataset was left out: {', '.join(text)}.")
+    return builder.build(layout=layout, action_layout=layouts.get("actions"), partial=exported.get("partial", ()))
 
 
 def _selected(space: spaces.Space[Any], keys: list[str] | None) -> spaces.Space[Any]:
@@ -128,7 +132,7 @@ def _selected(space: spaces.Space[Any], keys: list[str] | None) -> spaces.Space[
     return spaces.Dict([(key, part) for key, part in space.items() if key in keys])
 
 
-def _steps(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int) -> dict[str, np.ndarray]:
+def _episode_columns(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int) -> dict[str, np.ndarray]:
     states = layouts["observations"].flatten(episode["observations"])
     columns = {"states": states[:-1], "next_states": states[1:], "episode": np.full(steps, episode["id"])}
     if "actions" in layouts:
@@ -136,17 +140,18 @@ def _steps(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int
     return columns | {name: np.reshape(episode[key], steps) for name, key in STEP_KEYS.items()}
 
 
-def _check(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int) -> None:
+def _check_lengths(episode: Mapping[str, Any], layouts: Mapping[str, Layout], steps: int) -> None:
     """Minari stores and loads an episode whatever the lengths of its parts."""
     where = f"Episode {episode['id']} of the Minari dataset"
     lengths = [(key, len(episode[key])) for key in STEP_KEYS.values()]
     for key, layout in layouts.items():
         lengths += [(key, len(reduce(getitem, part.path, episode[key]))) for part in layout.fields]
     for key, length in lengths:
-        if length != steps + (key == "observations"):
+        expected = steps + 1 if key == "observations" else steps
+        if length != expected:
             raise DataError(
                 f"{where} has {length} {key} for {steps} steps. An episode of n steps needs n + 1 observations, "
-                "the final one included, and n of everything else. Mend or remove the episode."
+                "the final one included, and n of everything else. Fix or remove the episode."
             )
 
 

@@ -10,18 +10,19 @@ from typing import Any
 from safegym.errors import ArgumentError
 
 Names = str | int | Sequence[str | int] | None
+"""Columns, by name or position: one, a list, or several with commas between them."""
 COLUMNS = "states", "actions", "next_states", "rewards", "terminated", "truncated", "episode"
 LOG_KINDS = "an .npz, CSV, gzipped CSV or Parquet file of steps, a Minari dataset, or an SB3 replay buffer"
-CHOICES = {"ends": ("terminated", "truncated"), "results": ("leaving", "arriving")}
+CHOICES = {
+    "ends": ("terminated", "truncated"),
+    "results": ("leaving", "arriving"),
+    "action_timing": ("leaving", "arriving"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The first nine name columns of a table or arrays of an ``.npz``.
-
-    Give a name, a list of names, or names with commas between them. ``""`` says that the file has no such column.
-    In a CSV file with no header, the names are the positions, from 0.
-    """
+class LoadOptions:
+    """The checked options of one call. ``Transitions.load`` describes each; ``None`` means not given."""
 
     states: Names = None
     actions: Names = None
@@ -30,31 +31,30 @@ class Options:
     terminated: Names = None
     truncated: Names = None
     episode: Names = None
-    """In a CSV file, several columns may name an episode together, as in ``"run,episode"``."""
     time: Names = None
-    """The column that orders the rows of an episode."""
     info: Names = None
-    """The columns to keep as ``info``; by default, all that have no other use."""
     info_before: Names = None
-    """The keys of ``info`` that were recorded before each step, and not after it. By default the values show it."""
     header: Names = None
-    """A name for each column of a table, in order, for a file that has no header or in place of its own."""
     max_gap: float | str | None = None
-    """The longest time between two rows that is still one step; in seconds, if the column holds dates."""
     decimal: str | None = None
-    """``"."`` or ``","``, where the numbers of a CSV file do not show it."""
     results: str | None = None
-    """With a time step a row: whether reward, ends and info belong to the step "leaving" or "arriving" at the state."""
+    action_timing: str | None = None
     ends: str | None = None
-    """How to read an end that the source records only in part: "terminated" or "truncated"."""
     clip_obs: float | str | None = None
-    """For a replay buffer: the ``clip_obs`` of the ``VecNormalize`` that it was filled under, or inf for none."""
     trust: bool = False
-    """Let a file run code. Only a custom replay buffer, or a Minari dataset that lacks its spaces, needs it."""
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], kind: str, allowed: Sequence[str]) -> Options:
-        """The options for a source of this kind, which can use those in ``allowed``."""
+    def of(cls, given: Mapping[str, Any], kind: str, allowed: Sequence[str]) -> LoadOptions:
+        """Check the user's options against the kind of source.
+
+        Args:
+            given: The options by name.
+            kind: The source in error messages, such as "a replay buffer".
+            allowed: The options that apply to it. ``trust`` always does.
+
+        Raises:
+            ArgumentError: If an option is unknown, does not apply, or has an invalid value.
+        """
         given = {name: value for name, value in given.items() if value is not None}
         for name, value in given.items():
             if name not in (known := [option.name for option in fields(cls)]):

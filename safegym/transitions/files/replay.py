@@ -19,20 +19,24 @@ from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
 from safegym.storage import kinds, pickles
 from safegym.storage.files import read_bytes
-from safegym.transitions.episodes import grouped, jumps
+from safegym.transitions.arrays import TransitionArrays
+from safegym.transitions.episodes import discontinuities, order_by_episode
 from safegym.transitions.files import clipping
-from safegym.transitions.files.ends import Draft, from_done
-from safegym.transitions.files.options import LOG_KINDS, Options
-from safegym.transitions.log import Transitions
+from safegym.transitions.files.builder import LogBuilder
+from safegym.transitions.files.ends import from_done
+from safegym.transitions.files.options import LOG_KINDS, LoadOptions
 
 ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
 _OTHER_LIBRARIES = "numpy", "pandas", "polars", "torch", "collections", "builtins"
-"""An object of theirs is no replay buffer, however far it is trusted."""
+"""An object of theirs is not a replay buffer, so the error for one does not suggest ``trust=True``."""
+ACTION_TOLERANCE = 1e-5
+"""How far float32 rounding may take a scaled action outside [-1, 1]."""
 
 
-def from_live(source: Any, options: Options) -> Transitions:
+def from_live(source: Any, options: LoadOptions) -> TransitionArrays:
     """From a buffer, or from a model, which also knows whether observations were normalised."""
-    buffer, clip = getattr(source, "replay_buffer", source), _clip(options)
+    buffer = getattr(source, "replay_buffer", source)
+    clip = _given_clip(options)
     if buffer is None:
         raise DataError("The model has no replay buffer. Train it, or call its load_replay_buffer, first.")
     if not hasattr(buffer, "optimize_memory_usage"):
@@ -45,13 +49,18 @@ def from_live(source: Any, options: Options) -> Transitions:
     return _convert(vars(buffer), "The replay buffer", options.ends, clip, frozen)
 
 
-def from_file(path: Path, options: Options) -> Transitions:
+def from_file(path: Path, options: LoadOptions) -> TransitionArrays:
+    """Read the file that ``model.save_replay_buffer`` wrote. None of its code runs, unless ``options.trust`` is set."""
     data = read_bytes(path, "replay buffer")
-    clip = _clip(options) or clipping.clip_beside(path)
+    clip = _given_clip(options) or clipping.clip_beside(path)
     if data and not data.startswith(pickle.PROTO) and not data.endswith(pickle.STOP) and b"\0" not in data:
         raise kinds.unsupported(path, "a text file", "replay buffer", "a file from model.save_replay_buffer")
     try:
-        parts = vars(pickle.loads(data)) if options.trust else _parts(pickles.read_pickle(data, str(path)), path)
+        parts = (
+            vars(pickle.loads(data))
+            if options.trust
+            else _buffer_attributes(pickles.read_pickle(data, str(path)), path)
+        )
         return _convert(parts, str(path), options.ends, clip, None)
     except SafeGymError:
         raise
@@ -63,11 +72,13 @@ def from_file(path: Path, options: Options) -> Transitions:
         ) from error
 
 
-def _clip(options: Options) -> float | None:
+def _given_clip(options: LoadOptions) -> float | None:
     return options.positive("clip_obs", "Give VecNormalize's, or inf.")
 
 
-def _parts(record: Any, path: Path) -> dict[str, Any]:
+def _buffer_attributes(record: Any, path: Path) -> dict[str, Any]:
+    """What ``vars(buffer)`` would give, rebuilt from a pickle that was read as data."""
+
     def arrays(value: Any) -> Any:
         return {key: pickles.array(v) for key, v in value.items()} if isinstance(value, dict) else pickles.array(value)
 
@@ -82,9 +93,22 @@ def _parts(record: Any, path: Path) -> dict[str, Any]:
     return parts | {name: pickles.space(parts[name]) for name in ("observation_space", "action_space")}
 
 
-def _convert(buffer: Mapping[str, Any], name: str, ends: str | None, clip: float | None, frozen: Any) -> Transitions:
+def _convert(
+    buffer: Mapping[str, Any], name: str, ends: str | None, clip: float | None, frozen: Any
+) -> TransitionArrays:
+    """Unroll the ring into episodes.
+
+    Args:
+        buffer: The buffer's attributes by name.
+        name: The buffer in error messages.
+        ends: The user's option, for ends that the buffer records only in part.
+        clip: The ``clip_obs`` of training: infinite for none, ``None`` if unknown.
+        frozen: The model's ``VecNormalize`` if it does not update its statistics, and otherwise ``None``.
+    """
     size, envs = buffer["dones"].shape
-    position, full, shared = buffer["pos"], bool(buffer["full"]), bool(buffer["optimize_memory_usage"])
+    position = buffer["pos"]
+    full = bool(buffer["full"])
+    shared = bool(buffer["optimize_memory_usage"])  # one array holds observations and next observations
     if not 0 <= position < size:
         raise DataError(f"{name} is damaged: its position {position} is outside its {size} rows. Save it again.")
     # With shared memory, the row at pos has lost its observation to the newest next observation.
@@ -101,38 +125,48 @@ def _convert(buffer: Mapping[str, Any], name: str, ends: str | None, clip: float
 
     states = layout.flatten(flat(buffer["observations"]))
     following = flat(buffer["observations"], (rows + 1) % size) if shared else flat(buffer["next_observations"])
-    next_states, done = layout.flatten(following), flat(buffer["dones"]) != 0
+    next_states = layout.flatten(following)
+    done = flat(buffer["dones"]) != 0
     if shared:
-        lost = np.append(done[:-envs], np.zeros(envs, bool))  # the newest has not been overwritten yet
+        missing_final = np.append(done[:-envs], np.zeros(envs, bool))  # the newest has not been overwritten yet
         cause = f"{name} was filled with optimize_memory_usage, which overwrites final observations"
+    elif not layout.discrete.all() and _holds_starts_as_finals(states, next_states, done, envs):
+        missing_final = done
+        cause = f"{name} holds the next start in place of each final observation, as when an env reuses its array"
+    elif frozen is None:
+        missing_final = clipping.clipped_under_running_statistics(
+            states, next_states, done, layout, envs=envs, clip=clip, wrapped=full, name=name
+        )
+        cause = (
+            f"{name} holds final observations that VecNormalize seems to have clipped (clip_obs=inf says it did not)"
+        )
     else:
-        lost, cause = clipping.clipped(states, next_states, done, envs, layout, clip, full, frozen)
-        cause = f"{name} {cause}"
-        if not layout.discrete.all() and _holds_starts_as_finals(states, next_states, done, envs):
-            lost = done
-            cause = f"{name} holds the next start in place of each final observation, as when an env reuses its array"
+        missing_final = clipping.clipped_under_frozen_statistics(next_states, done, layout, frozen)
+        cause = f"{name} holds final observations that VecNormalize clipped"
 
     # A second call of learn resets the environment, and leaves no mark but the jump.
-    cut = np.append(jumps(next_states[:-envs], states[envs:]), np.zeros(envs, bool)) & ~done
-    starts = np.append(np.ones(envs, bool), (done | cut)[:-envs])
+    interrupted = np.append(discontinuities(next_states[:-envs], states[envs:]), np.zeros(envs, bool)) & ~done
+    starts = np.append(np.ones(envs, bool), (done | interrupted)[:-envs])
+    # Episodes are numbered as they start, and each env carries its number forward in time.
     numbers = np.where(starts, np.cumsum(starts) - 1, 0).reshape(-1, envs)
     columns = {
         "states": states,
-        "actions": _applied(flat(buffer["actions"]), buffer["action_space"], name),
+        "actions": _unscale_actions(flat(buffer["actions"]), buffer["action_space"], name),
         "next_states": next_states,
         "rewards": flat(buffer["rewards"]),
         "episode": np.maximum.accumulate(numbers).ravel(),
     }
     if buffer.get("handle_timeout_termination"):
         columns |= from_done(done, {"truncated": flat(buffer["timeouts"]) != 0}, ends, name)
-    elif ends is not None or not lost.any():  # otherwise the error about the lost states says more
+    elif ends is not None or not missing_final.any():  # otherwise the error about the missing final states says more
         columns |= from_done(done, {}, ends, f"{name}, filled without handle_timeout_termination,")
-    draft = Draft(columns)
-    draft.columns["truncated"] = draft.columns["truncated"] | cut
-    order = grouped(columns["episode"])
-    draft.keep(order)
-    draft.settle(lost[order], ends, cause)
-    return draft.log(layout=layout, action_layout=Layout.of(buffer["action_space"]), partial=range(envs * full))
+    builder = LogBuilder(columns)
+    builder.columns["truncated"] = builder.columns["truncated"] | interrupted
+    order = order_by_episode(columns["episode"])
+    builder.keep(order)
+    builder.resolve_missing_finals(missing_final[order], ends, cause)
+    partial = range(envs) if full else ()  # each env's oldest episode has been overwritten in part
+    return builder.build(layout=layout, action_layout=Layout.of(buffer["action_space"]), partial=partial)
 
 
 def _holds_starts_as_finals(states: np.ndarray, next_states: np.ndarray, done: np.ndarray, envs: int) -> bool:
@@ -155,13 +189,15 @@ def _holds_starts_as_finals(states: np.ndarray, next_states: np.ndarray, done: n
     return bool(unlike.any(axis=1).mean() > 0.5)
 
 
-def _applied(actions: np.ndarray, space: spaces.Space[Any], name: str) -> np.ndarray:
+def _unscale_actions(actions: np.ndarray, space: spaces.Space[Any], name: str) -> np.ndarray:
+    """The actions that the environment was given. SB3 stores those of a Box scaled to [-1, 1]."""
     if not isinstance(space, spaces.Box):
         return actions
-    if np.abs(actions).max() > 1 + 1e-5 or not space.is_bounded():
+    if np.abs(actions).max() > 1 + ACTION_TOLERANCE or not space.is_bounded():
         raise DataError(
             f"{name} holds actions that are not scaled to [-1, 1], so SB3 did not put them there. "
             "Build the log from your own arrays, with Transitions(states, actions, next_states)."
         )
-    low, high = space.low.ravel(), space.high.ravel()
+    low = space.low.ravel()
+    high = space.high.ravel()
     return low + 0.5 * (actions + 1.0) * (high - low)

@@ -18,15 +18,15 @@ from stable_baselines3.common import vec_env
 def copying_final_steps(venv: vec_env.VecEnv) -> Iterator[None]:
     """Within this context, ``step_async`` and ``step_wait`` of SB3's two vector envs return true final steps.
 
-    The stand-ins are removed on leaving it, so that nothing else meets them.
+    The proxies are removed on leaving it, so that no other code sees them.
     """
-    stand_ins: dict[str, list[Any]] = {}
+    proxies: dict[str, list[Any]] = {}
     if isinstance(venv, vec_env.DummyVecEnv):
-        stand_ins["envs"] = [_LocalEnv(env) for env in venv.envs]
+        proxies["envs"] = [_LocalEnv(env) for env in venv.envs]
     elif type(venv).__init__ is vec_env.SubprocVecEnv.__init__:  # a subclass may start workers of its own kind
-        stand_ins["remotes"] = list(map(_RemoteEnv, vars(venv)["remotes"], venv.reset_infos))
-    originals = {name: vars(venv)[name] for name in stand_ins}
-    vars(venv).update(stand_ins)
+        proxies["remotes"] = list(map(_RemoteEnv, vars(venv)["remotes"], venv.reset_infos))
+    originals = {name: vars(venv)[name] for name in proxies}
+    vars(venv).update(proxies)
     try:
         yield
     finally:
@@ -34,7 +34,7 @@ def copying_final_steps(venv: vec_env.VecEnv) -> Iterator[None]:
 
 
 class _LocalEnv:
-    """Stands in for an environment of a ``DummyVecEnv``."""
+    """A proxy for an environment of a ``DummyVecEnv``, which copies the results of an episode's last step."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -50,7 +50,7 @@ class _LocalEnv:
 
 
 class _RemoteEnv:
-    """Stands in for the pipe to a worker of a ``SubprocVecEnv``.
+    """A proxy for the pipe to a worker of a ``SubprocVecEnv``.
 
     The worker's own "step" resets before it replies. This asks for the step and the reset apart, so the pipe copies
     the step's results in between.

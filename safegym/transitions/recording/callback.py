@@ -14,9 +14,10 @@ from safegym.frames import Layout, state_names
 from safegym.storage.files import PathLike, writable
 from safegym.transitions.log import Transitions
 from safegym.transitions.recording.autoreset import copying_final_steps
-from safegym.transitions.recording.recorder import Recorder
+from safegym.transitions.recording.recorder import StepRecorder
 
 _TRANSPARENT = vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder
+"""Wrappers that pass observations on unchanged."""
 
 
 class RecordingCallback(BaseCallback):
@@ -24,12 +25,18 @@ class RecordingCallback(BaseCallback):
 
     It listens below all ``VecEnv`` wrappers, so observations, rewards and final observations are the environment's
     own, with no normalisation, clipping or frame stack, and actions are those that it was given.
+
+    Args:
+        path: Where to save the log, as an ``.npz``. By default it is not saved.
+
+    Raises:
+        DataError: If ``path`` cannot be written.
     """
 
     def __init__(self, *, path: PathLike | None = None) -> None:
         super().__init__()
         self.path = None if path is None else writable(path)
-        self._recorder: Recorder | None = None
+        self._recorder: StepRecorder | None = None
 
     @property
     def log(self) -> Transitions:
@@ -39,13 +46,16 @@ class RecordingCallback(BaseCallback):
         return self._recorder.log()
 
     def _on_training_start(self) -> None:
-        *wrappers, base = _chain(self.training_env)
+        *wrappers, base = _wrapper_chain(self.training_env)
         names = state_names(base.envs[0]) if isinstance(base, vec_env.DummyVecEnv) else ()
-        layout, action_layout = Layout.of(base.observation_space, names), Layout.of(base.action_space)
-        recorder = self._recorder = Recorder(layout, action_layout) if self._recorder is None else self._recorder
+        layout = Layout.of(base.observation_space, names)
+        action_layout = Layout.of(base.action_space)
+        if self._recorder is None:
+            self._recorder = StepRecorder(layout, action_layout)
+        recorder = self._recorder
         if (recorder.layout, recorder.action_layout) != (layout, action_layout):
             raise EnvError("This callback has recorded an environment with other spaces. Use a new one for each.")
-        observations = _raw(self.model._last_obs, wrappers, base)
+        observations = _base_observations(self.model._last_obs, wrappers, base)
         for env in range(base.num_envs):
             if observations is None:
                 recorder.begin(env, np.full(layout.size, np.nan))  # not a state, so the first step is passed over
@@ -53,46 +63,46 @@ class RecordingCallback(BaseCallback):
                 recorder.begin(env, layout.flatten(observations)[env])
             else:
                 recorder.resume(env, layout.flatten(observations)[env])
-        _Tap.attach(base, recorder)
+        _VecEnvHook.attach(base, recorder)
 
     def _on_step(self) -> bool:
         return True
 
     def _on_training_end(self) -> None:
-        _Tap.detach(list(_chain(self.training_env))[-1], self._recorder)
+        _VecEnvHook.detach(list(_wrapper_chain(self.training_env))[-1], self._recorder)
         if self.path is not None and self._recorder:
             self.log.save(self.path)
 
 
-class _Tap:
-    """Stands in for three methods of a vector env, and tells its recorders what passes.
+class _VecEnvHook:
+    """Replaces three methods on a vector env, and reports each reset and step to its recorders.
 
-    It is no ``VecEnvWrapper``, since ``EvalCallback`` fails unless both its envs have the same chain of wrappers.
+    It is not a ``VecEnvWrapper``, since ``EvalCallback`` fails unless both its envs have the same chain of wrappers.
     """
 
     METHODS = "reset", "step_async", "step_wait"
 
     def __init__(self, venv: vec_env.VecEnv) -> None:
-        self.recorders: list[Recorder] = []
+        self.recorders: list[StepRecorder] = []
         self._venv = venv
         self._inner = {name: getattr(venv, name) for name in self.METHODS}
         self._replaced = {name: vars(venv)[name] for name in self.METHODS if name in vars(venv)}
-        vars(venv).update({name: getattr(self, name) for name in self.METHODS}, _safegym_tap=self)
+        vars(venv).update({name: getattr(self, name) for name in self.METHODS}, _safegym_hook=self)
 
     @classmethod
-    def attach(cls, venv: vec_env.VecEnv, recorder: Recorder) -> None:
-        tap = vars(venv).get("_safegym_tap") or cls(venv)
-        if recorder not in tap.recorders:  # it stays attached when learn is interrupted
-            tap.recorders.append(recorder)
+    def attach(cls, venv: vec_env.VecEnv, recorder: StepRecorder) -> None:
+        hook = vars(venv).get("_safegym_hook") or cls(venv)
+        if recorder not in hook.recorders:  # it stays attached when learn is interrupted
+            hook.recorders.append(recorder)
 
     @classmethod
-    def detach(cls, venv: vec_env.VecEnv, recorder: Recorder | None) -> None:
-        tap = vars(venv)["_safegym_tap"]
-        tap.recorders.remove(recorder)
-        if not tap.recorders:
-            for name in (*cls.METHODS, "_safegym_tap"):
+    def detach(cls, venv: vec_env.VecEnv, recorder: StepRecorder | None) -> None:
+        hook = vars(venv)["_safegym_hook"]
+        hook.recorders.remove(recorder)
+        if not hook.recorders:
+            for name in (*cls.METHODS, "_safegym_hook"):
                 delattr(venv, name)
-            vars(venv).update(tap._replaced)
+            vars(venv).update(hook._replaced)
 
     def reset(self) -> Any:
         observations = self._inner["reset"]()
@@ -111,27 +121,28 @@ class _Tap:
             observations, rewards, dones, infos = self._inner["step_wait"]()
         for recorder in self.recorders:
             for env, state in enumerate(recorder.layout.flatten(observations)):
-                done, info = bool(dones[env]), infos[env]
-                final = recorder.layout.stack([info["terminal_observation"]])[0] if done else state
+                done = bool(dones[env])
+                info = infos[env]
+                next_state = recorder.layout.stack([info["terminal_observation"]])[0] if done else state
                 truncated = done and bool(info.get("TimeLimit.truncated"))  # SB3 clears it on a termination
-                ends = done and not truncated, truncated
-                recorder.step(env, self._applied[env], final, float(rewards[env]), ends, info)
+                terminated = done and not truncated
+                recorder.step(env, self._applied[env], next_state, float(rewards[env]), terminated, truncated, info)
                 if done:
                     recorder.begin(env, state)
         return observations, rewards, dones, infos
 
 
-def _chain(env: Any) -> Iterator[Any]:
+def _wrapper_chain(env: Any) -> Iterator[Any]:
     """The wrappers from the outside in, and then the vector env itself."""
     yield env
     if isinstance(env, vec_env.VecEnvWrapper):
-        yield from _chain(env.venv)
+        yield from _wrapper_chain(env.venv)
 
 
-def _raw(observations: Any, wrappers: list[Any], base: vec_env.VecEnv) -> Any:
+def _base_observations(observations: Any, wrappers: list[Any], base: vec_env.VecEnv) -> Any:
     """The current observations of ``base``, from those that the model holds; ``None`` if a wrapper hides them.
 
-    SB3 resets the environment before any callback runs, so the tap misses the first observations.
+    SB3 resets the environment before any callback runs, so the hook misses the first observations.
     """
     if isinstance(base, vec_env.DummyVecEnv):
         return base._obs_from_buf()

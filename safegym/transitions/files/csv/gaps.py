@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from safegym.transitions.files.ends import Draft
+from safegym.transitions.files.builder import LogBuilder
 
 JITTER_QUANTILE = 0.05
 """Missing rows only lengthen intervals, so the short ones show the jitter. This quantile passes over a stray one."""
@@ -31,46 +31,46 @@ def find(intervals: np.ndarray, chained: np.ndarray, max_gap: float | None) -> n
     """
     if max_gap is not None:
         return intervals > max_gap
-    shortest, usual = np.quantile(intervals, [JITTER_QUANTILE, 0.5], method="lower")
-    if usual <= 0:  # a clock that is coarser than the steps stands still, and then ticks
-        usual = intervals[intervals > 0].min(initial=np.inf)
-    if not np.isfinite(usual):
+    shortest, median = np.quantile(intervals, [JITTER_QUANTILE, 0.5], method="lower")
+    if median <= 0:  # a clock that is coarser than the steps stands still, and then ticks
+        median = intervals[intervals > 0].min(initial=np.inf)
+    if not np.isfinite(median):
         return np.zeros(len(intervals), bool)
-    jitter = JITTER_FACTOR * (usual - max(shortest, 0))
-    gaps = intervals > max(usual + jitter, LEAST_GAP * usual, STEADY_GAP * usual - jitter)
+    jitter = JITTER_FACTOR * (median - max(shortest, 0))
+    gaps = intervals > max(median + jitter, LEAST_GAP * median, STEADY_GAP * median - jitter)
     if gaps.any():
-        caught_up = chained & (intervals[:-1] + intervals[1:] < CAUGHT_UP * usual)
+        caught_up = chained & (intervals[:-1] + intervals[1:] < CAUGHT_UP * median)
         gaps[:-1] &= ~caught_up
         gaps[1:] &= ~caught_up
     return gaps
 
 
-def split(draft: Draft, after_gap: np.ndarray, kept: np.ndarray) -> None:
+def split(builder: LogBuilder, after_gap: np.ndarray, kept: np.ndarray) -> None:
     """Give each part of an episode its own number. The part before a gap is truncated, and the one after it continued.
 
     Args:
-        draft: n steps, with those of each episode together and in order of time.
+        builder: n steps, with those of each episode together and in order of time.
         after_gap: ``(n,)`` booleans: the steps that begin a new part.
         kept: ``(n,)`` booleans: the steps that stay in the log.
     """
-    episode = draft.columns["episode"]
+    episode = builder.columns["episode"]
     first = np.append(True, episode[1:] != episode[:-1])
     begins = first | after_gap
     numbers = np.where(after_gap, episode.max() + np.cumsum(after_gap), episode)
     parts = numbers[begins][np.cumsum(begins) - 1]
-    draft.continued += np.unique(parts[kept & (parts != episode)]).tolist()
+    builder.continued += np.unique(parts[kept & (parts != episode)]).tolist()
     # An episode whose first part holds no step is still one episode of the sample. Its number stands for it.
-    draft.partial += np.setdiff1d(episode, parts[kept]).tolist()
-    cut = np.append((after_gap & ~first)[1:], False) & ~draft.ended
-    draft.columns["truncated"] = draft.columns["truncated"] | cut
-    draft.columns["episode"] = parts
-    draft.keep(kept)
+    builder.partial += np.setdiff1d(episode, parts[kept]).tolist()
+    before_gap = np.append((after_gap & ~first)[1:], False) & ~builder.ended
+    builder.columns["truncated"] = builder.columns["truncated"] | before_gap
+    builder.columns["episode"] = parts
+    builder.keep(kept)
 
 
-def note(count: int, place: str, interval: float, usual: float) -> str:
+def note(count: int, place: str, interval: float, median: float) -> str:
     """What to tell the user about ``count`` gaps, of which the first is at ``place``."""
     return (
-        f"At {place}, the log's clock leaps by {interval:g}, where most steps take {usual:g}. Episodes were split at "
+        f"At {place}, the log's clock leaps by {interval:g}, where most steps take {median:g}. Episodes were split at "
         f"{count:,} such gap{'s' * (count != 1)}. A certificate counts an episode that was still open at a gap as "
         "undecided, and what follows a gap is no new start. If no row is missing, give max_gap=, the longest time "
         "that one step may take."

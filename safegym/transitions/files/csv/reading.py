@@ -12,62 +12,70 @@ from safegym.storage.files import PathLike
 from safegym.storage.tables import arrays
 from safegym.storage.tables.table import Table, read_table
 from safegym.transitions import checks
-from safegym.transitions.episodes import grouped, jumps, numbered
+from safegym.transitions.arrays import TransitionArrays
+from safegym.transitions.episodes import discontinuities, number_by_ends, order_by_episode
+from safegym.transitions.files.builder import LogBuilder
 from safegym.transitions.files.csv import gaps, values
 from safegym.transitions.files.csv.columns import assign, expected
-from safegym.transitions.files.csv.steps import Steps
-from safegym.transitions.files.csv.timing import Timing
+from safegym.transitions.files.csv.steps import StepRows
+from safegym.transitions.files.csv.timing import TimeColumn
 from safegym.transitions.files.csv.unnumbered import number_episodes
-from safegym.transitions.files.ends import Draft, from_done
-from safegym.transitions.files.options import LOG_KINDS, Options
-from safegym.transitions.log import Transitions
+from safegym.transitions.files.ends import from_done
+from safegym.transitions.files.options import LOG_KINDS, LoadOptions
 
 
-def read_csv(path: PathLike, options: Options) -> Transitions:
+def read_csv(path: PathLike, options: LoadOptions) -> TransitionArrays:
     """Read a log from a CSV file, a gzipped one or a Parquet file.
 
     Raises:
         DataError: If the file is malformed, or ambiguous without a further option.
     """
-    table = _table(path, options)
+    table = _read_named_table(path, options)
     assigned = assign(table, options, partial(arrays.holds_arrays, table))
     roles = assigned.columns
-    matrices = _matrices(table, roles)
-    sources = roles | {role: matrix.sources for role, matrix in matrices.items()}
+    groups = _read_column_groups(table, roles)
+    sources = roles | {role: group.sources for role, group in groups.items()}
 
-    columns = {role: matrix.values for role, matrix in matrices.items()}
+    columns = {role: group.values for role, group in groups.items()}
     if "rewards" in roles:
         columns["rewards"] = arrays.scalars(table, roles["rewards"][0], blank=np.nan)
     if "episode" in roles:
         columns["episode"] = values.labels(table, roles["episode"])
-    draft = Draft(columns | _ends(table, roles, options), values.info(table, roles.get("info", [])))
-    cut = []
+    builder = LogBuilder(columns | _end_flags(table, roles, options), values.info(table, roles.get("info", [])))
+    partial_episodes = []
     if {"partial", "episode"} <= roles.keys():
-        cut = np.unique(columns["episode"][table.numbers(roles["partial"][0], blank=0.0) != 0]).tolist()
+        partial_episodes = np.unique(columns["episode"][table.numbers(roles["partial"][0], blank=0.0) != 0]).tolist()
 
-    if "next_states" in roles:
-        _check(table, sources, draft.columns, np.arange(len(table)))
-        _order_transitions(table, roles, draft, options)
-        draft.mend_resets(options.ends, str(path))
-        draft.align_info(options.names("info_before"), settled=values.exported_keys(table))
-    else:
+    if "next_states" in roles:  # a transition a row
+        _check_finite(table, sources, builder.columns, dict.fromkeys(builder.columns, np.arange(len(table))))
+        _order_transitions(table, roles, builder, options)
+        builder.undo_autoresets(options.ends, str(path))
+        builder.align_info(options.names("info_before"), known_after=values.exported_keys(table))
+    else:  # a time step a row
         if "episode" not in roles:
-            draft.columns["episode"] = number_episodes(table, roles, draft, options)
-        draft, lines, lost = Steps(table, roles, draft, options).transitions()
-        _check(table, sources | {"next_states": sources["states"]}, draft.columns, **lines)
-        draft.settle(lost, options.ends, Steps.cause(table))
+            builder.columns["episode"] = number_episodes(table, roles, builder, options)
+        builder, source_rows, missing_final = StepRows(table, roles, builder, options).pair()
+        _check_finite(table, sources | {"next_states": sources["states"]}, builder.columns, source_rows)
+        cause = (
+            f"{table.path} marks as terminated the last row of an episode, which has an action and no row after it "
+            '(if that row is itself the final state, give results="arriving")'
+        )
+        builder.resolve_missing_finals(missing_final, options.ends, cause)
 
     action_layout = None
     if "actions" in roles:
-        if values.is_whole(draft.columns["actions"]):
-            draft.columns["actions"] = draft.columns["actions"].astype(np.int64)
-        action_layout = matrices["actions"].layout(draft.columns["actions"].dtype)
-    states = matrices["states"]
+        if values.is_whole(builder.columns["actions"]):
+            builder.columns["actions"] = builder.columns["actions"].astype(np.int64)
+        action_layout = groups["actions"].layout(builder.columns["actions"].dtype)
+    states = groups["states"]
     layout = states.layout(states.values.dtype)
-    return draft.log(layout=layout, action_layout=action_layout, names=states.names(assigned.names), partial=cut)
+    return builder.build(
+        layout=layout, action_layout=action_layout, names=states.names(assigned.names), partial=partial_episodes
+    )
 
 
-def _table(path: PathLike, options: Options) -> Table:
+def _read_named_table(path: PathLike, options: LoadOptions) -> Table:
+    """Read the table, and apply the option ``header``."""
     table = read_table(
         path, "log", expected=expected(options), decimal=options.decimal, header_optional=True, accepted=LOG_KINDS
     )
@@ -81,38 +89,52 @@ def _table(path: PathLike, options: Options) -> Table:
     return replace(table, header=tuple(names))
 
 
-def _matrices(table: Table, roles: dict[str, list[int]]) -> dict[str, values.Matrix]:
+def _read_column_groups(table: Table, roles: dict[str, list[int]]) -> dict[str, values.ColumnGroup]:
+    """The states, and the actions and next states if the table has them."""
     paired = "next_states" in roles
-    matrices: dict[str, values.Matrix] = {}
+    groups: dict[str, values.ColumnGroup] = {}
     for role in "states", "actions", "next_states":
         if role in roles:
-            # With a time step a row, the first or last row of an episode has no action. Steps checks the others.
+            # With a time step a row, the first or last row of an episode has no action. The others are checked later.
             blank = np.nan if role == "actions" and not paired else None
-            matrices[role] = values.Matrix.read(table, roles[role], blank)
-    if paired and matrices["next_states"].values.shape != matrices["states"].values.shape:
+            groups[role] = values.ColumnGroup.read(table, roles[role], blank)
+    if paired and groups["next_states"].values.shape != groups["states"].values.shape:
         raise DataError(f"{table.path}: states and next states differ in size. Check states= and next_states=.")
-    return matrices
+    return groups
 
 
-def _check(
-    table: Table, roles: dict[str, list[int]], columns: dict[str, np.ndarray], rows: np.ndarray, **origins: np.ndarray
+def _check_finite(
+    table: Table, sources: dict[str, list[int]], columns: dict[str, np.ndarray], source_rows: dict[str, np.ndarray]
 ) -> None:
-    """The checks of ``Transitions``, by line. A transition's values are from ``rows``, or from their ``origins``."""
+    """Make the checks of ``Transitions`` early, so that the error can name the cell in the file.
+
+    Args:
+        table: The file.
+        sources: For each role, the table's column behind each of its columns.
+        columns: The k transitions, by role.
+        source_rows: For each role, the ``(k,)`` rows of the table that its values are from.
+    """
     excused = {"next_states": columns["terminated"], "rewards": checks.not_finite(columns["next_states"])}
     for role in ("states", "next_states", "actions", "rewards"):
         if role not in columns:
             continue
-        numbers = columns[role].reshape(len(rows), len(roles[role]))
+        numbers = columns[role].reshape(len(source_rows[role]), len(sources[role]))
         wrong = np.isnan(numbers[:, 0]) if role == "rewards" else checks.not_finite(numbers)
         wrong &= ~excused.get(role, np.False_)
-        if wrong.any():
-            row, column = origins.get(role, rows)[wrong.argmax()], np.isfinite(numbers[wrong.argmax()]).argmin()
-            problem = "is NaN or infinite" if table.text(roles[role][column], np.array([row]))[0] else "is empty"
-            remedy = " If the system diverged there, mark the step terminated." * (role == "next_states")
-            raise table.error(row, roles[role][column], f"{problem}. Write a number, or remove the row.{remedy}")
+        if not wrong.any():
+            continue
+        step = wrong.argmax()
+        row = source_rows[role][step]
+        column = sources[role][np.isfinite(numbers[step]).argmin()]
+        problem = "is NaN or infinite" if table.text(column, np.array([row]))[0] else "is empty"
+        remedy = "Write a number, or remove the row."
+        if role == "next_states":
+            remedy += " If the system diverged there, mark the step terminated."
+        raise table.error(row, column, f"{problem}. {remedy}")
 
 
-def _ends(table: Table, roles: dict[str, list[int]], options: Options) -> dict[str, np.ndarray]:
+def _end_flags(table: Table, roles: dict[str, list[int]], options: LoadOptions) -> dict[str, np.ndarray]:
+    """``(n,)`` booleans for "terminated" and "truncated", as far as the table has them or a ``done`` column."""
     present = [role for role in roles if role in ("terminated", "truncated", "done")]
     flags = {role: values.flag(table, roles[role][0]) for role in present}
     if "done" not in flags:
@@ -121,14 +143,14 @@ def _ends(table: Table, roles: dict[str, list[int]], options: Options) -> dict[s
     return from_done(flags.pop("done"), flags, options.ends, what)
 
 
-def _order_transitions(table: Table, roles: dict[str, list[int]], draft: Draft, options: Options) -> None:
-    """Put whole transitions in order of time, and split episodes where both the clock and the state leap."""
-    numbered_by_file = "episode" in draft.columns
-    if not numbered_by_file and not draft.ended.any():
+def _order_transitions(table: Table, roles: dict[str, list[int]], builder: LogBuilder, options: LoadOptions) -> None:
+    """Put whole transitions in order of time, and split episodes where both the clock and the state jump."""
+    numbered_by_file = "episode" in builder.columns
+    if not numbered_by_file and not builder.ended.any():
         return
-    episode = draft.columns["episode"] if numbered_by_file else numbered(draft.ended)
+    episode = builder.columns["episode"] if numbered_by_file else number_by_ends(builder.ended)
     try:
-        timing = Timing.of(table, roles, options, episode)
+        timing = TimeColumn.of(table, roles, options, episode)
     except DataError:
         if options.time:
             raise
@@ -142,11 +164,13 @@ def _order_transitions(table: Table, roles: dict[str, list[int]], draft: Draft, 
     missing = np.zeros(len(within), bool)
     if len(within) and (options.max_gap is not None or not timing.is_counter):
         missing = timing.find_gaps(before, after, options)
-        missing[missing] = jumps(draft.columns["next_states"][before[missing]], draft.columns["states"][after[missing]])
+        missing[missing] = discontinuities(
+            builder.columns["next_states"][before[missing]], builder.columns["states"][after[missing]]
+        )
     if missing.any():
-        draft.notes.append(timing.describe_gaps(before, after, missing, options))
-        draft.columns["episode"] = episode
-        draft.keep(rows)
-        gaps.split(draft, np.isin(rows, after[missing]), np.ones(len(rows), bool))
-    elif not np.array_equal(rows, grouped(episode)):
-        draft.keep(rows)
+        builder.notes.append(timing.describe_gaps(before, after, missing, options))
+        builder.columns["episode"] = episode
+        builder.keep(rows)
+        gaps.split(builder, np.isin(rows, after[missing]), np.ones(len(rows), bool))
+    elif not np.array_equal(rows, order_by_episode(episode)):
+        builder.keep(rows)

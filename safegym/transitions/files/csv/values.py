@@ -21,9 +21,13 @@ MAX_INFO_TEXT = 200
 """A column with longer text holds notes, not info. An array of text gives every cell the room of the longest."""
 
 
+MAX_EXACT_INTEGER = 2**53
+"""A float64 holds every integer up to this one."""
+
+
 @dataclass(frozen=True)
-class Matrix:
-    """Columns of numbers or of arrays, side by side."""
+class ColumnGroup:
+    """The table columns that share a role, such as the states, flattened into one array. Cells may hold arrays."""
 
     values: np.ndarray
     """``(n, size)``."""
@@ -32,7 +36,7 @@ class Matrix:
     """The shape of a cell in each column; ``()`` for a number."""
 
     @classmethod
-    def read(cls, table: Table, columns: Sequence[int], blank: float | None) -> Matrix:
+    def read(cls, table: Table, columns: Sequence[int], blank: float | None) -> ColumnGroup:
         """Read ``columns`` of ``table``. An empty cell is ``blank``, or an error if that is ``None``."""
         parts = [arrays.values(table, column, blank=blank) for column in columns]
         # In float64, a float32 state of 0.1 would break the condition x <= 0.1, which it met in the environment.
@@ -67,7 +71,7 @@ class Matrix:
 
 def is_whole(values: np.ndarray) -> bool:
     """Whether all are whole numbers that a float64 holds exactly."""
-    return bool((values == np.rint(values)).all() and np.abs(values).max(initial=0) < 2**53)
+    return bool((values == np.rint(values)).all() and np.abs(values).max(initial=0) < MAX_EXACT_INTEGER)
 
 
 def flag(table: Table, column: int) -> np.ndarray:
@@ -80,11 +84,11 @@ def flag(table: Table, column: int) -> np.ndarray:
 
 def labels(table: Table, columns: Sequence[int]) -> np.ndarray:
     """``(n,)`` integers, equal for the rows that agree in all these columns."""
-    numbers = [_labels(table, column) for column in columns]
+    numbers = [_column_labels(table, column) for column in columns]
     return numbers[0] if len(numbers) == 1 else np.unique(numbers, axis=1, return_inverse=True)[1].ravel()
 
 
-def _labels(table: Table, column: int) -> np.ndarray:
+def _column_labels(table: Table, column: int) -> np.ndarray:
     """Whole numbers as they are. Other labels count as text, since 1.1 and 1.10 may be two episodes."""
     with suppress(DataError):
         values = table.numbers(column, blank=np.nan, finite=False)
@@ -125,6 +129,7 @@ def info(table: Table, columns: Sequence[int]) -> dict[str, np.ndarray]:
 
 
 def _numbers_or_text(table: Table, column: int) -> np.ndarray | None:
+    """``(n, ...)`` numbers if every cell is numeric, or else ``(n,)`` text; ``None`` if the text is too long."""
     try:
         values = arrays.values(table, column, blank=np.nan)
     except DataError:

@@ -11,12 +11,13 @@ from safegym.storage.files import PathLike
 from safegym.storage.tables.cells import clean, escape_formula
 from safegym.storage.tables.header import Header
 from safegym.storage.tables.table import write_table
+from safegym.transitions.arrays import TransitionArrays
 from safegym.transitions.files.csv.columns import assign
-from safegym.transitions.files.options import Options
-from safegym.transitions.log import Transitions
+from safegym.transitions.files.options import LoadOptions
 
 
-def write_csv(log: Transitions, path: PathLike) -> None:
+def write_csv(log: TransitionArrays, path: PathLike) -> None:
+    """Write the log, naming the states ``x0, x1, ...`` if their own names would not read back."""
     columns = _columns(log, log.layout.names)
     if not _reads_back([name for name, _ in columns], log.layout.names):
         columns = _columns(log, [f"x{i}" for i in range(log.layout.size)])
@@ -25,7 +26,8 @@ def write_csv(log: Transitions, path: PathLike) -> None:
     write_table(path, dict(columns))
 
 
-def _columns(log: Transitions, names: Sequence[str]) -> list[tuple[str, np.ndarray]]:
+def _columns(log: TransitionArrays, names: Sequence[str]) -> list[tuple[str, np.ndarray]]:
+    """The name and the ``(n,)`` values of each column of the file, with ``names`` for the states."""
     columns = [] if log.episode is None else [("episode", log.episode)]
     columns += [(name, log.states[:, i]) for i, name in enumerate(names)]
     if log.actions is not None:
@@ -38,8 +40,11 @@ def _columns(log: Transitions, names: Sequence[str]) -> list[tuple[str, np.ndarr
         columns.append(("partial_episode", np.isin(log.episode, log.partial)))
     for key, values in log.info_columns().items():
         name = "info/" + " ".join(key.splitlines())
-        parts = values.reshape(len(log), values.size // len(log)).T
-        columns += [(name, values)] if values.ndim == 1 else [(f"{name}[{i}]", part) for i, part in enumerate(parts)]
+        if values.ndim == 1:
+            columns.append((name, values))
+        else:
+            entries = values.reshape(len(log), values.size // len(log)).T
+            columns += [(f"{name}[{i}]", entry) for i, entry in enumerate(entries)]
     return columns
 
 
@@ -48,6 +53,6 @@ def _reads_back(header: list[str], names: tuple[str, ...]) -> bool:
     if not all(name.isprintable() and name == clean(escape_formula(name)) for name in names):
         return False
     try:
-        return assign(Header("", tuple(header)), Options()).names == names
+        return assign(Header("", tuple(header)), LoadOptions()).names == names
     except DataError:
         return False
