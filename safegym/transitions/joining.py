@@ -26,10 +26,11 @@ def join(given: Iterable[TransitionArrays]) -> TransitionArrays:
             )
     layout = _common_layout([log.layout for log in logs], "states")
     action_layouts = [log.action_layout for log in logs if log.action_layout and log.actions is not None]
+
     parts = [log.columns() for log in logs]
     partial: list[int] = []
     continued: list[int] = []
-    offset = 0
+    offset = 0  # the first episode number that no earlier log has used
     for log, part in zip(logs, parts, strict=True):
         if log.layout.names not in ((), layout.names):
             order = [log.layout.names.index(name) for name in layout.names]
@@ -79,7 +80,18 @@ def _common_layout(layouts: Sequence[Layout], what: str) -> Layout:
 
 
 def join_info(parts: Sequence[Mapping[str, np.ndarray]], lengths: Sequence[int]) -> dict[str, np.ndarray]:
-    """One column for each key, with NaN, or empty text, in the parts that lack it."""
+    """Concatenate the info of several parts of a log.
+
+    Args:
+        parts: For each part, its ``(length, ...)`` arrays by key.
+        lengths: The number of rows of each part.
+
+    Returns:
+        One array for each key, with NaN, or empty text, in the rows of the parts that lack it.
+
+    Raises:
+        DataError: If a key's shape or type differs between parts.
+    """
     joined = {}
     for key in dict.fromkeys(key for part in parts for key in part):
         forms = {(part[key].shape[1:], part[key].dtype.kind == "U") for part in parts if key in part}

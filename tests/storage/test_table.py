@@ -1,3 +1,5 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -131,6 +133,21 @@ def test_a_large_table_rounds_as_python_does(tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("a\n" + "\n".join(cells))
     table = read_table(tmp_path / "t.csv")
     assert table.numbers(0).tobytes() == np.array([float(cell) for cell in cells]).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_reads_a_table_after_its_parent_has(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN)
+
+    def check():
+        assert read_table(tmp_path / "t.csv").numbers(2).tolist() == [0.5, -1234.25]
+
+    check()
+    worker = multiprocessing.get_context("fork").Process(target=check)
+    worker.start()
+    worker.join(30)
+    worker.kill()
+    assert worker.exitcode == 0
 
 
 def outcome(path):

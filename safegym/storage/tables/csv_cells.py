@@ -2,12 +2,14 @@
 
 Cells stay text until a column is asked for, so that an error can quote the cell at fault. Polars reports no line
 numbers and pads short rows silently, so it splits a file only if each line is one complete row. The rows of any other
-file, such as one with comments or multi-line cells, come from ``csv_rows``.
+file, such as one with comments or multi-line cells, come from ``csv_rows``. So do those of any file in a forked
+process, where Polars deadlocks if the parent has used it.
 """
 
 from __future__ import annotations
 
 import codecs
+import multiprocessing
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +44,7 @@ class CsvCells(Cells):
         return values.to_numpy(writable=True)
 
 
-def read_cells(data: bytes, header: HeaderLine, decimal_mark: str | None, path: str) -> CsvCells:
+def read_cells(data: bytes, header: HeaderLine, decimal_mark: str | None, path: str) -> Cells:
     """Split the rows below the header into cells. Blank rows and comments are skipped.
 
     Args:
@@ -57,11 +59,8 @@ def read_cells(data: bytes, header: HeaderLine, decimal_mark: str | None, path: 
     Raises:
         DataError: If a row has too few or too many cells, or a quote is never closed.
     """
-    width = len(header.names)
-    while not header.names[width - 1]:
-        width -= 1
-
-    regular = _split_regular_lines(data, header)
+    width = header.width
+    regular = None if _is_forked() else _split_regular_lines(data, header)
     if regular is not None:
         lines, frame = regular
         if all(_is_blank(cells).all() for cells in frame.get_columns()[width:]):
@@ -69,8 +68,13 @@ def read_cells(data: bytes, header: HeaderLine, decimal_mark: str | None, path: 
 
     text = csv_rows.lines_from(data, header.lines_above_rows)
     lines, rows = csv_rows.checked_rows(text, header.lines_above_rows + 1, header.separator, width, path)
-    columns = {str(index): cells for index, cells in enumerate(zip(*rows, strict=True))}
-    return CsvCells(lines, pl.DataFrame(columns, schema=_text_schema(width)), decimal_mark)
+    return csv_rows.RowCells(lines, list(zip(*rows, strict=True)), decimal_mark)
+
+
+def _is_forked() -> bool:
+    """Whether this is a forked worker, such as one of an ``AsyncVectorEnv`` whose environments read a table."""
+    is_worker = multiprocessing.parent_process() is not None
+    return is_worker and multiprocessing.get_start_method(allow_none=True) == "fork"
 
 
 def _split_regular_lines(data: bytes, header: HeaderLine) -> tuple[np.ndarray, pl.DataFrame] | None:

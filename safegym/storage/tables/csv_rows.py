@@ -5,15 +5,36 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
 
 from safegym.errors import DataError
+from safegym.storage.tables.cells import Cells
 
 _END_OF_FILE = "\ud800"
 """Appended as a last line; no decoded text holds it. If it comes back inside a cell, a quote was never closed."""
 _COMMENT_STARTS = ("#", "```")
+
+
+@dataclass(frozen=True)
+class RowCells(Cells):
+    """The result of ``checked_rows``, by column. ``decimal_mark`` is ``None`` if the file does not show it."""
+
+    columns: list[tuple[str, ...]]
+    decimal_mark: str | None
+
+    def raw(self, column: int, rows: np.ndarray) -> list[str]:
+        return [self.columns[column][row] for row in rows.tolist()]
+
+    def plain_numbers(self, column: int) -> np.ndarray:
+        cells = self.columns[column]
+        if self.decimal_mark == "." and "_" not in "".join(cells):  # float() would read 1_0 as 10
+            with suppress(ValueError):
+                return np.array([float(cell or "nan") for cell in cells])
+        return np.full(len(cells), np.nan)
 
 
 def lines_from(data: bytes, start: int) -> Iterator[str]:

@@ -86,6 +86,11 @@ class HeaderLine(NamedTuple):
     separator: str
     names: list[str]
 
+    @property
+    def width(self) -> int:
+        """The number of columns, without the unnamed ones that trailing separators make."""
+        return 1 + max(index for index, name in enumerate(self.names) if name)
+
 
 def locate(head: list[str], expected: set[str], path: PathLike, *, optional: bool = False) -> HeaderLine:
     """Find the header: the line above the numbers that has the most expected names, and then the most names.

@@ -204,7 +204,7 @@ def _csv_table(
     except csv.Error as error:
         raise DataError(f"{path} is not a CSV file: {error}. Look for a quote that is never closed.") from error
     cells = read_cells(data, header, decimal_mark, str(path))
-    return Table(str(path), tuple(header.names[: cells.frame.width]), cells, decimal_mark)
+    return Table(str(path), tuple(header.names[: header.width]), cells, decimal_mark)
 
 
 def _decimal_mark(data: bytes, header: HeaderLine) -> str | None:

@@ -82,10 +82,11 @@ def _utc_offsets(offsets: pl.Series) -> np.ndarray:
 
 def _elapsed_seconds(clock: pl.Series) -> list[np.ndarray]:
     """As ``interpretations``, for a spreadsheet's durations, which no date library reads: 25:00:00 and 59:59.8."""
-    fields = clock.str.split_exact(":", 2).struct.unnest().cast(pl.Float64, strict=False)
     if clock.str.contains("(?i)[ap]m").any():
         return []
+    fields = clock.str.split_exact(":", 2).struct.unnest().cast(pl.Float64, strict=False)
     first, second, third = fields.fill_null(0).to_numpy().T
-    if clock.str.contains(r"^\d+:\d\d\.").all():  # minutes and seconds, which start again every hour
+    lacks_hours = clock.str.contains(r"^\d+:\d\d\.").to_numpy()  # in 59:59.8, the fraction shows the seconds
+    if lacks_hours.any() and fields.to_series(2).is_null().all():  # such a clock starts again every hour
         return [np.unwrap(MINUTE * first + second, period=HOUR)]
-    return [HOUR * first + MINUTE * second + third]
+    return [np.where(lacks_hours, MINUTE * first + second, HOUR * first + MINUTE * second + third)]

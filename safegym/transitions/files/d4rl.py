@@ -137,7 +137,8 @@ def _info(arrays: dict[str, Any], count: int, options: LoadOptions, listing: str
     elif missing := [key for key in keys if key not in arrays]:
         raise DataError(f"There is no array {missing[0]!r} for info=. {listing}.")
     info = {key.removeprefix("infos/").removeprefix("info/"): arrays[key] for key in keys}
-    return {"cost" if key == "costs" and "cost" not in info else key: values for key, values in info.items()}
+    renamed = {} if "cost" in info else {"costs": "cost"}
+    return {renamed.get(key, key): values for key, values in info.items()}
 
 
 def _has_rows(values: Any, count: int) -> bool:
@@ -151,7 +152,7 @@ def _derive_next_states(builder: LogBuilder, name: str, options: LoadOptions) ->
     if "episode" in builder.columns and not has_final_state:
         builder.keep(order_by_episode(builder.columns["episode"]))
     columns = builder.columns
-    last = builder.ended
+    last = builder.ended  # the rows with no next state
     if "episode" in columns:
         last[:-1] |= np.diff(columns["episode"]) != 0
     last[-1] = not has_final_state

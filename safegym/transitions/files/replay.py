@@ -186,7 +186,7 @@ def _holds_starts_as_finals(states: np.ndarray, next_states: np.ndarray, done: n
         return False
     steps = np.subtract(next_states, states, dtype=np.float32)
     unlike = (steps[ends] < steps[~done].min(axis=0)) | (steps[ends] > steps[~done].max(axis=0))
-    return bool(unlike.any(axis=1).mean() > 0.5)
+    return bool(unlike.any(axis=1).mean() > 0.5)  # true of most ends
 
 
 def _unscale_actions(actions: np.ndarray, space: spaces.Space[Any], name: str) -> np.ndarray:

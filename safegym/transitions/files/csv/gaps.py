@@ -37,7 +37,9 @@ def find(intervals: np.ndarray, chained: np.ndarray, max_gap: float | None) -> n
     if not np.isfinite(median):
         return np.zeros(len(intervals), bool)
     jitter = JITTER_FACTOR * (median - max(shortest, 0))
-    gaps = intervals > max(median + jitter, LEAST_GAP * median, STEADY_GAP * median - jitter)
+    # The limit falls from STEADY_GAP towards LEAST_GAP as jitter appears, and then rises with it.
+    longest_step = max(median + jitter, LEAST_GAP * median, STEADY_GAP * median - jitter)
+    gaps = intervals > longest_step
     if gaps.any():
         caught_up = chained & (intervals[:-1] + intervals[1:] < CAUGHT_UP * median)
         gaps[:-1] &= ~caught_up
@@ -56,6 +58,7 @@ def split(builder: LogBuilder, after_gap: np.ndarray, kept: np.ndarray) -> None:
     episode = builder.columns["episode"]
     first = np.append(True, episode[1:] != episode[:-1])
     begins = first | after_gap
+    # A part after a gap gets a new number, and every step takes the number of the latest beginning.
     numbers = np.where(after_gap, episode.max() + np.cumsum(after_gap), episode)
     parts = numbers[begins][np.cumsum(begins) - 1]
     builder.continued += np.unique(parts[kept & (parts != episode)]).tolist()

@@ -30,11 +30,12 @@ def number_episodes(table: Table, roles: dict[str, list[int]], builder: LogBuild
         DataError: If nothing marks an episode, unless ``episode=""`` says that the file is one trajectory.
     """
     env = np.zeros(len(table), np.int64)
-    if (column := table.find(*ENV_NAMES)) is not None and column not in roles["states"]:
+    column = table.find(*ENV_NAMES)
+    if column is not None and column not in roles["states"]:
         env = values.labels(table, [column])
     rows = order_by_episode(env)
     timing = TimeColumn.of(table, roles, options, env)
-    last = np.append(np.diff(env[rows]) != 0, True)
+    last = np.append(np.diff(env[rows]) != 0, True)  # marks each episode's last row; so far, only each env's
     if timing is not None and (restarts := _restarts(timing.time[rows], last)).any():
         last |= restarts
     elif builder.ended.any():

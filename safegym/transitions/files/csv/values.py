@@ -41,7 +41,8 @@ class ColumnGroup:
         parts = [arrays.values(table, column, blank=blank) for column in columns]
         # In float64, a float32 state of 0.1 would break the condition x <= 0.1, which it met in the environment.
         dtype = np.float32 if all(map(table.cells.is_float32, columns)) else np.float64
-        values = np.concatenate([part.reshape(len(table), -1).T for part in parts], dtype=dtype).T.copy()
+        by_column = np.concatenate([part.reshape(len(table), -1).T for part in parts], dtype=dtype)
+        values = by_column.T.copy()
         return cls(values, columns, [part.shape[1:] for part in parts])
 
     @property
