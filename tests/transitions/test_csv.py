@@ -168,6 +168,10 @@ CLOCKS = {
     "words": ["30 Jan 2027", "31 Jan 2027", "1 Feb 2027"],
     "midnight": ["23:59:59.5", "00:00:00.0", "00:00:00.5"],
     "excel": ["59:59.8", "59:59.9", "00:00.0"],
+    "minutes, then hours": ["59:59.5", "1:00:00", "1:00:00.5"],
+    "over a day": ["23:59:59", "24:00:00", "24:00:01"],
+    "short offsets": ["2026-10-25T00:59:59Z", "2026-10-25T03:00:00+02", "2026-10-24T21:30:01-0330"],
+    "fractions on some rows": ["2027-01-04 9:00:00.5", "2027-01-04 9:00:01", "2027-01-04 9:00:01.500000"],
     "coarse": ["10:00:00", "10:00:00", "10:00:01"],
     "epoch": ["1798848000", "1798848001", "1798848002"],
 }
@@ -215,6 +219,16 @@ def test_a_zero_on_each_first_row_shows_that_actions_arrive(load):
     assert log.actions.tolist() == (log.next_states - log.states).tolist() == [[1], [2]] * 4
     with pytest.raises(DataError, match="the one that led to it"):
         load("episode,x0,action,weight / " + rows.format(1, 1))
+
+
+def test_a_zero_that_may_be_a_filler_or_an_action_needs_an_option(load):
+    rows = " / ".join(f"{run},0,0,0 / {run},1,1,1 / {run},1,0,1 / {run},3,2,1" for run in range(4))
+    text = "episode,x0,action,reward / " + rows
+    with pytest.raises(DataError, match=r"line 2, column 'action'.*action_timing="):
+        load(text)
+    for timing, actions in ("arriving", [1, 0, 2]), ("leaving", [0, 1, 0]):
+        log = load(text, action_timing=timing)
+        assert (log.actions.ravel().tolist(), log.rewards.tolist()) == (actions * 4, [1] * 12)
 
 
 @pytest.mark.parametrize("missing", ["NA", "N/A", "null"])
