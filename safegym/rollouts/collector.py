@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from safegym.arguments import probability, whole_number
+from safegym.arguments import checks_option_names, probability, whole_number
 from safegym.errors import EnvError, LimitError
 from safegym.rollouts.job import Block
-from safegym.rollouts.options import rejects_unknown_options
 from safegym.rollouts.parallel.workers import Workers
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.setup import prepare
@@ -33,7 +32,7 @@ _SCALAR_BYTES_PER_TRANSITION = 18
 """The reward and the episode number take 8 bytes each, and the two flags one each."""
 
 
-@rejects_unknown_options
+@checks_option_names()
 def collect(
     env: Any,
     policy: Any = None,

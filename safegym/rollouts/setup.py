@@ -10,12 +10,12 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from safegym.arguments import checks_option_names
 from safegym.errors import ArgumentError, EnvError, PolicyError
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.job import Job
-from safegym.rollouts.options import rejects_unknown_options
 from safegym.rollouts.preflight import preflight
 from safegym.rollouts.schedule import Schedule
 from safegym.rollouts.seeds import resolve_seed, seeded_globals, stream
@@ -62,7 +62,7 @@ class Setup:
         return record
 
 
-@rejects_unknown_options
+@checks_option_names()
 def prepare(
     agent: Any,
     env: Any,
