@@ -70,7 +70,7 @@ class MaximalPolicy(Policy):
         return self.action_layout.unflatten(self.candidates[chosen])
 
     def in_product(self, frame: Frame, rng: np.random.Generator) -> np.ndarray:
-        """``(n, m)`` actions for a frame that already holds product states, as the simulator's do. ``rng`` is unused."""
+        """``(n, m)`` actions for a frame that already holds product states, as the simulator's frames do."""
         return self.candidates[self.choose(frame.states, frame.step)]
 
     def starting(self, states: np.ndarray) -> np.ndarray:

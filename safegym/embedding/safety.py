@@ -193,7 +193,7 @@ class Safety(ABC):
         return answer.clip(0, 1).reshape(len(answer), len(rows), -1).mean(axis=2)
 
     def _read(self, frame: Frame, memory: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Outcomes and product states: one for each state, or ``MEMORY_SAMPLES`` in a row where the memory is not known."""
+        """Outcomes and product states: one for each state, or ``MEMORY_SAMPLES`` where the memory is not known."""
         states = frame.states
         if not self.memory_width:
             return self.spec.judge(frame), states

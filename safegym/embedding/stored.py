@@ -43,7 +43,7 @@ def read(path: PathLike) -> tuple[Transitions, Method, int]:
     try:
         if header["version"] == 1:
             header, arrays = _from_version_1(header["model"], arrays)
-        log = npz.decode(header, arrays)
+        log = Transitions.from_arrays(npz.decode(header, arrays))
         method = METHODS[header["method"]](**header["settings"])
         seed = int(header["seed"])
     except npz.DECODING_ERRORS as error:

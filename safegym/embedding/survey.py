@@ -73,7 +73,7 @@ class Survey:
         return riskiest_rows(self.states, self.value, self.unknown)[:count]
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as JSON data in the ``safegym estimate`` format: the means, and the given or the riskiest states."""
+        """JSON data in the ``safegym estimate`` format: the means, and the given or the riskiest states."""
         answers = {"estimate": self.value, "low": self.low, "high": self.high, "unknown": self.unknown}
         rows = [
             {"state": self.states[row].tolist(), **{key: float(values[row]) for key, values in answers.items()}}

@@ -52,7 +52,7 @@ def walk_model():
 
 
 def responds(dark, step):
-    """The probability of ``RESPONSE`` under ``press``, after ``dark`` dark steps in a row: that no run reaches three."""
+    """The probability of ``RESPONSE`` under ``press``, after ``dark`` dark steps in a row. A third fails it."""
     if dark == 3 or step == 10:
         return float(dark < 3)
     return HIGH * responds(0, step + 1) + (1 - HIGH) * responds(dark + 1, step + 1)

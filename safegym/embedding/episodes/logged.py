@@ -18,7 +18,7 @@ from safegym.frames import Frame
 from safegym.rollouts.loop import run_episodes
 from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.seeds import seeded_globals, stream
-from safegym.rollouts.sources.logged import Bystander, LoggedBatch
+from safegym.rollouts.sources.logged import LoggedBatch, NoActionPolicy
 from safegym.specs import Outcome, Specification
 from safegym.transitions import Transitions
 
@@ -82,7 +82,7 @@ def _own_episodes(
     outcomes = np.zeros(len(episodes), np.int8)
     parts = []
     # Replay the logged episodes through the spec's monitor.
-    for moment in run_episodes(batch, Bystander(), spec.monitor(), np.zeros(len(episodes)), None, rng):
+    for moment in run_episodes(batch, NoActionPolicy(), spec.monitor(), np.zeros(len(episodes)), None, rng):
         if part := sample(moment, 0, spec.horizon):
             parts.append(part)
         outcomes[moment.rows] = moment.outcome

@@ -108,7 +108,7 @@ def kernel_basis(
 
 
 def fit_kernel(function: KernelFunction, inputs: np.ndarray, targets: np.ndarray, ridge: float) -> KernelFunction:
-    """The basis ``function`` with its weights fitted to ``(n, d)`` inputs and ``(n, outputs)`` targets. See ``Ridge``."""
+    """The basis ``function``, fitted to ``(n, d)`` inputs and ``(n, outputs)`` targets. See ``Ridge``."""
     weights = Ridge(function, inputs, np.zeros(len(inputs), int)).weights(targets, ridge)
     return replace(function, weights=weights.astype(np.float32), offset=targets.mean(axis=0))
 
@@ -133,7 +133,7 @@ class Ridge:
         self._prior = _kernel(function.centres, function.centres) + _JITTER * np.eye(len(function.centres))
 
     def predict_without(self, fold: int, targets: np.ndarray, ridge: float) -> np.ndarray:
-        """``(n, outputs)`` predictions at all rows, by a fit to the centred ``(n, outputs)`` targets outside ``fold``."""
+        """``(n, outputs)`` predictions at all rows, from the centred ``(n, outputs)`` targets outside ``fold``."""
         is_used = self._folds != fold
         centred = np.where(is_used[:, None], targets - targets[is_used].mean(axis=0), 0)
         matrix = sum(self._grams.values()) - self._grams[fold] + ridge * self._prior

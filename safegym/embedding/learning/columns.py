@@ -156,7 +156,7 @@ class Columns:
         return self.low - margin, self.high + margin
 
     def covers(self, values: np.ndarray) -> np.ndarray:
-        """``(n,)`` booleans for ``(d, n)`` values: whether all are within ``bounds``, and each category's was logged."""
+        """``(n,)`` whether each row of ``(d, n)`` values is within ``bounds``, and has only logged categories."""
         low, high = self.bounds()
         covered = np.logical_and.reduce((low[:, None] <= values) & (values <= high[:, None]), axis=0)
         for column, levels in zip(self.categories, self.levels, strict=True):

@@ -228,5 +228,5 @@ def _sparse_solve(
         prior[1:] = (least_ridge + noise / variance / odds)[1:]
     weights = np.append(linear, np.linalg.solve(kernel_gram, cross[k:] - gram[k:, :k] @ linear))
     effective_parameters = determined.sum() + len(kernel_gram) - ridge * np.trace(np.linalg.inv(kernel_gram))
-    # Members keep part of the uncertainty about a dropped term, and so most of it where inputs move together in the log.
+    # Members keep part of the uncertainty about a dropped term, and most of it where inputs are collinear.
     return weights, effective_parameters, np.minimum(prior, 2 / unshrunk_variance) + noise

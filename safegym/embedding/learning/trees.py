@@ -171,7 +171,7 @@ class ResidualPool:
 def draw_rows(
     pools: Sequence[ResidualPool], features: np.ndarray, uniforms: np.ndarray, member_ids: np.ndarray | int
 ) -> np.ndarray:
-    """``ResidualPool.draw`` from each member's pool. The estimate has the first, and the other members share the rest."""
+    """``ResidualPool.draw`` from each member's pool. The estimate has the first, and the others share the rest."""
     if len(pools) == 1 or not np.any(member_ids):
         return pools[0].draw(features, uniforms, member_ids)
     rows = np.empty(uniforms.shape, np.int32)

@@ -113,7 +113,7 @@ class Process:
 
     @cached_property
     def events(self) -> Events | None:
-        """The model of termination, reward and info; ``None`` if nothing terminates and the spec reads neither other."""
+        """The model of termination, reward and info; ``None`` where the spec cannot depend on any of them."""
         log = self.log
         rng = np.random.default_rng(stream(self.seed, "events"))
         if not (log.terminated.any() or self.reads_steps):

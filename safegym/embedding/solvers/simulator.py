@@ -148,7 +148,7 @@ class Simulator:
         return shares, paths[is_open], self.process.arrival(reading).states[is_open]
 
     def specialised(self) -> Simulator:
-        """A simulator whose dynamics are refined for the continuous actions that this policy takes: see ``LocalGain``."""
+        """A copy whose dynamics are refined for this policy's continuous actions: see ``LocalGain``."""
         process = self.process
         if not len(process.dynamics.actions.numeric) or not process.spec.horizon:
             return self
