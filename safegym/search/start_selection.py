@@ -58,7 +58,7 @@ def estimated_risk(job: Job, log: Transitions, states: np.ndarray) -> np.ndarray
     with seeded_globals(sequence := stream(job.seed, "search guide", len(log))):
         safety = safety_from_log(log, policy, job.spec, job.seed)
         risk = _risk(safety, states, UNKNOWN_WEIGHT)
-        simulator = safety.walker  # type: ignore[attr-defined]
+        simulator = safety.simulator  # type: ignore[attr-defined]
         paths = SIMULATED_NUMBERS // (job.spec.horizon * states.shape[1])
         rows = np.random.default_rng(sequence).permutation(len(states))[:paths]
         first_path_failed = _risk(DirectSafety(simulator, 1, 1.0), states[rows], 0.0) > 0.5
