@@ -5,10 +5,31 @@ theme:
 validation:
   anchors: warn
   omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            # mypy checks the types, and one entry may describe two arguments, as in "unsafe, goal: ...".
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            # The sources and their stubs are parsed, never imported, which keeps the build quick.
+            allow_inspection: false
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_", "^__call__$"]
 nav:
   - index.md
+  - tutorial.md
   - promises.md
-  - Agents:
+  - glossary.md
+  - Guides:
       - certify.md
       - specs.md
       - requirements.md
@@ -17,15 +38,31 @@ nav:
       - report.md
       - decisions.md
       - scale.md
-  - Logs:
       - logs.md
       - estimates.md
-  - tabular.md
-  - environments.md
+      - tabular.md
+      - environments.md
   - Reference:
       - reference.md
+      - reference/cli.md
+      - reference/certify.md
+      - reference/specs.md
       - formulas.md
+      - reference/agents.md
+      - reference/report.md
+      - reference/decisions.md
+      - reference/logs.md
+      - reference/estimates.md
+      - reference/tabular.md
       - formats.md
+  - API:
+      - api/certify.md
+      - api/specs.md
+      - api/agents.md
+      - api/report.md
+      - api/logs.md
+      - api/tabular.md
+      - api/errors.md
   - Methods:
       - methods/certificates.md
       - methods/embedding.md
