@@ -1,3 +1,5 @@
+"""``starts=`` puts an environment in the requested initial states, or raises."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -38,7 +40,7 @@ def test_wrappers_see_the_start():
     assert log.states[0].tolist() == [1, 0, 0, 0] * 2
 
 
-def test_an_env_that_ignores_the_start_is_refused_and_a_setter_mends_it():
+def test_an_env_that_ignores_the_start_is_refused_and_a_setter_fixes_it():
     def set_state(env, state):
         env.x = state
         return env.x
@@ -83,7 +85,8 @@ def test_bad_starts_name_the_cause(env, starts, message):
 
 def test_a_box_of_whole_numbers_draws_each_of_them():
     class Board(gym.Env):
-        observation_space, action_space = gym.spaces.Box(0, 4, (2,), int), gym.spaces.Discrete(2)
+        observation_space = gym.spaces.Box(0, 4, (2,), int)
+        action_space = gym.spaces.Discrete(2)
 
         def reset(self, *, seed=None, options=None):
             return np.arange(5)[options["state"]], {}

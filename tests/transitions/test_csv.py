@@ -5,7 +5,7 @@ from hypothesis import given
 from safegym.errors import DataError
 from safegym.frames import Frame
 from safegym.specs.conditions import Condition
-from safegym.specs.sets import Doubt
+from safegym.specs.sets import UndefinedAs
 from safegym.transitions import Transitions
 from tests.oracles.logs import assert_same, logs
 
@@ -47,8 +47,8 @@ def test_options_name_columns_and_names_work_in_conditions(load):
     options = {"actions": "push", "next_states": ["p2", "v2"], "terminated": "crashed"}
     log = load(text, states="cart position,speed", **options)
     condition = Condition('x["cart position"] == 4 and speed == 5 and terminated and info["cost"] == 0.7')
-    assert condition.holds(log.arrivals(np.array([0])), Doubt(False, False)).tolist() == [True]
-    assert Condition("speed == 5").holds(Frame(log.states, log.layout), Doubt(False, False)).tolist() == [False]
+    assert condition.holds(log.arrivals(np.array([0])), UndefinedAs(False, False)).tolist() == [True]
+    assert Condition("speed == 5").holds(Frame(log.states, log.layout), UndefinedAs(False, False)).tolist() == [False]
 
 
 STEPS = {
@@ -168,6 +168,10 @@ CLOCKS = {
     "words": ["30 Jan 2027", "31 Jan 2027", "1 Feb 2027"],
     "midnight": ["23:59:59.5", "00:00:00.0", "00:00:00.5"],
     "excel": ["59:59.8", "59:59.9", "00:00.0"],
+    "minutes, then hours": ["59:59.5", "1:00:00", "1:00:00.5"],
+    "over a day": ["23:59:59", "24:00:00", "24:00:01"],
+    "short offsets": ["2026-10-25T00:59:59Z", "2026-10-25T03:00:00+02", "2026-10-24T21:30:01-0330"],
+    "fractions on some rows": ["2027-01-04 9:00:00.5", "2027-01-04 9:00:01", "2027-01-04 9:00:01.500000"],
     "coarse": ["10:00:00", "10:00:00", "10:00:01"],
     "epoch": ["1798848000", "1798848001", "1798848002"],
 }
@@ -217,6 +221,16 @@ def test_a_zero_on_each_first_row_shows_that_actions_arrive(load):
         load("episode,x0,action,weight / " + rows.format(1, 1))
 
 
+def test_a_zero_that_may_be_a_filler_or_an_action_needs_an_option(load):
+    rows = " / ".join(f"{run},0,0,0 / {run},1,1,1 / {run},1,0,1 / {run},3,2,1" for run in range(4))
+    text = "episode,x0,action,reward / " + rows
+    with pytest.raises(DataError, match=r"line 2, column 'action'.*action_timing="):
+        load(text)
+    for timing, actions in ("arriving", [1, 0, 2]), ("leaving", [0, 1, 0]):
+        log = load(text, action_timing=timing)
+        assert (log.actions.ravel().tolist(), log.rewards.tolist()) == (actions * 4, [1] * 12)
+
+
 @pytest.mark.parametrize("missing", ["NA", "N/A", "null"])
 def test_words_for_an_empty_cell(load, missing):
     log = load(f'"","episode","x0","u0" / "1",1,0.1,0.5 / "2",1,0.2,{missing}')
@@ -231,4 +245,4 @@ def test_flags_that_begin_with_is(load):
 def test_a_condition_reads_columns_in_any_spelling(load):
     log = load("Oven Temp,X,Next Oven Temp,Next X,Door Open / 1,2,3,4,1")
     condition = Condition('oven_temp == 3 and x["OVEN TEMP"] == 3 and sum(x) == 7 and info.get("door_open", 0)')
-    assert condition.holds(log.arrivals(np.array([0])), Doubt(False, False)).tolist() == [True]
+    assert condition.holds(log.arrivals(np.array([0])), UndefinedAs(False, False)).tolist() == [True]
