@@ -22,6 +22,7 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
+            inherited_members: true
             members_order: source
             filters: ["!^_", "^__call__$"]
 nav:
