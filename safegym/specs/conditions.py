@@ -29,7 +29,7 @@ class Condition(Set):
     """The states and steps for which a text such as ``"not terminated and abs(x[0]) <= 1"`` is true.
 
     Args:
-        text: A Python expression in the subset that ``docs/specs.md`` lists. It is never passed to ``eval``.
+        text: A Python expression in the subset that ``docs/reference/specs.md`` lists. It never goes to ``eval``.
 
     Attributes:
         references: The values that it reads from a frame.
