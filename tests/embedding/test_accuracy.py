@@ -46,6 +46,15 @@ def test_long_horizons_from_another_policys_log(name):
     assert unknown < 0.01
 
 
+def test_the_misfit_of_a_quiet_column_does_not_leak_into_a_noisy_one():
+    """This log's misfit in the climb rate passes for hidden state. With no memory, the error is about 0.07."""
+    system = SYSTEMS["glider"]
+    model = sg.fit(system.log(20_000, 2), seed=2)
+    starts, truth = starts_and_truth(system, count=60, paths=600)
+    assert "memory" in repr(model)
+    assert scores(model.evaluate(system.policy, system.spec, quick=True), starts, truth)[0] < 0.12
+
+
 @pytest.mark.parametrize("name", ["pendulum", "ball"])
 def test_long_horizons_from_a_short_log(name):
     system = SYSTEMS[name]

@@ -22,7 +22,7 @@ LARGEST = 30.0
 
 @dataclass(frozen=True, eq=False)
 class Filters:
-    """Linear filters of the k principal components of the residuals, and of the D encoded states and actions.
+    """Linear filters of the k uncorrelated components of the residuals, and of the D encoded states and actions.
 
     They also regress the residuals on each action as the episode goes on, which shows an actuator's hidden gain.
     """
@@ -38,7 +38,10 @@ class Filters:
 
     @classmethod
     def of(cls, residuals: np.ndarray, scales: np.ndarray, inputs: int, actions: int) -> Filters:
-        """Find the principal components of the residuals.
+        """Decorrelate the residuals by Gram–Schmidt, from the noisiest column to the quietest.
+
+        A quiet column's residuals are often misfit. In this order they cannot leak into a noisy column, as they
+        would through principal components.
 
         Args:
             residuals: ``(d, n)`` residuals in the user's units.
@@ -48,13 +51,16 @@ class Filters:
         """
         units = residuals.std(axis=1)
         columns = np.flatnonzero((units > NEGLIGIBLE * scales) & (scales > 0))
-        standard = residuals[columns] / units[columns, None]
-        variances, axes = np.linalg.eigh(standard @ standard.T / residuals.shape[1])
-        kept = variances > NEGLIGIBLE
-        projection = np.zeros((kept.sum(), len(residuals)))
-        projection[:, columns] = (axes[:, kept] / np.sqrt(variances[kept])).T / units[columns]
+        covariance = residuals @ residuals.T / residuals.shape[1]
+        projection = np.zeros((0, len(residuals)))
+        for column in columns[np.argsort(-units[columns] / scales[columns])]:
+            direction = (np.arange(len(residuals)) == column) / units[column]
+            direction -= (projection @ covariance @ direction) @ projection
+            variance = direction @ covariance @ direction
+            if variance > NEGLIGIBLE:
+                projection = np.vstack([projection, direction / np.sqrt(variance)])
         loadings = np.zeros(projection.T.shape)
-        loadings[columns] = axes[:, kept] * np.sqrt(variances[kept]) * units[columns, None]
+        loadings[columns] = covariance[columns] @ projection.T
         return cls(projection, loadings, inputs, actions)
 
     @property

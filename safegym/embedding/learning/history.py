@@ -50,17 +50,17 @@ class Past:
     filtered: np.ndarray
     """``(H, n)`` states of the filters."""
     levels: np.ndarray
-    """``(n,)`` noise levels, which each episode draws at its first step."""
+    """``(k, n)`` noise levels, which each episode draws at its first step."""
     age: int
     """The number of steps that they have taken."""
 
     def take(self, paths: np.ndarray) -> Past:
-        return Past(self.filtered.take(paths, axis=1), self.levels.take(paths), self.age)
+        return Past(self.filtered.take(paths, axis=1), self.levels.take(paths, axis=1), self.age)
 
 
 @dataclass(frozen=True, eq=False)
 class HiddenStateModel:
-    """A learned step whose residuals depend on the past, in k principal components."""
+    """A learned step whose residuals depend on the past, in k uncorrelated components."""
 
     dynamics: SmoothDynamics
     filters: Filters
@@ -71,11 +71,11 @@ class HiddenStateModel:
     innovations: np.ndarray
     """``(k, rows)``, each divided by its spread and by the noise level of its run."""
     levels: np.ndarray
-    """``(rows,)`` noise levels of the logged runs. Each run has the same share of them, however long it was."""
+    """``(k, rows)`` noise levels of the logged runs. Each run has the same share of them, however long it was."""
 
     def empty_past(self, count: int) -> Past:
         """The past of ``count`` episodes at their first step."""
-        return Past(np.zeros((self.filters.size, count), np.float32), np.ones(count, np.float32), 0)
+        return Past(np.zeros((self.filters.size, count), np.float32), np.ones((len(self.levels), count), np.float32), 0)
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray, member_ids: np.ndarray | int, past: Past
@@ -86,7 +86,7 @@ class HiddenStateModel:
         donors = draw.donors[:, 0]
         features = self.filters.features(past.filtered, draw.inputs)
         stage = _stages(past.age)
-        levels = past.levels if past.age else self.levels.take(donors)
+        levels = past.levels if past.age else self.levels.take(donors, axis=1)
         residuals = self.innovations.take(donors, axis=1) * levels
         for member, part in member_slices(member_ids):
             residuals[:, part] = self.spreads[member, stage] @ residuals[:, part]
@@ -192,22 +192,21 @@ def fit_history(markov: SmoothDynamics, run_ids: np.ndarray, rng: np.random.Gene
     innovations[:, rows] = errors / spreads[stages].T
     # If a noise level lasts through each run, divide it out too. A simulated episode then draws its own.
     donors = dynamics.redraw(rows, 1, rng)[:, 0]
-    levels = np.ones(run_ids.max() + 1, np.float32)
-    if _persistence(innovations[:, rows], innovations[:, donors], ages)[1].max() >= MIN_VOLATILITY:
-        levels = _noise_levels(innovations, run_ids)
-    innovations /= levels[run_ids]
+    is_volatile = _persistence(innovations[:, rows], innovations[:, donors], ages)[1] >= MIN_VOLATILITY
+    levels = np.where(is_volatile[:, None], _noise_levels(innovations, run_ids), np.float32(1))
+    innovations /= levels[:, run_ids]
     # What still persists is hidden state that the model misses. Members get that much more or less noise.
     leftover = np.hypot(*_persistence(innovations[:, rows], innovations[:, donors], ages))
     signs = np.append(0, np.resize([1, -1], ENSEMBLE_SIZE - 1))
     factors = _before_rounding(spreads, innovations, filters.projection * markov.states.resolutions)
     factors = factors * (1 + leftover / 2) ** signs[:, None, None, None]
-    shuffled = rng.permutation(np.resize(levels[np.unique(run_ids)], len(run_ids)))
+    shuffled = levels[:, rng.permutation(np.resize(np.unique(run_ids), len(run_ids)))]
     return HiddenStateModel(dynamics, filters, weights, factors.astype(np.float32), innovations, shuffled)
 
 
 def _noise_levels(innovations: np.ndarray, run_ids: np.ndarray) -> np.ndarray:
-    """The root mean square of each run's ``(k, n)`` innovations. A short run's is shrunk toward 1."""
-    squares = np.bincount(run_ids, (innovations**2).mean(axis=0))
+    """``(k, runs)`` root mean squares of ``(k, n)`` innovations. A short run's are shrunk toward 1."""
+    squares = np.array([np.bincount(run_ids, component**2) for component in innovations])
     return np.sqrt((squares + 1) / (np.bincount(run_ids) + 1)).astype(np.float32)
 
 
