@@ -78,6 +78,14 @@ def test_a_log_of_one_controller_claims_nothing_false_of_another(name):
     assert another[1] >= 0.9
 
 
+def test_a_few_episodes_do_not_turn_a_small_unknown_share_into_success():
+    system = SYSTEMS["pendulum"]
+    safety = sg.fit(system.log(2000, 2, explore=0), seed=2).evaluate(system.policy, system.spec, quick=True)
+    error, held, _, _ = scores(safety, *starts_and_truth(system, count=60, paths=600))
+    assert error < 0.09
+    assert held >= 0.9
+
+
 def test_cwh_open_loop_at_the_published_start():
     assert sg.fit(cwh_log(0)).evaluate(*cwh_problem())(CWH_START) == pytest.approx([0.866], abs=0.03)
 

@@ -60,7 +60,9 @@ def with_episodes(learned: Safety, log: Transitions, act: Act, seed: int) -> Saf
         samples, outcomes = found
         regression, _ = weigh(samples, outcomes, FromSafety(learned), np.empty(0), _STANDARD_ERRORS, rng)
         starts = samples.states[samples.steps == 0][:_CHECKED_STARTS]
-        if regression.weight >= _TRUSTED_WEIGHT and learned.unknown(starts).mean() <= _LITTLE_UNKNOWN:
+        # Episodes cannot tell what becomes of a share that is smaller than the error of their own rate.
+        little = max(_LITTLE_UNKNOWN, 0.5 / np.sqrt(len(starts)))
+        if regression.weight >= _TRUSTED_WEIGHT and learned.unknown(starts).mean() <= little:
             return learned
     return EpisodeMap(learned.spec, log.layout, regression, log)
 
