@@ -82,7 +82,7 @@ def _signal_plot(failure: Failure) -> Plot:
 
 
 def margin_section(cert: Certificate) -> Section:
-    """The histogram of the margins, and their counts by kind. Empty if no margin is finite, as for ``not terminated``."""
+    """The margins as a histogram and a table. Empty if no margin is finite, as for ``not terminated``."""
     title = "Margins"
     margins = cert.margins
     finite = np.isfinite(margins)

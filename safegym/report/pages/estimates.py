@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safegym.certification.record import versions
+from safegym.certification.running.record import versions
 from safegym.embedding import Safety
 from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.embedding.survey import Survey

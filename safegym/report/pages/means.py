@@ -9,7 +9,8 @@ from typing import Any
 
 from safegym.certification.means import wording
 from safegym.certification.means.bound import MeanBound
-from safegym.certification.wording import env_lines, percent, starts_text
+from safegym.certification.rounding import percent
+from safegym.certification.wording import env_lines, starts_text
 from safegym.report.pages import terms
 from safegym.report.pages.page import Element, LabelledText, Page, Paragraph, Plot, Section
 from safegym.report.pages.sections import (

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from safegym.certification.certificate import Ending
+from safegym.certification.result import Ending
 from safegym.errors import ArgumentError
 from safegym.frames import thinned
 from safegym.report.plots.plot_data import MAX_CURVE_HORIZON, PlotData, Plottable, plot_data_of

@@ -15,7 +15,7 @@ from scipy import ndimage
 from safegym.frames import Frame
 from safegym.report.plots.plot_data import PlotData
 from safegym.specs import Outcome
-from safegym.specs.sets import Doubt
+from safegym.specs.sets import UndefinedAs
 
 Limits = tuple[float, float]
 BatchFunction = Callable[[np.ndarray], np.ndarray]
@@ -133,7 +133,7 @@ class Slice:
         step = spec.horizon if name == "target" and spec.hitting == "terminal" else 0
         frame = Frame(self._fine_states, self.data.layout, step)
         # A test that a state alone cannot decide, such as one on the reward, counts as safe and as no target.
-        return region.holds(frame, Doubt(skipped=is_safe_set)).reshape(_shape_of(self.centres))
+        return region.holds(frame, UndefinedAs(skipped=is_safe_set)).reshape(_shape_of(self.centres))
 
     @cached_property
     def outcomes(self) -> np.ndarray:
