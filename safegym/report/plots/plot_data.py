@@ -30,7 +30,7 @@ from safegym.specs import Outcome, ReachAvoid, Specification
 from safegym.transitions import Transitions
 
 if TYPE_CHECKING:
-    from safegym.certification.decisions.envelope import Envelope
+    from safegym.certification.envelopes.envelope import Envelope
 
 Column = int | str
 """A column of the state, by its index or its name."""
