@@ -101,7 +101,8 @@ class Checkpoint:
         if header["version"] == 1:
             can_resume = can_resume and not getattr(supervisor.batch, "shuffles", False)
             expected = self._claim_in_version_1(stored, compares_behaviour=can_resume)
-        stored.get("versions", {})["safegym"] = expected["versions"]["safegym"]  # the format fixes blocks and seeds
+        # safegym's own version is left out of the comparison: the format fixes blocks and seeds, so any can resume.
+        stored.get("versions", {})["safegym"] = expected["versions"]["safegym"]
         for key, value in expected.items():
             if not _agree(key, stored.get(key, value), value):
                 raise DataError(

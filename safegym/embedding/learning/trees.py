@@ -62,6 +62,7 @@ def grow_tree(features: np.ndarray, targets: np.ndarray, smallest: int, rng: np.
     queue: list[tuple[float, int, int, float, np.ndarray]] = []
 
     def consider(node: int, rows: np.ndarray) -> None:
+        """Queue the node's best significant split, if any. A gain found in a sample is scaled up to the whole node."""
         if len(rows) < 2 * smallest or depths[node] == MAX_DEPTH or not len(features):
             return
         parts = [rows[:TRIAL_ROWS], rows] if trial and len(rows) > 2 * TRIAL_ROWS else [rows]

@@ -92,6 +92,11 @@ def _same_kind(wanted: Field, given: Field) -> bool:
 
 
 def _accepts(wanted: Field, given: Field) -> bool:
+    """Whether a field of the agent's input can take the environment's.
+
+    A channels-last image fits a channels-first agent, since it is transposed. An image of floats does not fit an agent
+    that was trained on ``uint8``, which would divide it by 255 again.
+    """
     if len(given.shape) == 3 and given.dtype == "uint8" and wanted.shape == channels_first(given.shape):
         return True
     unscaled = len(wanted.shape) == 3 and wanted.dtype == "uint8" and np.dtype(given.dtype).kind == "f"

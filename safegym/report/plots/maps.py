@@ -75,7 +75,13 @@ _DOT: dict[str, Any] = {
     "color": _DARK_BLUE,
     "zorder": 4,
 }
-_CROSS = _DOT | {"marker": "X", "markersize": 5.5, "color": _DARK_RED, "zorder": 5, "label": "start, failed"}
+_CROSS: dict[str, Any] = _DOT | {
+    "marker": "X",
+    "markersize": 5.5,
+    "color": _DARK_RED,
+    "zorder": 5,
+    "label": "start, failed",
+}
 
 
 def plot_map(
@@ -277,7 +283,12 @@ def _draw_line(ax: Axes, view: Slice, seconds: float) -> None:
         heights = np.where(envelope, _LINE_TOP, _ENVELOPE_BOTTOM)
         ax.stairs(heights, edges, baseline=_ENVELOPE_BOTTOM, fill=True, color=GREEN, label="envelope")
     for points, style in _start_markers(view):
-        rug = style | {"marker": "|", "markersize": 6, "markeredgewidth": 1, "markeredgecolor": style["color"]}
+        rug: dict[str, Any] = style | {
+            "marker": "|",
+            "markersize": 6,
+            "markeredgewidth": 1,
+            "markeredgecolor": style["color"],
+        }
         height = _SUCCEEDED_STARTS_HEIGHT if "succeeded" in style["label"] else _FAILED_STARTS_HEIGHT
         ax.plot(points[:, 0], np.full(len(points), height), **rug)
     ax.set(ylim=(_LINE_BOTTOM, _LINE_TOP), ylabel="estimated probability of success")
