@@ -88,7 +88,7 @@ def test_a_safety_function_without_a_log_asks_for_states(tmp_path):
         def _shares(self, states, step):
             return np.outer([0.5, 0, 0], np.ones(len(states)))
 
-        def _ends(self, states, step):
+        def _interval(self, states, step):
             return np.full((2, len(states)), 0.5)
 
     assert page_of(Half(), tmp_path, states=[[0.0]]).headline.endswith("probability of 0.500.")

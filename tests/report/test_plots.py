@@ -15,7 +15,7 @@ class Ramp(Safety):
         unknown = states[:, 1] > 0.8
         return np.array([(states[:, 0] - states[:, 2]) * ~unknown, unknown, 0 * unknown])
 
-    def _ends(self, states, step):
+    def _interval(self, states, step):
         return self._shares(states, step)[[0, 0]]
 
 
