@@ -51,6 +51,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command in ``sys.argv``. A ``SafeGymError`` ends it with a message and status 1, and no traceback."""
     sys.path.append("")  # for module:Name in the working folder; last, so that no file there shadows a library
     try:
         app(prog_name="safegym")

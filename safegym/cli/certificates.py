@@ -54,6 +54,7 @@ def certify(
 
 
 def _finish(cert: Any, json_file: str | None, report: str | None) -> None:
+    """Print and save a certificate, and exit with its status. An interrupted run replaces no earlier file."""
     if cert.stopped != "interrupted":
         emit(cert, json_file, report)
         raise typer.Exit(EXIT_STATUS[cert.verdict])

@@ -36,7 +36,10 @@ def collect(
             explore=explore,
             **setting | loading | running,
         )
-        (log.to_csv if out.lower().endswith(".csv") else log.save)(out)
+        if out.lower().endswith(".csv"):
+            log.to_csv(out)
+        else:
+            log.save(out)
     typer.echo(f"Wrote {out}: {log}")
 
 
@@ -69,7 +72,8 @@ def estimate(
         )
     result: Any
     with working(json_file, report, reads=[log, policy, loading["vecnormalize"]]):
-        question, states = parsing.spec(spec), [parsing.state(text) for text in at] if at else None
+        question = parsing.spec(spec)
+        states = [parsing.state(text) for text in at] if at else None
         agent = None if policy is None else safegym.as_policy(parsing.agent(policy), **loading)
         with warnings.catch_warnings(action="ignore", category=LogWarning):  # its notes are printed below
             steps = safegym.Transitions.load(log, **reading, trust=loading["trust"])

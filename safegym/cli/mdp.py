@@ -151,9 +151,9 @@ def learn(
     probability("--max-risk", max_risk or 0)
     result: tabular.Result
     with working(json, report, reads=[model.text, policy]):
-        source, told = model.samples()
+        source, keywords = model.samples()
         cost = "rewards" if rewards else None
-        learned = tabular.learn(source, steps, seed=seed, confidence=confidence, support=support, cost=cost, **told)
+        learned = tabular.learn(source, steps, seed=seed, confidence=confidence, support=support, cost=cost, **keywords)
         initial = model.initial
         if policy is not None:
             result = tabular.evaluate(learned, sources.read_policy(policy, learned.template, trust), initial=initial)

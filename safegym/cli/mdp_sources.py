@@ -32,6 +32,7 @@ def source(
     ] = None,
     env_kwargs: EnvKwargs = None,
 ) -> ModelOptions:
+    """Declares the options that name a model, and gathers their values."""
     return ModelOptions(model, unsafe, goal, _listed(start), slip, parsing.keywords(env_kwargs or []))
 
 
@@ -47,13 +48,27 @@ class ModelOptions:
     env_kwargs: dict[str, Any]
 
     def read(self, rewards: bool = False, *, needs_labels: bool = True) -> MDP:
+        """Load the MDP from its env, map or table.
+
+        Args:
+            rewards: Take the cost from the env's reward.
+            needs_labels: Refuse a table in which no state is unsafe.
+
+        Raises:
+            ArgumentError: If an option does not go with this kind of model.
+        """
         from safegym.mdp import MDP
         from safegym.mdp.grid import is_map
 
         text = self.text
         named = {"unsafe": _listed(self.unsafe), "goal": _listed(self.goal), "initial": self.initial}
         given: dict[str, Any] = {key: names for key, names in named.items() if names is not None}
-        kind = "an env" if not _is_a_file(text) else "a map" if is_map(text) else "a table"
+        if not _is_a_file(text):
+            kind = "an env"
+        elif is_map(text):
+            kind = "a map"
+        else:
+            kind = "a table"
         for option, used, fits in (
             ("--slip", self.slip is not None, "a map"),
             ("--env-kwargs", self.env_kwargs, "an env"),
@@ -86,6 +101,7 @@ class ModelOptions:
 
 
 def read_policy(text: str | None, mdp: MDP, trust: bool) -> Any:
+    """The policy of ``--policy``: ``"uniform"`` by default, a saved table or result, or any agent."""
     from safegym.policies import as_policy
     from safegym.tabular import load_policy
 
@@ -112,6 +128,7 @@ def _is_a_log(path: str) -> bool:
 
 
 def _states_or_condition(texts: Texts) -> Any:
+    """One condition, if any text looks like one; else the names of states."""
     if texts and any(re.search(r"[<>=(\[]|\bterminated\b", text) for text in texts):
         return " or ".join(f"({text})" for text in texts)
     return _listed(texts)
@@ -119,4 +136,6 @@ def _states_or_condition(texts: Texts) -> Any:
 
 def _listed(texts: Texts) -> list[str] | None:
     """Names between commas; one that holds a comma goes in double quotes."""
-    return None if not texts else [name.strip() for row in csv.reader(texts, skipinitialspace=True) for name in row]
+    if not texts:
+        return None
+    return [name.strip() for row in csv.reader(texts, skipinitialspace=True) for name in row]

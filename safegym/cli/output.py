@@ -22,7 +22,12 @@ INTERRUPTED = 130
 
 @contextmanager
 def working(*destinations: str | None, reads: Any = ()) -> Iterator[None]:
-    """Checks the files to be written before the work, which is done quietly."""
+    """Around a command's work: first checks that its files can be written, then sends its prints to standard error.
+
+    Args:
+        *destinations: The files that it will write. ``None`` and ``"-"`` are skipped.
+        reads: The paths that it reads, which no destination may replace.
+    """
     files = [writable(destination) for destination in destinations if destination not in (None, "-")]
     for file in files:
         if files.count(file) > 1 or any(path and file.exists() and _same(file, path) for path in reads):
@@ -55,7 +60,13 @@ def _same(file: Any, path: str) -> bool:
 
 
 def emit(result: Any, json_file: str | None, report: str | None = None) -> None:
-    """The text first, so that a file that cannot be written loses nothing."""
+    """Print a result, and then save it. In that order, a file that cannot be written loses nothing.
+
+    Args:
+        result: Any result with ``to_dict``.
+        json_file: Where to write it as JSON; ``"-"`` is standard output, and the text then goes to standard error.
+        report: Where to write its HTML page.
+    """
     typer.echo(str(result), err=json_file == "-")
     if json_file is not None:
         text = to_json(result.to_dict())

@@ -16,15 +16,23 @@ import safegym
 from safegym.errors import ArgumentError
 from safegym.spelling import spelled
 
+_TWO_CORNERS = re.compile(r"(?:Box)?[\[(]?\s*\[([^\[\]]*)\]\s*(?:,|:|\.\.)\s*\[([^\[\]]*)\]\s*[\])]?")
+"""Two lists in brackets, as in ``[[-1, 0], [1, 2]]``, ``[-1, 0]:[1, 2]`` or ``Box([-1, 0], [1, 2])``."""
+
 
 def agent(text: str | None) -> Any:
-    """A path, or ``module:function``."""
+    """The function that ``module:function`` names, or else the text itself, as a path."""
     if text is not None and re.fullmatch(r"[\w.]+:[\w.]+", text) and not os.path.exists(text):
         return imported(text)
     return text
 
 
 def imported(text: str | None) -> Any:
+    """The object that ``module:name`` names, or ``None`` for no text.
+
+    Raises:
+        ArgumentError: If it cannot be imported.
+    """
     try:
         return None if text is None else pkgutil.resolve_name(text)
     except SystemExit as error:
@@ -42,14 +50,15 @@ def keywords(texts: list[str]) -> dict[str, Any]:
         if isinstance(whole := _value(text), dict):
             found |= whole
             continue
-        _, *parts = re.split(r"(?:^|[,\s]+)([A-Za-z_]\w*)\s*=", text)
-        if _ or text.startswith("{"):
+        before_first_key, *parts = re.split(r"(?:^|[,\s]+)([A-Za-z_]\w*)\s*=", text)
+        if before_first_key or text.startswith("{"):
             raise ArgumentError(f"""Cannot read {shlex.quote(text)}. Write '{{"dim": 3}}' or dim=3.""")
         found |= {key: _value(value.strip()) for key, value in zip(parts[::2], parts[1::2], strict=True)}
     return found
 
 
 def _value(text: str) -> Any:
+    """The text as JSON, a Python literal or a float such as ``inf``; else as it is."""
     for read in (json.loads, ast.literal_eval, float):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text)
@@ -57,6 +66,7 @@ def _value(text: str) -> Any:
 
 
 def state(text: str) -> list[float]:
+    """The numbers of one state, written between commas or spaces, with or without brackets."""
     try:
         return [float(part) for part in re.split(r"[,\s]+", text.strip("[]() "))]
     except ValueError:
@@ -65,22 +75,34 @@ def state(text: str) -> list[float]:
 
 def starts(text: str) -> Any:
     """A state; or a box, as ``low:high`` for each column or as ``[[lows], [highs]]``."""
-    if corners := re.fullmatch(
-        r"(?:Box)?[\[(]?\s*\[([^\[\]]*)\]\s*(?:,|:|\.\.)\s*\[([^\[\]]*)\]\s*[\])]?", text.strip()
-    ):
+    if corners := _TWO_CORNERS.fullmatch(text.strip()):
         return safegym.Box(*map(state, corners.groups()))
     ranges = [re.split(r":|\.\.", part) for part in text.strip("[]() ").split(",")]
     if all(len(ends) == 1 for ends in ranges):
         return state(text)
     if any(len(ends) > 2 for ends in ranges):
         raise ArgumentError(f"Cannot read the box {text!r}. Write low:high for each column, as in -1:1,0:0.5.")
-    low, high = (state(",".join(ends[side] for ends in ranges)) for side in (0, -1))
+    low = state(",".join(ends[0] for ends in ranges))
+    high = state(",".join(ends[-1] for ends in ranges))
     return safegym.Box(low, high) if len(low) > 1 else safegym.Box(low[0], high[0])
 
 
 def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
-    """From the spec's options and those of the environment. Without ``--safe``, they change the environment's own."""
-    if (formulas := given.keys() & {"recipe", "require"}) and (sets := given.keys() & {"safe", "target", "hitting"}):
+    """The spec that the options state. Without ``--safe``, they change the default spec of a safegym environment.
+
+    Args:
+        given: The spec's options that were given, by their Python names.
+        setting: The environment's options, or ``None`` for a command with no environment.
+
+    Returns:
+        A ``ReachAvoid`` or a ``Spec``; or ``None``, to take the default of the environment in the agent's run folder.
+
+    Raises:
+        ArgumentError: If options contradict each other, or one is missing.
+    """
+    formulas = given.keys() & {"recipe", "require"}
+    sets = given.keys() & {"safe", "target", "hitting"}
+    if formulas and sets:
         raise ArgumentError(
             f'--{min(formulas)} does not go with --{min(sets)}. Write a safe set as --require "safe: always(...)", '
             'and a target as --require "goal: eventually(...)".'
@@ -162,7 +184,7 @@ def _system(setting: dict[str, Any]) -> Any:
 
 
 def dask_client(scheduler: str | None) -> Any:
-    """Dask closes it when the process ends."""
+    """A client of the Dask scheduler at this address, if one is given. Dask closes it when the process ends."""
     if scheduler is None:
         return None
     try:

@@ -13,19 +13,34 @@ from safegym.cli.output import quiet
 
 
 def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter ``Annotated[T, make]`` gives way to the options of ``make``, and gets what that returns."""
-    own = inspect.signature(command, eval_str=True).parameters
-    makers = {name: make for name in own if inspect.isfunction(make := typing.get_args(own[name].annotation)[-1])}
-    members = {name: inspect.signature(make, eval_str=True).parameters for name, make in makers.items()}
+    """A command that Typer can read, from one whose parameters may be groups of options.
+
+    A parameter annotated ``Annotated[T, make]`` is replaced by the parameters of the function ``make``. When the
+    command runs, it gets what ``make`` returns for their values.
+    """
+    parameters = inspect.signature(command, eval_str=True).parameters
+    makers = {}
+    group_options = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in parameters.items():
+        make = typing.get_args(parameter.annotation)[-1]
+        if inspect.isfunction(make):
+            makers[name] = make
+            group_options[name] = inspect.signature(make, eval_str=True).parameters
+            flat += group_options[name].values()
+        else:
+            flat.append(parameter)
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
         with exits_as_errors():
+            groups = {}
             with quiet():  # a group may import the user's modules
-                groups = {name: make(**{key: given.pop(key) for key in members[name]}) for name, make in makers.items()}
+                for name, make in makers.items():
+                    groups[name] = make(**{option: given.pop(option) for option in group_options[name]})
             command(**given, **groups)
 
-    flat = [one.replace(kind=one.KEYWORD_ONLY) for name in own for one in members.get(name, {name: own[name]}).values()]
-    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in flat}
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
+    run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
     return run
