@@ -122,3 +122,10 @@ def test_bad_arguments_name_their_remedy_and_leave_the_old_file(tmp_path):
     with pytest.raises(sg.SafeGymError, match="does not exist"):
         sg.write_report(refuted(), tmp_path / "missing" / "page.html")
     assert (tmp_path / "page.html").read_text() == "old"
+
+
+def test_each_term_is_explained_once(tmp_path):
+    text = page_of(refuted(), tmp_path).text
+    for meaning in ("The upper bound is below the threshold", "The probability of failure", "A region of starts"):
+        assert text.count(meaning) == 1
+    assert "The lower bound is at or above" not in text
