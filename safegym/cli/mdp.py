@@ -33,8 +33,6 @@ def _spec(require: options.Texts, horizon: int | None, on_termination: Text) -> 
         if on_termination is not None:
             raise ArgumentError("--on-termination decides the formulas of --require. Give one, or leave it out.")
         return None
-    if horizon is None:
-        raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
     return parsing.spec({"require": require, "horizon": horizon, "on_termination": on_termination})
 
 

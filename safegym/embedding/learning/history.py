@@ -222,11 +222,12 @@ def _before_rounding(spreads: np.ndarray, innovations: np.ndarray, sensor_steps:
         sensor_steps: ``(k, d)`` one step of each column's sensor, in components; 0 where there is no rounding.
     """
     correlation = innovations @ innovations.T / innovations.shape[1] + 1e-6 * np.eye(len(innovations))
-    roots = spreads[:, :, None] * np.linalg.cholesky(correlation)
+    cholesky = np.linalg.cholesky(correlation)
+    roots = spreads[:, :, None] * cholesky
     white_steps = np.linalg.solve(roots, sensor_steps[None])
     shares, axes = np.linalg.eigh(white_steps @ white_steps.swapaxes(1, 2) / 12)
     shrink = (axes * np.sqrt(np.maximum(1 - shares, 0))[:, None]) @ axes.swapaxes(1, 2)
-    return roots @ shrink @ np.linalg.inv(np.linalg.cholesky(correlation))
+    return roots @ shrink @ np.linalg.inv(cholesky)
 
 
 def _stages(ages: np.ndarray | int) -> np.ndarray:
