@@ -9,6 +9,8 @@ from .certification.logs import certify_log as certify_log
 from .certification.means.bound import MeanBound as MeanBound
 from .certification.means.certify import certify_mean as certify_mean
 from .certification.replay import replay as replay
+from .certification.sweeps.result import Sweep as Sweep
+from .certification.sweeps.running import sweep as sweep
 from .certification.verification import verify as verify
 from .embedding import Classic as Classic
 from .embedding import Model as Model

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Certificate(CertificateData):
-    """Bounds on the probability that an episode succeeds, over the start distribution.
+    """Bounds on the probability that an episode succeeds, over the start distribution and any varied parameters.
 
     Each is a one-sided bound that is wrong with probability at most ``1 - confidence``. An undecided episode counts
     as a failure in ``lower`` and as a success in ``upper``. A certificate is false if it is refuted or inconclusive.
@@ -57,8 +57,8 @@ class Certificate(CertificateData):
         """A row for each of the first 100,000 episodes, or fewer where a state has over 80 numbers.
 
         Returns:
-            The columns ``episode``, ``outcome``, ``step``, ``reason``, ``return`` and ``margin``, and one for each
-            of the start's.
+            The columns ``episode``, ``outcome``, ``step``, ``reason``, ``return`` and ``margin``, one for each
+            of the start's, and one for each varied parameter.
 
         Raises:
             ArgumentError: For a certificate from a file or a log, which does not hold its episodes.

@@ -7,6 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from safegym.arguments import checks_option_names
 from safegym.certification.certificate import Certificate
 from safegym.certification.conclusion import conclude
@@ -21,7 +23,6 @@ from safegym.rollouts import Job, Setup, prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.schedule import Schedule
 from safegym.rollouts.sources.setters import Setter
-from safegym.rollouts.views import View
 from safegym.specs import Specification
 from safegym.storage.files import PathLike
 
@@ -52,6 +53,10 @@ def certify(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     deterministic: bool = True,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -84,6 +89,11 @@ def certify(
         set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first. Each is a class, or a pair of a class and its keywords.
+        vary: Parameters that are drawn anew for each episode, by name: a keyword of the env's constructor, an
+            attribute of the env, or one of the next three. Each is ``(low, high)``, a list, or a SciPy distribution.
+        sensor_noise: The standard deviation of Gaussian noise on what the agent sees, for all columns or for each.
+        action_noise: The same for its actions. On discrete actions, the probability of a random one.
+        action_delay: The steps by which each action is applied late.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
         vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training, which a zip does not record.
@@ -102,6 +112,10 @@ def certify(
         "set_state": set_state,
         "env_kwargs": env_kwargs,
         "wrappers": wrappers,
+        "vary": vary,
+        "sensor_noise": sensor_noise,
+        "action_noise": action_noise,
+        "action_delay": action_delay,
     }
     setup = prepare(
         agent,
@@ -115,13 +129,13 @@ def certify(
         vecnormalize=vecnormalize,
         frame_stack=frame_stack,
         trust=trust,
+        state=state,
         **env_options,
     )
     job = setup.job
     assert job.spec is not None
     with closing(job), closing(Progress(progress)) as progress_line:
         skipped = _why_no_estimate(setup) if estimate and state is None else None
-        job.view = None if state is None else View(state, job.spec)
         state_size = job.batch.layout.size if job.view is None else min(job.batch.layout.size, _VIEW_COLUMNS)
         empty = Tally(state_size, logging=estimate and not skipped)
         run = RunRecord.of(setup, plan)
@@ -167,6 +181,8 @@ def _exact_success(setup: Setup) -> tuple[float, float] | None:
     layout = job.batch.layout
     starts = job.starts
     is_finite = layout.size == 1 and layout.discrete.all() and not (starts and starts.states is None)
+    if job.conditions:
+        return None  # the table is that of the nominal env
     if env is None or not is_finite or job.schedule.new_instances or job.schedule.agent_calls == "episode":
         return None
     from safegym.tabular import exact_success

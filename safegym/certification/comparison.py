@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from safegym.arguments import checks_option_names, level
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.rounding import at_least, at_most, percent
 from safegym.certification.running.plan import DEFAULT_EPISODES
-from safegym.certification.wording import untested_lines
+from safegym.certification.wording import under_lines, untested_lines
 from safegym.errors import ArgumentError
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Specification
@@ -75,6 +77,8 @@ class Comparison:
             )
         for name, cert in self.certificates.items():
             lines += [f"For {name}, {line}." for line in untested_lines(cert)]
+        if (run := self.certificates[self.ranking[0]].run).conditions:
+            lines.append(f"Under: {'; '.join(under_lines(run))}.")
         notes = dict.fromkeys(note for cert in self.certificates.values() for note in cert.notes)
         return "\n".join([*lines, f"All bounds hold together with {percent(self.confidence)} confidence.", *notes])
 
@@ -100,6 +104,10 @@ def compare(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     deterministic: bool = True,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -129,6 +137,11 @@ def compare(
         set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
+        vary: Parameters that are drawn anew for each episode, by name: a keyword of the env's constructor, an
+            attribute of the env, or one of the next three. Each is ``(low, high)``, a list, or a SciPy distribution.
+        sensor_noise: The standard deviation of Gaussian noise on what the agent sees, for all columns or for each.
+        action_noise: The same for its actions. On discrete actions, the probability of a random one.
+        action_delay: The steps by which each action is applied late.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
         vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training.
@@ -161,6 +174,10 @@ def compare(
         "set_state": set_state,
         "env_kwargs": env_kwargs,
         "wrappers": wrappers,
+        "vary": vary,
+        "sensor_noise": sensor_noise,
+        "action_noise": action_noise,
+        "action_delay": action_delay,
         "deterministic": deterministic,
         "vecnormalize": vecnormalize,
         "frame_stack": frame_stack,

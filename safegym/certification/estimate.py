@@ -12,6 +12,7 @@ from safegym.errors import DataError, SafeGymError
 from safegym.frames import Layout
 from safegym.policies import Policy
 from safegym.rollouts import Job
+from safegym.rollouts.operating.conditions import Draws
 from safegym.rollouts.samples import Samples
 from safegym.rollouts.seeds import stream
 from safegym.rollouts.threads import one_thread
@@ -66,6 +67,7 @@ class Evidence:
         seed: That of the run.
         samples: Some states of each episode.
         is_markov: Whether the agent's action depends on the state and the step alone, as a learned step needs.
+        parameters: The varied parameters of the n episodes, if any. Every state here then ends with their columns.
     """
 
     spec: Specification
@@ -77,6 +79,7 @@ class Evidence:
     seed: int
     samples: Samples | None = None
     is_markov: bool = True
+    parameters: Draws | None = None
 
     def first(self, count: int) -> Evidence:
         """The evidence of the first ``count`` episodes alone."""
@@ -108,7 +111,9 @@ class Evidence:
         if learned is not None:
             starts = self.samples.states[self.samples.steps == 0]
             distilled = distil(learned, starts, self.samples.states, _cheap_steps(learned), rng)
-        regression, held_out = weigh(self.samples, self.outcomes, distilled, learned_from, _STANDARD_ERRORS, rng)
+        regression, held_out = weigh(
+            self.samples, self.outcomes, distilled, learned_from, _STANDARD_ERRORS, rng, smooth=bool(self.parameters)
+        )
         source = learned if regression.weight >= 0.5 else None  # only if the map mostly rests on it
         return EpisodeMap(self.spec, self.layout, regression, self.log, source), held_out
 
@@ -179,10 +184,11 @@ def policy_to_estimate(job: Job) -> Policy | None:
     """The job's policy, or ``None`` where its episodes are better fitted as a closed loop.
 
     An estimate asks a policy about millions of states. That needs one with no memory and no masks, which takes batches.
+    Under operating conditions the agent alone does not decide what is applied.
     """
     policy = job.policy
     slow = job.schedule.agent_calls != "batch" and not policy.time_varying
-    return None if policy.remembers or policy.needs_masks or slow else policy
+    return None if policy.remembers or policy.needs_masks or slow or job.conditions else policy
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from safegym.certification.estimate import Estimate, Evidence, policy_to_estimate
+from safegym.certification.parameter_columns import with_parameters
 from safegym.certification.result import AnyCertificate
 from safegym.certification.running.tally import Tally
 from safegym.errors import SafeGymError
@@ -31,7 +32,7 @@ def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
         return None
     starts = np.concatenate(tally.starts)
     no_samples = Samples(np.empty(0, int), np.empty(0, int), starts[:0].astype(np.float32), np.empty((0, 0)))
-    return Evidence(
+    evidence = Evidence(
         spec=job.view.logged_spec() if job.view else job.spec,
         layout=Layout.plain(starts.shape[1]) if job.view else job.batch.layout,
         starts=starts,
@@ -42,6 +43,7 @@ def evidence_of(setup: Setup, tally: Tally) -> Evidence | None:
         samples=Samples.join([no_samples, *tally.samples]) if tally.logging else None,
         is_markov=_is_markov(job),
     )
+    return with_parameters(evidence, job.parameters(0, len(starts))) if job.conditions.vary else evidence
 
 
 def _is_markov(job: Job) -> bool:
@@ -49,6 +51,8 @@ def _is_markov(job: Job) -> bool:
 
     With ``state=``, the user vouches for the state, and the log is taken as a closed loop.
     """
+    if job.conditions.has("action_delay"):
+        return False
     if job.view is not None:
         return job.view.fixed_sets is not None and not job.policy.time_varying
     return not (job.policy.remembers or job.schedule.agent_calls == "episode")

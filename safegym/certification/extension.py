@@ -38,6 +38,7 @@ def extend(cert: AnyCertificate) -> AnyCertificate:
         "seed": cert.run.seed,
         "purpose": f"{cert.run.stream}, more",
         "schedule": cert.run.schedule,
+        "state": live.view and live.view.state,
     }
     try:
         setup = prepare(spec=live.spec, **live.arguments, **options)
@@ -45,7 +46,6 @@ def extend(cert: AnyCertificate) -> AnyCertificate:
             same_agent = setup.policy.describe()["sha256"] == cert.run.agent["sha256"]
             if not same_agent or setup.env_record()["sha256"] != cert.run.env["sha256"]:
                 return cert  # the user has changed one of them since
-            setup.job.view = live.view
             empty = Tally(live.evidence.layout.size, logging=True)
             plan = Plan(None, cert.confidence, EPISODES, fixed=True)
             tally = play(setup.job, plan, empty, Progress(False), n_jobs=1, deadline=deadline).tally

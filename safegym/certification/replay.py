@@ -21,6 +21,7 @@ from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
 from safegym.rollouts import Failure, Job, prepare
 from safegym.rollouts.loop import TimeStep
+from safegym.rollouts.recording import parameters_text
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Outcome, Specification, Violation
 from safegym.specs.reach_avoid import MISSED
@@ -49,6 +50,7 @@ class Replay:
         actions: ``(step, m)``.
         margin: How far it was from the other outcome; NaN if it is undecided.
         violation: For a ``Spec``: the clause that it failed, with its steps and signals.
+        parameters: The value that each varied parameter had in it.
     """
 
     episode: int
@@ -59,6 +61,7 @@ class Replay:
     actions: np.ndarray
     margin: float
     violation: Violation | None
+    parameters: Mapping[str, Any]
 
     def __repr__(self) -> str:
         ending = f"{self.outcome} at step {self.step}"
@@ -68,7 +71,8 @@ class Replay:
             ending += f" ({self.violation})"
         first = state_text(self.states[0])
         last = state_text(self.states[-1])
-        return f"Episode {self.episode}: {ending}\n  from {first}\n  to   {last}"
+        under = f"\n  with {parameters_text(self.parameters)}" if self.parameters else ""
+        return f"Episode {self.episode}: {ending}\n  from {first}\n  to   {last}{under}"
 
 
 @checks_option_names()
@@ -84,6 +88,7 @@ def replay(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
+    vary: Mapping[str, Any] | None = None,
     deterministic: bool | None = None,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -106,6 +111,7 @@ def replay(
         set_state: Needed if the run had one.
         env_kwargs: Replaces the recorded keywords of the env.
         wrappers: Replaces the recorded wrappers.
+        vary: Needed if a distribution was not one that a file can hold.
         deterministic: Replaces the recorded mode of an SB3 agent.
         vecnormalize: Replaces the recorded observation statistics.
         frame_stack: Replaces the recorded number of stacked frames.
@@ -120,21 +126,7 @@ def replay(
         ArgumentError: If there is no such episode, the seed does not fix it, or a part of the run is missing.
         EnvError: If a recorded failure does not repeat, or the env cannot render the animation.
     """
-    changes = {
-        "agent": agent,
-        "env": env,
-        "spec": spec,
-        "starts": starts,
-        "set_state": set_state,
-        "env_kwargs": env_kwargs,
-        "wrappers": wrappers,
-        "deterministic": deterministic,
-        "vecnormalize": vecnormalize,
-        "frame_stack": frame_stack,
-        "trust": trust,
-        "seed": seed,
-        "episode_timeout": episode_timeout,
-    }
+    changes = {name: value for name, value in locals().items() if name not in ("certificate", "episode", "gif")}
     cert, arguments = rerun_arguments(certificate, changes)
     if episode is None and not cert.counterexamples:
         raise ArgumentError("No episode of this certificate failed. Give the number of the episode to repeat.")
@@ -203,6 +195,7 @@ def _play(cert: Certificate, job: Job, number: int, *, renders: bool) -> tuple[R
         actions=np.array(actions),
         margin=margin,
         violation=review.violation(0),
+        parameters=job.parameters(number, 1).of_episode(0),
     )
     return replayed, images
 

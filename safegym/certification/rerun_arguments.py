@@ -12,6 +12,7 @@ import gymnasium
 
 from safegym.certification.certificate import Certificate
 from safegym.errors import ArgumentError, EnvError
+from safegym.rollouts.operating.conditions import condition_arguments
 from safegym.rollouts.sources.recipes import arguments_of
 from safegym.rollouts.starts import decode_starts
 from safegym.storage.files import PathLike
@@ -67,6 +68,7 @@ def rerun_arguments(certificate: Certificate | PathLike, changes: dict[str, Any]
         arguments |= {"env": run.env["id"], "env_kwargs": kwargs, "wrappers": wrappers}
     if "starts" not in changes:
         arguments["starts"] = decode_starts(run.starts)
+    arguments |= condition_arguments(run.conditions, changes.get("vary"))
     return cert, {**arguments, **changes}
 
 

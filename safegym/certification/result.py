@@ -137,7 +137,8 @@ class CertificateData(HoldsClosures):
         """The estimated probability of success from each state. It is no part of the certified claim.
 
         Returns:
-            A function from ``(n, d)`` states to ``(n,)`` probabilities, which also has ``interval(states)``.
+            A function from ``(n, d)`` states to ``(n,)`` probabilities, which also has ``interval(states)``. With
+            ``vary=``, each state is followed by the p varied parameters, in the order of ``vary``.
 
         Raises:
             ArgumentError: If the certificate has no estimate.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -17,12 +16,10 @@ from safegym.certification.violations import decode_violation, encode_violations
 from safegym.errors import DataError, LimitError, SpecError
 from safegym.rollouts import Failure
 from safegym.storage.archive import Format
-from safegym.storage.files import PathLike, existing, write_text
-from safegym.storage.json_text import listed, to_json
+from safegym.storage.files import PathLike, write_text
+from safegym.storage.json_text import MAX_BYTES, listed, read_json, to_json
 
-FORMAT = Format("safegym certificate", 3)
-MAX_BYTES = 2**30
-"""The largest file that is written or read."""
+FORMAT = Format("safegym certificate", 4)
 MAX_STORED_NUMBERS = 1000
 """A longer trajectory is left out; ``replay`` gives it again."""
 MAX_STATE_NUMBERS = 20_000
@@ -97,6 +94,11 @@ def read(path: PathLike, cls: type[AnyCertificate]) -> AnyCertificate:
         DataError: If the file is missing, damaged or of another kind.
         LimitError: If it is over ``MAX_BYTES``.
     """
+    return decode(read_json(path, FORMAT, "certify --json"), path, cls)
+
+
+def decode(data: dict[str, Any], path: PathLike, cls: type[AnyCertificate]) -> AnyCertificate:
+    """Validate what ``encode`` gave, and build the certificate. ``path`` names the file in a ``DataError``."""
     import pydantic
 
     class Episode(pydantic.BaseModel):
@@ -108,6 +110,7 @@ def read(path: PathLike, cls: type[AnyCertificate]) -> AnyCertificate:
         states: list[list[int | float | str]] | None
         actions: list[list[int | float]] | None
         violation: dict[str, Any] | None = None
+        parameters: dict[str, Any] = {}
 
     class Result(pydantic.BaseModel):
         verdict: Verdict | None
@@ -132,14 +135,6 @@ def read(path: PathLike, cls: type[AnyCertificate]) -> AnyCertificate:
         triggers: tuple[TriggerCoverage, ...] = ()
         margins: list[float | str] = []
 
-    file = existing(path, "certificate")
-    if file.stat().st_size > MAX_BYTES:
-        raise LimitError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a certificate. Check the path.")
-    try:
-        data = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not JSON ({error}). Give a file that certify --json wrote.") from error
-    FORMAT.check(data, path)
     try:
         result = dict(Result.model_validate(data))
         run = pydantic.TypeAdapter(RunRecord).validate_python(data)
@@ -153,7 +148,7 @@ def read(path: PathLike, cls: type[AnyCertificate]) -> AnyCertificate:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))
         raise DataError(f"{path} is damaged at {where}: {fault['msg']}. Use the file as it was written.") from error
-    except (KeyError, TypeError, ValueError, StopIteration) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, StopIteration) as error:
         raise DataError(f"{path} is damaged: {error!r}. Use the file as it was written.") from error
     return cert
 

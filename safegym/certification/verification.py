@@ -75,6 +75,7 @@ def verify(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
+    vary: Mapping[str, Any] | None = None,
     deterministic: bool | None = None,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -100,6 +101,7 @@ def verify(
         set_state: Needed if the run had one.
         env_kwargs: Replaces the recorded keywords of the env.
         wrappers: Replaces the recorded wrappers.
+        vary: Needed if a distribution was not one that a file can hold.
         deterministic: Replaces the recorded mode of an SB3 agent.
         vecnormalize: Replaces the recorded observation statistics.
         frame_stack: Replaces the recorded number of stacked frames.
@@ -118,26 +120,7 @@ def verify(
     Raises:
         SafeGymError: If its seed does not fix its episodes, it was interrupted, or a part of it is missing.
     """
-    changes = {
-        "agent": agent,
-        "env": env,
-        "spec": spec,
-        "starts": starts,
-        "set_state": set_state,
-        "env_kwargs": env_kwargs,
-        "wrappers": wrappers,
-        "deterministic": deterministic,
-        "vecnormalize": vecnormalize,
-        "frame_stack": frame_stack,
-        "trust": trust,
-        "seed": seed,
-        "episode_timeout": episode_timeout,
-        "state": state,
-        "n_jobs": n_jobs,
-        "executor": executor,
-        "checkpoint": checkpoint,
-        "progress": progress,
-    }
+    changes = {name: value for name, value in locals().items() if name != "certificate"}
     cert, arguments = rerun_arguments(certificate, changes)
     if cert.stopped == "interrupted":
         raise ArgumentError("The run of this certificate was interrupted. Run it to its end, and verify that.")
@@ -184,7 +167,8 @@ def _same_result(cert: Certificate, fresh: Certificate) -> bool:
     # Version 1 worded a spec with no safe set otherwise.
     same_words = cert.run.claim.replace(", keeping [True]", "") == fresh.run.claim
     same_bounds = np.allclose([cert.lower, cert.upper], [fresh.lower, fresh.upper], rtol=0, atol=_BOUND_TOLERANCE)
-    return claim(cert) == claim(fresh) and same_words and bool(same_bounds)
+    same_conditions = cert.run.conditions == fresh.run.conditions
+    return claim(cert) == claim(fresh) and same_words and same_conditions and bool(same_bounds)
 
 
 def _same_hash(stored: str | None, fresh: str | None) -> bool | None:

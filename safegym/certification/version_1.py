@@ -107,13 +107,13 @@ def jobs(notes: Sequence[str], arguments: dict[str, Any]) -> Iterator[Job]:
         if native and calls == "batch" and type(job.batch).__name__ == "CartPoleBatch":
             candidates.append(("batch", False))  # where rl_zoo3 had replaced TimeLimit
         if isinstance(job.batch, VectorBatch):
-            job.batch.shuffles = False
+            job.batch.assign_in_order()
         if one_copy or calls == "one row wide":
-            job.batch.width = 1
+            job.batch.narrow_to_one()
         if job.policy.episode_reset is not None:
-            job.supervisor.schedule = replace(schedule, agent_calls="episode")
+            job.supervisor.call_agent_by_episode()
         if job.policy.foreign:
-            job.policy = _Version1Calls(job.policy, repeats_each=calls == "batch, then each state")
+            job = replace(job, policy=_Version1Calls(job.policy, repeats_each=calls == "batch, then each state"))
         if env_carries_state:
             _play_trials(job)
         yield job

@@ -8,7 +8,10 @@ from safegym.certification.envelopes.envelope import Envelope
 from safegym.certification.estimate import Estimate
 from safegym.certification.result import CertificateData
 from safegym.certification.rounding import at_least, at_most, percent
+from safegym.certification.running.record import RunRecord
 from safegym.frames import state_text
+from safegym.rollouts.operating.conditions import condition_lines
+from safegym.rollouts.recording import parameters_text
 
 _CAUSES_SHOWN = 4
 _RISKIEST_SHOWN = 3
@@ -66,6 +69,15 @@ def _wrapped(layers: list[str]) -> str:
     return f"{base}, wrapped in {', '.join(wrappers)}" if wrappers else base
 
 
+def under_lines(run: RunRecord) -> list[str]:
+    """Each operating condition, and what a claim under a varied one means."""
+    lines = condition_lines(run.conditions)
+    distributions = (run.conditions or {}).get("vary", {}).values()
+    if any(len(each.get("values", ())) != 1 for each in distributions):
+        lines.append("the claim is about the average over these draws, not about each value")
+    return lines
+
+
 def counts_text(cert: CertificateData) -> str:
     """The outcomes as a phrase, such as ``990 succeeded, 8 failed, 2 undecided``."""
     undecided = f", {cert.undecided:,} undecided" if cert.undecided else ""
@@ -91,6 +103,7 @@ def describe(cert: CertificateData, envelope: Envelope | None) -> str:
         ("Agent", f"{run.agent_name}{_MODES[run.deterministic]} on {run.env['name']}{seed}"),
         *_labelled_rows("Env", env_lines(cert) if run.stream != "log" else []),
         ("Starts", starts_text(cert)),
+        *_labelled_rows("Under", under_lines(run)),
         ("Bounds", f"{lower} to {upper} ({cert.method}, each one-sided at {percent(cert.confidence)})"),
         ("Episodes", f"{cert.episodes:,}: {counts_text(cert)}"),
     ]
@@ -145,8 +158,19 @@ def _estimate_rows(cert: CertificateData) -> list[tuple[str, str]]:
         text += f"; {estimate.unknown:.1%} is unknown"
     check = _held_out_text(estimate)
     separators = [str(separator) for separator in estimate.separators]
-    starts = [f"{start.estimate:.3f} from {state_text(start.state)}" for start in estimate.riskiest[:_RISKIEST_SHOWN]]
+    starts = [
+        f"{each.estimate:.3f} from {start_text(cert, each.state)}" for each in estimate.riskiest[:_RISKIEST_SHOWN]
+    ]
     return [("Estimate", text), ("", check), *_labelled_rows("Why", separators), *_labelled_rows("Riskiest", starts)]
+
+
+def start_text(cert: CertificateData, row: list[float]) -> str:
+    """A row of the safety map's inputs: a start, and then the varied parameters by name."""
+    names = cert.run.varied
+    if not names:
+        return state_text(row)
+    parameters = dict(zip(names, row[-len(names) :], strict=True))
+    return f"{state_text(row[: -len(names)])} with {parameters_text(parameters)}"
 
 
 def _held_out_text(estimate: Estimate) -> str:

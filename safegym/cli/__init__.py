@@ -26,6 +26,7 @@ for command in (
     demo.demo,
     certificates.certify,
     certificates.certify_mean,
+    certificates.sweep,
     certificates.compare,
     certificates.replay,
     certificates.verify,

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import safegym
-from safegym.cli import groups, parsing
+from safegym.cli import conditions, groups, parsing
 from safegym.cli import options as o
 from safegym.cli.output import EXIT_STATUS, INTERRUPTED, emit, working
 
@@ -50,12 +50,12 @@ def certify(
         is_wanted = report is not None or not cert.stopped_early  # an envelope then takes further episodes
         if is_wanted and cert.estimate is not None and cert.verdict in ("refuted", "inconclusive"):
             cert.envelope  # noqa: B018  (once found, it is printed and saved with the certificate)
-    _finish(cert, json_file, report)
+    _finish(cert, json_file, report, interrupted=cert.stopped == "interrupted")
 
 
-def _finish(cert: Any, json_file: str | None, report: str | None) -> None:
-    """Print and save a certificate, and exit with its status. An interrupted run replaces no earlier file."""
-    if cert.stopped != "interrupted":
+def _finish(cert: Any, json_file: str | None, report: str | None, *, interrupted: bool) -> None:
+    """Print and save a certificate or a sweep, and exit with its status. An interrupted run replaces no file."""
+    if not interrupted:
         emit(cert, json_file, report)
         raise typer.Exit(EXIT_STATUS[cert.verdict])
     kept = json_file is not None and json_file != "-" and os.path.exists(json_file)
@@ -63,6 +63,40 @@ def _finish(cert: Any, json_file: str | None, report: str | None) -> None:
     if kept:
         typer.echo(f"{json_file} holds an earlier result, and is left as it was.", err=True)
     raise typer.Exit(INTERRUPTED)
+
+
+def sweep(
+    agent: Annotated[str, Argument(help=o.AGENT)],
+    *,
+    over: Annotated[
+        list[str], Option(metavar="NAME=A,B,C", help="The values of a parameter; also LOW:HIGH:COUNT. Repeat it.")
+    ],
+    setting: groups.Environment,
+    spec: groups.Spec,
+    threshold: o.Threshold = None,
+    confidence: o.Confidence = 0.95,
+    episodes: Annotated[int | None, Option(metavar="N", help="Run exactly this many at each point.")] = None,
+    max_episodes: Annotated[int | None, Option(metavar="N", help="The most for a point that stops by itself.")] = None,
+    json_file: o.Json = None,
+    report: o.Report = None,
+    loading: groups.Loading,
+    running: groups.Running,
+    checkpoint: Annotated[o.Text, Option(metavar="FOLDER", help="Keep the progress here, and go on from it.")] = None,
+) -> None:
+    """Certify an agent at each value of some parameters. The exit status is 0 only if every point is certified."""
+    with working(json_file, report, reads=[agent, loading["vecnormalize"]]):
+        result = safegym.sweep(
+            parsing.agent(agent),
+            spec=parsing.spec(spec, setting),
+            over=conditions.grid(over),
+            threshold=threshold,
+            confidence=confidence,
+            episodes=episodes,
+            max_episodes=max_episodes,
+            checkpoint=checkpoint,
+            **setting | loading | running,
+        )
+    _finish(result, json_file, report, interrupted=result.interrupted)
 
 
 def compare(

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from safegym.cli import conditions, parsing
 from safegym.cli import options as o
-from safegym.cli import parsing
 from safegym.errors import ArgumentError
 
 Keywords = dict[str, Any]
@@ -48,6 +48,14 @@ def _environment(
     ] = None,
     start: Annotated[o.Text, Option(metavar="STATE|BOX", help="Start at 0.5,0 or uniformly in -1:1,0:0.5.")] = None,
     set_state: o.SetState = None,
+    vary: Annotated[
+        o.Texts, Option(metavar="NAME=LOW:HIGH", help="Draw it for each episode; also A,B,C or norm(0,1). Repeat it.")
+    ] = None,
+    sensor_noise: Annotated[str, Option(metavar="STD[,STD...]", help="Gaussian noise on what the agent sees.")] = "0",
+    action_noise: Annotated[
+        str, Option(metavar="STD[,STD...]", help="The same on its actions; if discrete, the share that are random.")
+    ] = "0",
+    action_delay: Annotated[int, Option(metavar="STEPS", help="Apply each action this many steps late.")] = 0,
 ) -> Keywords:
     named = (text.strip().partition(" ") for text in wrappers or ())
     return {
@@ -56,6 +64,10 @@ def _environment(
         "wrappers": [(name, parsing.keywords([rest])) for name, _, rest in named],
         "starts": None if start is None else parsing.starts(start),
         "set_state": parsing.imported(set_state),
+        "vary": conditions.varied(vary or []),
+        "sensor_noise": conditions.noise(sensor_noise),
+        "action_noise": conditions.noise(action_noise),
+        "action_delay": action_delay,
     }
 
 

@@ -47,17 +47,17 @@ def keywords(texts: list[str]) -> dict[str, Any]:
     """Each text is a JSON or Python dict, or ``key=value`` pairs between spaces or commas."""
     found: dict[str, Any] = {}
     for text in filter(None, map(str.strip, texts)):
-        if isinstance(whole := _value(text), dict):
+        if isinstance(whole := value(text), dict):
             found |= whole
             continue
         before_first_key, *parts = re.split(r"(?:^|[,\s]+)([A-Za-z_]\w*)\s*=", text)
         if before_first_key or text.startswith("{"):
             raise ArgumentError(f"""Cannot read {shlex.quote(text)}. Write '{{"dim": 3}}' or dim=3.""")
-        found |= {key: _value(value.strip()) for key, value in zip(parts[::2], parts[1::2], strict=True)}
+        found |= {key: value(word.strip()) for key, word in zip(parts[::2], parts[1::2], strict=True)}
     return found
 
 
-def _value(text: str) -> Any:
+def value(text: str) -> Any:
     """The text as JSON, a Python literal or a float such as ``inf``; else as it is."""
     for read in (json.loads, ast.literal_eval, float):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

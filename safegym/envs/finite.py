@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from scipy import sparse
 
+from safegym.arguments import probability
 from safegym.envs.system import Step, System
 from safegym.errors import EnvError
 from safegym.mdp import MDP, Grid
@@ -160,6 +161,46 @@ class FiniteSystem(System):
         return image
 
 
+class GridSystem(FiniteSystem):
+    """A slippery grid, whose ``slip`` can differ between the episodes of a batch."""
+
+    batched_constants = ("slip",)
+
+    @cached_property
+    def _firm_ground(self) -> FiniteSystem:
+        assert self.mdp.grid is not None
+        return FiniteSystem(MDP.from_map(self.mdp.grid.rows, slip=0))
+
+    def with_columns(self, columns: Mapping[str, np.ndarray]) -> System:
+        return _Slipping(self._firm_ground, columns["slip"])
+
+
+class _Slipping(System):
+    """A grid with no slip, on which each of n episodes turns its move with a probability of its own.
+
+    Args:
+        grid: The system with no slip.
+        slip: ``(n, 1)`` probabilities.
+    """
+
+    def __init__(self, grid: FiniteSystem, slip: np.ndarray) -> None:
+        self.grid = grid
+        self.slip = slip
+        probability("slip", float(slip.min()))
+        probability("slip", float(slip.max()))
+
+    def starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.grid.starts(count, rng)
+
+    def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Step:
+        thirds = 3 * rng.random(actions.shape)
+        turns = (thirds < self.slip).astype(int) + (thirds < 2 * self.slip) + (thirds < 3 * self.slip)
+        return self.grid.step(states, (actions + turns) % 4, rng)
+
+    def render(self, state: np.ndarray) -> np.ndarray:
+        return self.grid.render(state)
+
+
 def table(
     mdp: MDP | None = None,
     transitions: Sequence[Sequence[Any]] = (),
@@ -182,9 +223,9 @@ def table(
     """
     if mdp is None:
         P = np.zeros((len(states), len(actions), len(states)))
-        for state, action, target, probability in transitions:
+        for state, action, target, weight in transitions:
             which = slice(None) if action == "*" else actions.index(action)
-            P[states.index(state), which, states.index(target)] += probability
+            P[states.index(state), which, states.index(target)] += weight
         absorbing = np.flatnonzero(~P.any(axis=(1, 2)))
         P[absorbing, :, absorbing] = 1
         mdp = MDP(P, state_names=states, action_names=actions, **(labels or {}))
@@ -206,7 +247,7 @@ def gridworld(map: str | Sequence[str], slip: float) -> FiniteSystem:
     mdp = MDP.from_map(map, slip=slip)
     if mdp.initial is None:
         raise EnvError("The map has no start. Mark at least one cell with S.")
-    return FiniteSystem(mdp)
+    return GridSystem(mdp)
 
 
 def random_walk(radius: int, unsafe_radius: float, start_radius: float) -> FiniteSystem:

@@ -40,6 +40,7 @@ class Integrator(LinearSystem):
         EnvError: If the noise is unknown, or a parameter is out of range.
     """
 
+    batched_constants = ("period", "max_input", "start_radius", "variance", "alpha", "beta", "rate", "scale", "shift")
     kind: str
     variance: float
     alpha: float
@@ -65,9 +66,16 @@ class Integrator(LinearSystem):
         dim = whole_number("dim", dim, most=MAX_DIM)
         if str(noise).lower() not in NOISES:
             raise EnvError(f"noise is {noise!r}. Use one of: {', '.join(NOISES)}.")
-        if not (variance >= 0 and min(period, alpha, beta, rate) > 0):
-            raise EnvError("period, alpha, beta and rate must be positive, and variance must not be negative.")
         super().__init__(dim, 1, max_input)
+        self.period = period
+        self.start_radius = start_radius
+        self.scale = scale
+        self.shift = shift
+        self.variance = variance
+        self.alpha = alpha
+        self.beta = beta
+        self.rate = rate
+        self.check_constants()
         taylor = np.cumprod(np.append(1.0, period / np.arange(1, dim + 1)))  # taylor[k] = T^k / k!
         # Dropping the negligible terms keeps A banded in any dimension.
         bands = min(dim, np.flatnonzero(taylor > _NEGLIGIBLE_TERM * taylor.max())[-1] + 1)
@@ -79,18 +87,37 @@ class Integrator(LinearSystem):
         self.start_box = Box(-start_radius, start_radius)
         self.state_names = ("position", "velocity") if dim == 2 else ()
         self.kind = noise.lower()
-        self.scale = scale
-        self.shift = shift
-        self.variance = variance
-        self.alpha = alpha
-        self.beta = beta
-        self.rate = rate
         self.variances = np.full(dim, variance * scale**2) if self.kind == "gaussian" and not shift else None
+
+    def check_constants(self) -> None:
+        super().check_constants()
+        least_positive = min(np.min(each) for each in (self.period, self.alpha, self.beta, self.rate))
+        if not (least_positive > 0 and np.min(self.variance) >= 0 and np.min(self.start_radius) >= 0):
+            raise EnvError(
+                "period, alpha, beta and rate must be positive, and variance and start_radius must not be negative."
+            )
+
+    def starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-self.start_radius, self.start_radius, (count, self.size))
+
+    def drift(self, states: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        if "period" not in self.varied_constants:
+            return super().drift(states, inputs)
+        # With u as one more state, x'_i is the sum over k of T^k / k! times x_{i+k}.
+        chain = np.hstack([states, inputs])
+        result = states.copy()
+        term = np.ones((len(states), 1))
+        for order in range(1, self.size + 1):
+            term = term * self.period / order
+            result[:, : self.size + 1 - order] += term * chain[:, order:]
+            if term.max() < _NEGLIGIBLE_TERM:
+                break
+        return result
 
     def noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         shape = (count, self.size)
         if self.kind == "gaussian":
-            draws = rng.normal(0, np.sqrt(self.variance), shape)
+            draws = np.sqrt(self.variance) * rng.standard_normal(shape)
         elif self.kind == "beta":
             draws = rng.beta(self.alpha, self.beta, shape)
         else:

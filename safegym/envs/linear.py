@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -44,6 +46,7 @@ class LinearSystem(System):
         start_box: Initial states are uniform in this box.
         variances: ``(d,)`` variances of w if it is Gaussian with mean zero, and otherwise ``None``.
         view: The region that ``render`` shows, in the plane of the first two columns.
+        varied_constants: The constants that ``with_columns`` has made columns. ``A``, ``B`` and the sets stay nominal.
 
     Raises:
         EnvError: If ``max_input`` is not positive.
@@ -56,14 +59,34 @@ class LinearSystem(System):
     start_box: Box
     variances: np.ndarray | None
     view: Box
+    varied_constants: frozenset[str] = frozenset()
 
     def __init__(self, size: int, inputs: int, max_input: float) -> None:
-        if not max_input > 0:
-            raise EnvError(f"max_input is {max_input!r}. Give a positive number; inf removes the limit.")
         self.size = size
         self.max_input = max_input
+        LinearSystem.check_constants(self)
         self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
         self.action_space = spaces.Box(-max_input, max_input, (inputs,), np.float32)
+
+    def check_constants(self) -> None:
+        """Raise ``EnvError`` if a constant is out of range. Each is a number, or an ``(n, 1)`` column."""
+        if not np.all(np.greater(self.max_input, 0)):
+            raise EnvError(f"max_input is {np.min(self.max_input)}. Give a positive number; inf removes the limit.")
+
+    def with_columns(self, columns: Mapping[str, np.ndarray]) -> Self:
+        """Each batched constant is an attribute of the same name, which every formula broadcasts over the rows."""
+        varied = copy.copy(self)
+        vars(varied).update(columns, varied_constants=frozenset(columns))
+        varied.check_constants()
+        return varied
+
+    def drift(self, states: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """``(n, d)``: A x + B u, for ``(n, d)`` states and ``(n, m)`` inputs that are already saturated."""
+        return (self.A @ states.T + self.B @ inputs.T).T
+
+    def is_safe(self, states: np.ndarray) -> np.ndarray:
+        """``(n,)`` booleans: which of ``(n, d)`` states are in the safe set."""
+        return self.safe.contains(states)
 
     @abstractmethod
     def noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -78,14 +101,14 @@ class LinearSystem(System):
 
     def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Step:
         inputs = np.clip(actions.astype(float), -self.max_input, self.max_input)
-        states = self.noise(len(states), rng) + (self.A @ states.T + self.B @ inputs.T).T
+        states = self.noise(len(states), rng) + self.drift(states, inputs)
         info = self.start_info(states)
         reward = info["is_success"] - info["cost"] - self.distance(states)
         return Step(states, reward, np.zeros(len(states), bool), info)
 
     def start_info(self, states: np.ndarray) -> dict[str, np.ndarray]:
         arrived = self.target.contains(states)
-        return {"cost": (~(arrived | self.safe.contains(states))).astype(float), "is_success": arrived}
+        return {"cost": (~(arrived | self.is_safe(states))).astype(float), "is_success": arrived}
 
     def render(self, state: np.ndarray) -> np.ndarray:
         """The sets in the plane of the first two columns, with the other columns at zero, and the state."""

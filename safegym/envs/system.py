@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +46,17 @@ class System(ABC):
         action_space: The space of one action.
         state_names: A name for each state column, which conditions can use; or empty.
         entry: The contents of its TOML file. ``make_system`` sets it after the constructor has run.
+        constants: The arguments of its constructor, which ``make_system`` also sets.
+        batched_constants: Those of them that ``with_columns`` takes. Varying any other constructs a system for each
+            distinct value.
     """
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
     state_names: tuple[str, ...] = ()
     entry: Entry
+    constants: dict[str, Any]
+    batched_constants: tuple[str, ...] = ()
 
     @abstractmethod
     def starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -99,6 +105,17 @@ class System(ABC):
         """
         return {"cost": np.zeros(len(states)), "is_success": np.zeros(len(states), bool)}
 
+    def with_columns(self, columns: Mapping[str, np.ndarray]) -> System:
+        """A system for exactly n episodes, each with constants of its own. Its methods take n rows.
+
+        Args:
+            columns: ``(n, 1)`` floats for some of ``batched_constants``.
+
+        Raises:
+            EnvError: If a value is out of range.
+        """
+        raise NotImplementedError
+
     def default_spec(self) -> ReachAvoid:
         """The spec that ``certify`` uses when it is given none. By default, the ``[spec]`` table of the TOML file."""
         return ReachAvoid(**self.entry.spec)
@@ -138,6 +155,11 @@ class System(ABC):
         return rows.astype(space.dtype)
 
 
+def constant_names(entry: Entry) -> tuple[str, ...]:
+    """The keywords that a registered environment takes."""
+    return tuple(inspect.signature(pkgutil.resolve_name(entry.system)).parameters)
+
+
 def make_system(env_id: str, /, **keywords: Any) -> System:
     """Construct the system of a registered environment.
 
@@ -150,9 +172,11 @@ def make_system(env_id: str, /, **keywords: Any) -> System:
     """
     entry = entries()[env_id]
     factory = pkgutil.resolve_name(entry.system)
-    known = list(inspect.signature(factory).parameters)
+    known = constant_names(entry)
     if unknown := [key for key in keywords if key not in known]:
         raise EnvError(f"{env_id} has no argument {unknown[0]!r}. It takes: {', '.join(known)}.")
-    system: System = factory(**{**entry.constants, **keywords})
+    constants = {**entry.constants, **keywords}
+    system: System = factory(**constants)
     system.entry = entry
+    system.constants = constants
     return system

@@ -7,6 +7,7 @@ from safegym.report.plots.maps import plot_map
 from safegym.report.plots.margins import plot_margins
 from safegym.report.plots.means import plot_mean_bounds, plot_totals
 from safegym.report.plots.signals import plot_signals
+from safegym.report.plots.sweeps import plot_sweep
 from safegym.report.plots.trajectories import plot_trajectories
 from safegym.report.writing import write_report
 
@@ -21,6 +22,7 @@ __all__ = [
     "plot_mean_bounds",
     "plot_risk",
     "plot_signals",
+    "plot_sweep",
     "plot_totals",
     "plot_trajectories",
     "write_report",

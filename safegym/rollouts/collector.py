@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names, probability, whole_number
 from safegym.errors import EnvError, LimitError
@@ -45,6 +46,10 @@ def collect(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     deterministic: bool = True,
     vecnormalize: Any = None,
     trust: bool = False,
@@ -71,6 +76,11 @@ def collect(
         env_kwargs: For an id, the keyword arguments of ``gymnasium.make``.
         wrappers: For an id, the wrappers to apply, innermost first. Each is a callable or its import path, alone or
             paired with a dict of keyword arguments.
+        vary: Parameters that are drawn anew for each episode, by name: a keyword of the env's constructor, an
+            attribute of the env, or one of the next three. Each is ``(low, high)``, a list, or a SciPy distribution.
+        sensor_noise: The standard deviation of Gaussian noise on what the agent sees, for all columns or for each.
+        action_noise: The same for its actions. On discrete actions, the probability of a random one.
+        action_delay: The steps by which each action is applied late.
         deterministic: Whether an SB3 agent takes its most likely action, instead of sampling one.
         vecnormalize: An SB3 agent's observation statistics, as for ``load_policy``.
         trust: Whether code from the agent's files may run.
@@ -83,7 +93,8 @@ def collect(
 
     Returns:
         Exactly ``steps`` transitions, as whole episodes in order. If the last episode is cut short, its last transition
-        is marked as truncated.
+        is marked as truncated. The log holds the true states, the actions as the policy gave them, and in ``info`` each
+        varied parameter.
 
     Raises:
         ArgumentError: If an option is unknown or out of range.
@@ -106,6 +117,10 @@ def collect(
         set_state=set_state,
         env_kwargs=env_kwargs,
         wrappers=wrappers,
+        vary=vary,
+        sensor_noise=sensor_noise,
+        action_noise=action_noise,
+        action_delay=action_delay,
         episode_timeout=episode_timeout,
         deterministic=deterministic,
         vecnormalize=vecnormalize,
@@ -118,6 +133,9 @@ def collect(
         logs = job.retrying(lambda: _play_rounds(Workers(job, n_jobs=n_jobs, executor=executor), steps, progress_line))
     log = Transitions.join(logs).take(np.arange(steps))
     log.truncated[-1] |= not log.terminated[-1]
+    assert log.episode is not None
+    numbers = job.parameters(0, log.episode[-1] + 1).numbers()
+    log.info.update({key: column[log.episode] for key, column in zip(job.conditions.vary, numbers.T, strict=True)})
     return log
 
 

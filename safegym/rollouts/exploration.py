@@ -37,7 +37,7 @@ class Exploring(Policy):
 
     def act(self, frame: Frame, rng: np.random.Generator, memory: Memory) -> np.ndarray:
         random = (
-            self._sample_actions(len(frame), rng)
+            self.sample_actions(len(frame), rng)
             if frame.masks is None
             else self._sample_allowed_actions(frame.masks, rng)
         )
@@ -50,7 +50,8 @@ class Exploring(Policy):
         """In the type of the space, as ``action_space.sample()`` gives them."""
         return cast_to_space(super().actions(frame, layout, rng, memory), layout)
 
-    def _sample_actions(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def sample_actions(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """``(count, m)`` random actions, as floats."""
         shape = (count, len(self.low))
         has_low = np.isfinite(self.low)
         has_high = np.isfinite(self.high)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -17,13 +17,16 @@ from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.ending import EpisodeEnd
 from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.identical_episodes import IdenticalEpisodes
-from safegym.rollouts.loop import ENV_FAULTS, TimeStep, run_episodes
+from safegym.rollouts.loop import ENV_FAULTS, Stepping, TimeStep, run_episodes
+from safegym.rollouts.operating.conditions import Draws, OperatingConditions
+from safegym.rollouts.operating.disturbances import disturb
 from safegym.rollouts.recording import EpisodeRecorder, Failure
 from safegym.rollouts.samples import Samples, sample
 from safegym.rollouts.schedule import Restart, Schedule
 from safegym.rollouts.seeds import ENV_SEED_LIMIT, seeded_globals, stream
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
+from safegym.rollouts.sources.env_parameters import EnvParameters, Varied
 from safegym.rollouts.starts import Starts
 from safegym.rollouts.threads import one_thread
 from safegym.rollouts.timeouts import TimedOut, deadline
@@ -138,6 +141,8 @@ class Job:
         limit: The longest episode, where there is no spec.
         explore: The probability that an action is replaced by a random one.
         view: Gives the states to log, where the observation is not a Markov state.
+        conditions: The varied parameters and the disturbances.
+        env_parameters: How those of the parameters that belong to the environment are applied.
     """
 
     supervisor: Supervisor
@@ -149,6 +154,8 @@ class Job:
     limit: int = 0
     explore: float = 0.0
     view: View | None = None
+    conditions: OperatingConditions = field(default_factory=OperatingConditions)
+    env_parameters: EnvParameters = field(default_factory=EnvParameters)
 
     @property
     def batch(self) -> Batch:
@@ -167,6 +174,10 @@ class Job:
         self.policy.check(self.batch.layout, self.batch.action_layout)
         if self.spec is not None:
             self.spec.check(self.batch.layout, action_layout=self.batch.action_layout)
+
+    def parameters(self, first: int, count: int) -> Draws:
+        """The varied parameters of episodes ``first`` to ``first + count - 1``."""
+        return self.conditions.draw(stream(self.seed, f"parameters of {self.purpose}"), first, count)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Call ``attempt`` until no check discards its episodes.
@@ -224,32 +235,43 @@ class Job:
         """
         supervisor = self.supervisor
         width = min(supervisor.rows, block.size)
-        sequences = stream(self.seed, self.purpose, block.number).spawn(6)
+        sequences = stream(self.seed, self.purpose, block.number).spawn(7)
         # The order of these streams is part of the certificate's format.
-        for_globals, for_env, for_starts, for_policy, for_constructors, for_agent = sequences
+        for_globals, for_env, for_starts, for_policy, for_constructors, for_agent, for_noise = sequences
         policy = supervisor.acting(self.policy)
         if self.explore:
             policy = Exploring(policy, self.explore, self.batch.action_layout)
 
-        def each_wave() -> Iterator[tuple[int, Iterator[TimeStep]]]:
+        def each_wave() -> Generator[tuple[int, Iterator[TimeStep]], None, None]:
             seeds = np.random.default_rng(for_env).integers(ENV_SEED_LIMIT, size=block.size)
             starts = None if self.starts is None else self.starts.draw(block.size, np.random.default_rng(for_starts))
             rng = np.random.default_rng(for_policy)
+            noise_rng = np.random.default_rng(for_noise)
+            draws = self.parameters(block.first, block.size)
             for offset in range(0, block.size, width):
                 part = slice(offset, offset + width)
+                values = draws.take(part).values()
+                env_values = self.env_parameters.split(values)
                 if self.schedule.new_instances and isinstance(self.batch, CopiesBatch):
                     with seeded_globals(for_constructors.spawn(1)[0]), ENV_FAULTS:
-                        self.batch.renew(len(seeds[part]), for_constructors.spawn(1)[0])
-                chosen = None if starts is None else starts[part]
-                monitor = self.monitor(margins=block.keep_starts)
-                yield offset, run_episodes(supervisor.stepping(), policy, monitor, seeds[part], chosen, rng)
+                        self.batch.renew(len(seeds[part]), for_constructors.spawn(1)[0], env_values.keywords)
+                batch: Stepping = supervisor.stepping()
+                with ExitStack() as after_wave:
+                    if self.env_parameters:
+                        batch = Varied(batch, env_values)
+                        after_wave.callback(self.batch.restore)
+                    batch, agent = disturb(batch, policy, self.batch.layout, self.conditions, values, noise_rng)
+                    chosen = None if starts is None else starts[part]
+                    monitor = self.monitor(margins=block.keep_starts)
+                    yield offset, run_episodes(batch, agent, monitor, seeds[part], chosen, rng)
 
         with one_thread():
             if not self.schedule.new_instances:
                 with seeded_globals(for_constructors):
                     supervisor.reserve(width)
-            with seeded_globals(for_globals), supervisor.block(for_agent, checks_env=checked):
-                yield each_wave()
+            checks = supervisor.block(for_agent, checks_env=checked)
+            with seeded_globals(for_globals), checks, closing(each_wave()) as waves:
+                yield waves
 
     def sample(self) -> np.ndarray:
         """Play the first steps of a few episodes that no bound uses, as a quick test of whether two jobs are the same.
@@ -407,6 +429,7 @@ class Job:
                 states=states,
                 actions=actions,
                 violation=violation,
+                parameters=self.parameters(first + row, 1).of_episode(0),
             )
             result.failures.append(failure)
         if log_steps > 0:

@@ -153,9 +153,7 @@ def _check_observation_scale(job: Job) -> None:
 def _random_steps(job: Job) -> Generator[tuple[Frame | None, Frame], None, None]:
     """Steps under random actions from the environment's own starts, played only as far as they are read."""
     policy = Exploring(None, 1.0, job.batch.action_layout)
-    random_job = replace(
-        job, policy=policy, spec=None, starts=None, limit=_RANDOM_STEPS, purpose="random steps", explore=0.0
-    )
+    random_job = Job(job.supervisor, policy, None, None, job.seed, "random steps", limit=_RANDOM_STEPS)
     for number in range(_RANDOM_EPISODES):
         with random_job.waves(Block(number, number, 1), checked=False) as waves:
             for timestep in next(waves)[1]:

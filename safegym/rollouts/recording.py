@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class Failure:
         states: ``(step + 1, d)`` its trajectory, or ``None`` if that was not recorded.
         actions: ``(step, m)`` its actions, or ``None`` likewise.
         violation: For a ``Spec``: the clause that it failed, the steps that triggered and violated it, and its signals.
+        parameters: The value that each varied parameter had in it.
     """
 
     episode: int
@@ -40,11 +42,22 @@ class Failure:
     states: np.ndarray | None = None
     actions: np.ndarray | None = None
     violation: Violation | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         start = f" from {state_text(self.start)}," if self.start.size else ""  # a file holds no large state
         steps = "" if self.violation is None else f" ({self.violation})"
+        if self.parameters:
+            start += f" with {parameters_text(self.parameters)},"
         return f"episode {self.episode},{start} at step {self.step}: {self.reason}{steps}"
+
+
+def parameters_text(parameters: Mapping[str, Any]) -> str:
+    """Such as ``wind_power = 17.25, action_delay = 2``."""
+    return ", ".join(
+        f"{key} = {value:.4g}" if isinstance(value, float) else f"{key} = {value!r:.60}"
+        for key, value in parameters.items()
+    )
 
 
 class EpisodeRecorder:

@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from safegym.arguments import checks_option_names
+from safegym.envs.system import constant_names
 from safegym.errors import ArgumentError, EnvError, PolicyError
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.checks.supervisor import Supervisor
 from safegym.rollouts.exploration import Exploring
 from safegym.rollouts.job import Job
+from safegym.rollouts.operating.conditions import DISTURBANCES, OperatingConditions
+from safegym.rollouts.parameter_effects import require_effects
 from safegym.rollouts.preflight import preflight
 from safegym.rollouts.schedule import Schedule
 from safegym.rollouts.seeds import resolve_seed, seeded_globals, stream
+from safegym.rollouts.sources.batches import SystemBatch
 from safegym.rollouts.sources.copies import CopiesBatch
 from safegym.rollouts.sources.description import EnvDescription, float_attributes, summarize
+from safegym.rollouts.sources.env_parameters import EnvParameters, resolve
 from safegym.rollouts.sources.normalizers import observation_normalizers, set_learning, unfreeze
 from safegym.rollouts.sources.opening import Source, open_env
 from safegym.rollouts.sources.setters import Setter
+from safegym.rollouts.sources.vectors import CartPoleBatch
 from safegym.rollouts.starts import Starts
+from safegym.rollouts.views import View
 from safegym.specs import Specification
+
+_NEW_INSTANCES = (
+    "A keyword of the constructor was varied, so each episode ran in a new instance, which kept nothing from the last. "
+    "To keep one instance, vary its attribute, as env.NAME."
+)
 
 
 @dataclass
@@ -74,8 +88,13 @@ def prepare(
     explore: float = 0.0,
     starts: Any = None,
     set_state: Setter | None = None,
+    state: Callable[..., Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     episode_timeout: float | None = None,
     schedule: Schedule | None = None,
     checks: bool = True,
@@ -98,8 +117,14 @@ def prepare(
         explore: The probability that an action is replaced by a random one.
         starts: Replaces the initial state distribution, in any form that ``Starts.of`` takes.
         set_state: A function ``(env, state) -> observation`` that puts the unwrapped env in one of ``starts``.
+        state: The user's function from observations to the states that are logged in their place.
         env_kwargs: For an id, the keyword arguments of ``gymnasium.make``.
         wrappers: For an id, the wrappers to apply, as for ``open_env``. A single wrapper needs no list.
+        vary: Parameters that are drawn anew for each episode, by name: a keyword of the env's constructor, an
+            attribute of the env, or one of the next three. Each is ``(low, high)``, a list, or a SciPy distribution.
+        sensor_noise: The standard deviation of Gaussian noise on what the agent sees, for all columns or for each.
+        action_noise: The same for its actions. On discrete actions, the probability of a random one.
+        action_delay: The steps by which each action is applied late.
         episode_timeout: The seconds after which an episode counts as undecided. A given ``schedule`` has its own.
         schedule: The schedule of an earlier run, to repeat that run.
         checks: ``False`` skips the checks of independence, and only checks the spaces.
@@ -120,6 +145,7 @@ def prepare(
     """
     seed = resolve_seed(seed)
     _check_arguments(agent, spec, limit, starts, set_state, episode_timeout)
+    conditions = OperatingConditions.of(vary, sensor_noise, action_noise, action_delay)
     load_agent = partial(
         as_policy, agent, deterministic=deterministic, vecnormalize=vecnormalize, trust=trust, frame_stack=frame_stack
     )
@@ -131,8 +157,13 @@ def prepare(
     policy = None if agent is None or is_wrapped_vec_env else load_agent(venv=venv)
     with seeded_globals(stream(seed, f"setup {purpose}")):  # a constructor may reseed the caller's generators
         source = _open(policy, env, env_kwargs, _wrapper_list(wrappers), spec, set_state, starts)
-    supervisor = Supervisor(source.batch, source.plain, schedule or Schedule(episode_timeout=episode_timeout))
     with ExitStack() as on_error:
+        on_error.callback(source.close)
+        env_parameters = _env_parameters(conditions, source)
+        constructs = bool(env_parameters.keywords) and isinstance(source.batch, CopiesBatch)
+        fastest = Schedule(episode_timeout=episode_timeout, new_instances=constructs)
+        supervisor = Supervisor(source.batch, source.plain, schedule or fastest)
+        on_error.pop_all()
         on_error.callback(supervisor.close)
         if spec is not None and spec.env_attributes:
             source.batch.read_attributes(spec.env_attributes)
@@ -152,11 +183,19 @@ def prepare(
             purpose=purpose,
             limit=limit,
             explore=explore if policy is not None else 0.0,
+            view=None if state is None or spec is None else View(state, spec),
+            conditions=conditions,
+            env_parameters=env_parameters,
         )
         if checks:
             preflight(job, source.plain, vetted=source.vetted)
+            # An earlier run has passed this check. It is repeated only where its episodes change the env's state.
+            if schedule is None or job.schedule.in_sequence:
+                require_effects(job)
         else:
             job.check_spaces()
+        if constructs and job.schedule.in_sequence:
+            supervisor.notes.append(_NEW_INSTANCES)
         floats_after = float_attributes(source.env)
         constants = {name: value for name, value in floats_before.items() if floats_after.get(name) == value}
         on_error.pop_all()
@@ -219,6 +258,28 @@ def _open(
         if not named_by_folder:
             raise
         raise EnvError(f"The agent's run folder names {env}, and env= (--env) replaces it. {error}") from error
+
+
+def _env_parameters(conditions: OperatingConditions, source: Source) -> EnvParameters:
+    """Find the varied parameters in the environment, and give up a stand-in for it that cannot apply them."""
+    if not conditions.env_keys:
+        return EnvParameters()
+    examples = {key: conditions.vary[key].contrasts()[0] for key in conditions.env_keys}
+    if isinstance(source.batch, SystemBatch):
+        constants = constant_names(source.batch.system.entry)
+        function_keywords = source.keywords if "kwargs" not in source.recipe else ()  # which come before the system's
+        if examples.keys() <= set(constants) - set(function_keywords):
+            return EnvParameters(keywords=tuple(examples))
+    if source.env is None:
+        raise ArgumentError(
+            f"vary= cannot reach {conditions.env_keys[0]} inside this vector env. Give an id, or a function that makes "
+            "one plain env."
+        )
+    others = (*DISTURBANCES, *(constant_names(source.system.entry) if source.system else ()))
+    found = resolve(examples, source.env.unwrapped, source.keywords, others)
+    if not (isinstance(source.batch, CartPoleBatch) and examples.keys() <= CartPoleBatch.CONSTANTS):
+        source.use_plain_envs(constructed=bool(found.keywords))
+    return found
 
 
 def _freeze_normalizers(policy: Policy | None, source: Source, supervisor: Supervisor) -> Policy | None:

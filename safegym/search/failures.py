@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names, whole_number
 from safegym.errors import ArgumentError, SafeGymError
@@ -83,6 +84,10 @@ def find_failures(
     progress: bool | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     deterministic: bool = True,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -106,6 +111,11 @@ def find_failures(
         progress: Whether to show progress on standard error; by default, on a terminal.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
+        vary: Parameters that are drawn anew for each episode, by name: a keyword of the env's constructor, an
+            attribute of the env, or one of the next three. Each is ``(low, high)``, a list, or a SciPy distribution.
+        sensor_noise: The standard deviation of Gaussian noise on what the agent sees, for all columns or for each.
+        action_noise: The same for its actions. On discrete actions, the probability of a random one.
+        action_delay: The steps by which each action is applied late.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
         vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training.
@@ -123,6 +133,10 @@ def find_failures(
     options: dict[str, Any] = {
         "env_kwargs": env_kwargs,
         "wrappers": wrappers,
+        "vary": vary,
+        "sensor_noise": sensor_noise,
+        "action_noise": action_noise,
+        "action_delay": action_delay,
         "deterministic": deterministic,
         "vecnormalize": vecnormalize,
         "frame_stack": frame_stack,

@@ -7,6 +7,37 @@ from typing import Any
 
 import numpy as np
 
+from safegym.errors import DataError, LimitError
+from safegym.storage.archive import Format
+from safegym.storage.files import PathLike, existing
+
+MAX_BYTES = 2**30
+"""The largest result that is written or read."""
+
+
+def read_json(path: PathLike, stored_format: Format, command: str) -> dict[str, Any]:
+    """Read a result's file, and check its format and version.
+
+    Args:
+        path: The file.
+        stored_format: What it must hold.
+        command: The command and option that write such a file, for the error message.
+
+    Raises:
+        DataError: If the file is missing, is not JSON, or is of another kind.
+        LimitError: If it is over ``MAX_BYTES``.
+    """
+    kind = stored_format.name.removeprefix("safegym ")
+    file = existing(path, kind)
+    if file.stat().st_size > MAX_BYTES:
+        raise LimitError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a {kind}. Check the path.")
+    try:
+        data = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not JSON ({error}). Give a file that {command} wrote.") from error
+    stored_format.check(data, path)
+    return dict(data)
+
 
 def to_json(data: Any) -> str:
     """Serialise plain Python data as indented JSON, with a final newline.

@@ -25,6 +25,7 @@ from safegym.errors import ArgumentError, DataError, SpecError
 from safegym.frames import Frame, Layout, state_text
 from safegym.rollouts.seeds import seeded_globals, stream
 from safegym.specs import Box, Outcome, Spec, Specification, decode_spec
+from safegym.specs.parameter_columns import on_states
 
 if TYPE_CHECKING:
     from safegym.embedding.episodes.safety_map import EpisodeMap
@@ -63,7 +64,7 @@ class Region:
             return np.zeros(len(rows), bool)
         if self.safety is not None:
             return self.safety(rows) >= self.cut
-        if isinstance(self.spec, Spec) and "info" in self.spec.reads:  # the reset's info may save any start
+        if isinstance(on_states(self.spec), Spec) and "info" in self.spec.reads:  # the reset's info may save any start
             return np.isfinite(rows).all(axis=1)
         # Leaving out the starts that have already failed can only raise the probability of success.
         return self.spec.judge(Frame(rows, self.layout)) != Outcome.FAILURE
@@ -97,6 +98,7 @@ class Envelope:
         successes: Those of them that succeeded.
         box: A box of starts with the same claim, by a test of its own; ``None`` if none passed.
         region: What ``contains`` evaluates; ``None`` if a file could not hold it.
+        varied: The names of the varied parameters. The box and the region have their columns after the start's.
     """
 
     threshold: float
@@ -106,6 +108,15 @@ class Envelope:
     successes: int
     box: Box | None = field(default=None, compare=False)
     region: Region | None = field(default=None, compare=False)
+    varied: tuple[str, ...] = ()
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The least and the greatest value of each varied parameter in ``box``; empty if there is no box."""
+        if self.box is None or not self.box.low.ndim or not self.varied:
+            return {}
+        ends = np.column_stack([self.box.low, self.box.high])[-len(self.varied) :].tolist()
+        return {name: (low, high) for name, (low, high) in zip(self.varied, ends, strict=True)}
 
     @property
     def empty(self) -> bool:
@@ -140,6 +151,7 @@ class Envelope:
         """The JSON data that a certificate's file holds under ``envelope``."""
         data = {name: getattr(self, name) for name in (*_FIGURES, "lower", "empty")}
         data["box"] = None if self.box is None else self.box.encode()["box"]
+        data["varied"] = list(self.varied)
         return data if self.region is None else {**data, "region": self.region.encode()}
 
     @classmethod
@@ -150,13 +162,13 @@ class Envelope:
         region = None
         with suppress(SpecError):  # its spec has a Python function
             region = Region.decode(data["region"]) if "region" in data else None
-        return cls(**figures, box=box, region=region)
+        return cls(**figures, box=box, region=region, varied=tuple(data.get("varied", ())))
 
     def __repr__(self) -> str:
         if self.empty and self.box is not None:
             return (
                 f"only a box: with {percent(self.confidence)} confidence, success is at least {self.threshold} over "
-                f"the starts from {state_text(self.box.low)} to {state_text(self.box.high)}"
+                f"the starts {self._corners_text(self.box)}"
             )
         if self.empty:
             return (
@@ -172,7 +184,14 @@ class Envelope:
     def _box_text(self) -> str:
         if self.box is None or not np.isfinite(self.box.low).all():
             return ""
-        return f"; so it is over the box from {state_text(self.box.low)} to {state_text(self.box.high)}"
+        return f"; so it is over the box {self._corners_text(self.box)}"
+
+    def _corners_text(self, box: Box) -> str:
+        ranges = [f"{name} from {low:.4g} to {high:.4g}" for name, (low, high) in self.ranges.items()]
+        if not ranges:
+            return f"from {state_text(box.low)} to {state_text(box.high)}"
+        starts = f"from {state_text(box.low[: -len(ranges)])} to {state_text(box.high[: -len(ranges)])}"
+        return f"{starts}, with {' and '.join(ranges)}, on average"
 
 
 _FIGURES: dict[str, Any] = {"threshold": float, "confidence": float, "share": float, "episodes": int, "successes": int}
@@ -193,8 +212,10 @@ def find_envelope(cert: CertificateData) -> Envelope:
     if cert.threshold is None:
         raise ArgumentError("An envelope is certified at a threshold, and there is none. Give threshold=, such as 0.9.")
     evidence = cert.live and cert.live.evidence
+    varied = cert.run.varied
     if cert.certified:
-        whole = Envelope(cert.threshold, cert.confidence, 1.0, cert.episodes, cert.successes, _all_starts(cert))
+        box = _all_starts(cert)
+        whole = Envelope(cert.threshold, cert.confidence, 1.0, cert.episodes, cert.successes, box, varied=varied)
         if not evidence:
             return whole
         region = Region(evidence.spec, evidence.layout, 0.0)
@@ -204,15 +225,25 @@ def find_envelope(cert: CertificateData) -> Envelope:
         raise ArgumentError(f"An envelope needs the embedding, and this certificate has none. {why}")
     plan = Plan(cert.threshold, cert.confidence, cert.run.planned, cert.run.fixed)
     alpha = alpha_left(plan, cert.successes, cert.episodes, cert.stopped)
-    empty = Envelope(cert.threshold, cert.confidence, 0.0, 0, 0, region=Region(evidence.spec, evidence.layout, None))
+    no_region = Region(evidence.spec, evidence.layout, None)
+    empty = Envelope(cert.threshold, cert.confidence, 0.0, 0, 0, region=no_region, varied=varied)
     with seeded_globals(stream(evidence.seed, "envelope")):
         return _largest_envelope(evidence, empty, alpha, anytime=cert.stopped != "planned")
 
 
 def _all_starts(cert: CertificateData) -> Box:
-    """A box that holds the whole start distribution, of which a certified verdict speaks."""
+    """A box that holds every start and every value of the parameters, of which a certified verdict speaks."""
     starts = cert.run.starts or {}
-    return Box(*starts["box"]) if "box" in starts and not cert.run.set_state else Box(-np.inf, np.inf)
+    box = Box(*starts["box"]) if "box" in starts and not cert.run.set_state else Box(-np.inf, np.inf)
+    evidence = cert.live and cert.live.evidence
+    if not cert.run.varied:
+        return box
+    if not evidence or evidence.parameters is None:
+        return Box(-np.inf, np.inf)
+    supports = np.array([each.support() for each in evidence.parameters.vary.values()])
+    size = evidence.layout.size - len(supports)
+    low, high = (box if box.low.size in (1, size) else Box(-np.inf, np.inf)).bounds(size)
+    return Box(np.append(low, supports[:, 0]), np.append(high, supports[:, 1]))
 
 
 def _largest_envelope(evidence: Evidence, empty: Envelope, alpha: float, *, anytime: bool) -> Envelope:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from safegym.arguments import checks_option_names
 from safegym.certification.means.bound import MeanBound
 from safegym.certification.means.question import Question, verdict_of
@@ -48,6 +50,10 @@ def certify_mean(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     deterministic: bool = True,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -77,6 +83,11 @@ def certify_mean(
         set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
+        vary: Parameters that are drawn anew for each episode, by name: a keyword of the env's constructor, an
+            attribute of the env, or one of the next three. Each is ``(low, high)``, a list, or a SciPy distribution.
+        sensor_noise: The standard deviation of Gaussian noise on what the agent sees, for all columns or for each.
+        action_noise: The same for its actions. On discrete actions, the probability of a random one.
+        action_delay: The steps by which each action is applied late.
         deterministic: Whether an SB3 agent takes its likeliest action, or samples one.
         vecnormalize: The observation statistics of an SB3 agent. ``None`` looks for them; ``False`` uses none.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` used in training.
@@ -103,6 +114,10 @@ def certify_mean(
         set_state=set_state,
         env_kwargs=env_kwargs,
         wrappers=wrappers,
+        vary=vary,
+        sensor_noise=sensor_noise,
+        action_noise=action_noise,
+        action_delay=action_delay,
         deterministic=deterministic,
         vecnormalize=vecnormalize,
         frame_stack=frame_stack,

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import asdict
 from typing import Any
 
 from safegym.certification.means.question import Question, verdict_of
 from safegym.certification.means.result import MeanBoundData
-from safegym.errors import DataError, LimitError
+from safegym.errors import DataError
 from safegym.storage.archive import Format
-from safegym.storage.files import PathLike, read_bytes
+from safegym.storage.files import PathLike
+from safegym.storage.json_text import read_json
 
-FORMAT = Format("safegym mean bound", 2)
-MAX_BYTES = 2**30
+FORMAT = Format("safegym mean bound", 3)
 _NEW_IN_VERSION_2 = ("at_least", "tail", "tail_mean", "horizon", "minimum", "maximum", "histogram", "run")
 
 
@@ -28,12 +27,11 @@ def read(path: PathLike) -> MeanBoundData:
 
     Raises:
         DataError: If the file is of another kind, is damaged, or has a verdict that its bounds do not give.
-        LimitError: If it is over ``MAX_BYTES``.
+        LimitError: If it is over 1 GiB.
     """
     import pydantic
 
-    data = _read_json(path)
-    FORMAT.check(data, path)
+    data = read_json(path, FORMAT, "certify-mean --json")
     if data["version"] == 1:
         data |= dict.fromkeys(_NEW_IN_VERSION_2)
     if data.get("mean") is None:
@@ -48,16 +46,6 @@ def read(path: PathLike) -> MeanBoundData:
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"{path} is damaged: {error!r}. Use the file as it was written.") from error
     return bound
-
-
-def _read_json(path: PathLike) -> Any:
-    text = read_bytes(path, "mean bound", MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
-        raise LimitError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a mean bound. Check the path.")
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not JSON ({error}). Give a file that certify-mean --json wrote.") from error
 
 
 def _check(bound: MeanBoundData) -> None:

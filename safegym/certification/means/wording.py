@@ -6,6 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 from safegym.certification.means.result import MeanBoundData
 from safegym.certification.rounding import percent
+from safegym.certification.wording import under_lines
 
 _DIGITS = 6
 _ALL_DIGITS = 17
@@ -15,7 +16,8 @@ _ALL_DIGITS = 17
 def describe(bound: MeanBoundData) -> str:
     """The verdict, the bounds and the sample, and then each note on a line."""
     verdict = f"{bound.verdict.upper()} for {limits_text(bound)}. " if bound.verdict else ""
-    return "\n".join([f"{verdict}{claim(bound)} {sample_text(bound)}", *bound.notes])
+    under = [f"Under: {'; '.join(under_lines(bound.run))}."] if bound.run and bound.run.conditions else []
+    return "\n".join([f"{verdict}{claim(bound)} {sample_text(bound)}", *under, *bound.notes])
 
 
 def claim(bound: MeanBoundData) -> str:

@@ -26,8 +26,9 @@ from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, writable
 from safegym.transitions import Transitions
 
-FORMAT = Format("safegym checkpoint", 3)
+FORMAT = Format("safegym checkpoint", 4)
 _SETTINGS = "setting of the env"
+_CONDITIONS = "operating condition"
 _FUNCTIONS = "function for a set or the starts"
 """Keys of the stored claim. They are phrases because the message about a mismatch quotes them."""
 _WRITING_SHARE = 1 / 20
@@ -72,11 +73,12 @@ class Checkpoint:
             "agent": run.agent["sha256"],
             "estimate": [empty.logging, bool(job.view)],
             _FUNCTIONS: functions,
+            _CONDITIONS: run.conditions,
         }
         if not job.schedule.in_sequence:  # such a run never resumes, and a sample would change its env's state
             claim["behaviour"] = _behaviour_hash(job)
             claim[_SETTINGS] = state_check.settings if state_check else {}
-        del claim["schedule"]
+        del claim["schedule"], claim["conditions"]
         self._claim = json.loads(json.dumps(claim))
 
     def resume(self) -> tuple[Tally, Stop | None]:
@@ -91,7 +93,7 @@ class Checkpoint:
         if not self.path.exists():
             return self._empty, None
         header, tally = read(self.path)
-        stored = header["claim"]
+        stored: dict[str, Any] = {_CONDITIONS: None, **header["claim"]}  # no run had any before version 4
         supervisor = self._setup.job.supervisor
         schedule = replace(header["schedule"], episode_timeout=supervisor.schedule.episode_timeout)
         # State that an env carried between episodes was lost with its process. And if the checks have now ruled out

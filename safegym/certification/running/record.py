@@ -45,6 +45,8 @@ class RunRecord:
     """The name of the user's function that put the env into its starts."""
     schedule: Schedule | None = None
     """How the episodes were played. ``None`` for a log, and in version 1 of the format, whose hashes differ too."""
+    conditions: dict[str, Any] | None = None
+    """``vary``, ``sensor_noise``, ``action_noise`` and ``action_delay``, where they apply; ``None`` if none does."""
 
     @classmethod
     def of(cls, setup: Setup, plan: Plan) -> RunRecord:
@@ -69,12 +71,18 @@ class RunRecord:
             versions=versions(sb3=agent["kind"] == "sb3"),
             set_state=setter and getattr(setter, "__name__", type(setter).__name__),
             schedule=job.schedule,
+            conditions=job.conditions.encode(),
         )
 
     def after(self, setup: Setup) -> RunRecord:
         """The record of the run once it has ended, since its checks may have changed the schedule on the way."""
         schedule = setup.job.schedule
         return replace(self, env=setup.env_record(), schedule=schedule, repeatable=schedule.repeatable)
+
+    @property
+    def varied(self) -> tuple[str, ...]:
+        """The names of the varied parameters, in the order of their columns."""
+        return tuple((self.conditions or {}).get("vary", ()))
 
     @property
     def agent_name(self) -> str:

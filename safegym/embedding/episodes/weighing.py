@@ -43,6 +43,8 @@ def weigh(
     learned_from: np.ndarray,
     standard_errors: float,
     rng: np.random.Generator,
+    *,
+    smooth: bool = False,
 ) -> Weighed:
     """Regress success on the episodes' states, and mix in the learned step.
 
@@ -56,12 +58,13 @@ def weigh(
         learned_from: The numbers of the episodes that it was fitted to, which cannot score it.
         standard_errors: The most by which it may move the map's mean from the observed rate of success.
         rng: Chooses rows and centres.
+        smooth: As for ``fit_windows``.
 
     Returns:
         The mixture, and its held-out predictions.
     """
     success = outcomes == Outcome.SUCCESS
-    windows, held_out = fit_windows(samples, success, rng)
+    windows, held_out = fit_windows(samples, success, rng, smooth=smooth)
     regression = Regression(tuple(windows), float((outcomes == Outcome.UNDECIDED).mean()))
     starts = samples.take(np.flatnonzero(samples.steps == 0)[:_MOST_EPISODES])
     if learned_step is None or (answers := learned_step(starts.states, starts.memory, 0)) is None:

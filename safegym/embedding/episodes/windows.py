@@ -36,6 +36,8 @@ _FEWEST_EPISODES = 20
 """A window with fewer episodes is a constant."""
 _RIDGE = 0.02
 """Multiplied by the samples per episode, since the samples of one episode share its outcome."""
+_SMOOTH_RIDGE = 200
+"""The factor on the ridge of the fits that ``smooth`` adds. They halve the error over a parameter of a noisy line."""
 _WIDTH = 2.0
 """The kernel's width, in root-mean-square distances from the mean."""
 _METRIC_ROUNDS = 2
@@ -91,13 +93,16 @@ class Window:
         return outside / np.maximum(self.high - self.low, 1e-3 * np.abs(self.high) + 1e-6)
 
 
-def fit_windows(samples: Samples, success: np.ndarray, rng: np.random.Generator) -> tuple[list[Window], np.ndarray]:
+def fit_windows(
+    samples: Samples, success: np.ndarray, rng: np.random.Generator, *, smooth: bool = False
+) -> tuple[list[Window], np.ndarray]:
     """Regress success on the sampled states.
 
     Args:
         samples: At least one, with every open start.
         success: ``(episodes,)`` booleans, by the episodes' numbers.
         rng: Chooses rows and centres.
+        smooth: Also stack smoother fits at the starts. They suit a trend under much noise, as over a varied parameter.
 
     Returns:
         The windows in order of their steps; and for each episode, the prediction at its start by a fit that did not
@@ -116,7 +121,9 @@ def fit_windows(samples: Samples, success: np.ndarray, rng: np.random.Generator)
             inside = inside._replace(states=regressors(inside.states, inside.memory))
         most_rows = _MOST_ROWS if index else _MOST_STARTS
         seen = inside.take(rng.permutation(len(inside.steps))[:most_rows])
-        window, values = _fit_window(seen, success[seen.episodes].astype(float), returns[:, seen.episodes], rng)
+        ridges = (_RIDGE, _SMOOTH_RIDGE * _RIDGE) if smooth and not index else (_RIDGE,)
+        outcomes = success[seen.episodes].astype(float)
+        window, values = _fit_window(seen, outcomes, returns[:, seen.episodes], ridges, rng)
         window = replace(window, low=inside.states.min(axis=0), high=inside.states.max(axis=0))
         windows.append(replace(window, first_step=int(first_steps[index]), visited=visited))
         # The λ-return with λ = 1/2, for the next earlier window: the mean of this one's estimate and its return.
@@ -147,7 +154,7 @@ def _held_out(by_fold: np.ndarray, folds: np.ndarray) -> np.ndarray:
 
 
 def _fit_window(
-    seen: Samples, outcomes: np.ndarray, returns: np.ndarray, rng: np.random.Generator
+    seen: Samples, outcomes: np.ndarray, returns: np.ndarray, ridges: tuple[float, ...], rng: np.random.Generator
 ) -> tuple[Window, np.ndarray]:
     """Fit one window.
 
@@ -155,6 +162,7 @@ def _fit_window(
         seen: Its ``n`` samples.
         outcomes: ``(n,)`` 1 for a success, else 0.
         returns: ``(FOLDS, n)`` λ-returns, each row from fits without that fold.
+        ridges: Each kernel is fitted with each of these.
         rng: Chooses centres.
 
     Returns:
@@ -184,12 +192,14 @@ def _fit_window(
         Ridge(kernel_basis(inputs, columns, metric, _WIDTH, _CENTRES, rng), inputs, folds)
         for metric in (None, *metrics)
     )
-    ridge = _RIDGE * rows_per_episode
-    deviations = np.zeros((FOLDS, len(outcomes), 4))  # two kernels, each with two targets
+    ridges = tuple(ridge * rows_per_episode for ridge in ridges)
+    deviations = np.zeros((FOLDS, len(outcomes), 4 * len(ridges)))  # by kernel, then ridge, then the two targets
     for fold in np.unique(folds):
         fold_targets = np.column_stack([outcomes, returns[fold]])
         fits = (plain, learned[1 - fold % 2])
-        deviations[fold] = np.hstack([fit.predict_without(fold, fold_targets, ridge) for fit in fits])
+        deviations[fold] = np.hstack(
+            [fit.predict_without(fold, fold_targets, ridge) for fit in fits for ridge in ridges]
+        )
     held_out = _held_out(deviations, folds)
     for fold in np.unique(folds):
         others = folds != fold
@@ -197,11 +207,13 @@ def _fit_window(
         values[fold] = _stretched(rates[fold] + deviations[fold] @ weights, stretch)
 
     weights, stretch = _stack(held_out, outcomes, rates[folds], rows_per_episode)
-    plain_weights, learned_weights = weights.reshape(2, 2)
+    plain_weights, learned_weights = weights.reshape(2, len(ridges), 2)
     terms = []
     for fit, shares in zip([plain, *learned], [plain_weights, learned_weights / 2, learned_weights / 2], strict=True):
         if shares.any():
-            combined = fit.weights(targets, ridge) @ shares
+            combined = np.sum(
+                [fit.weights(targets, ridge) @ share for ridge, share in zip(ridges, shares, strict=True)], axis=0
+            )
             terms.append(replace(fit.function, weights=combined[:, None].astype(np.float32)))
     return replace(constant, terms=tuple(terms), stretch=stretch), values
 

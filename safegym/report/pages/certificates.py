@@ -8,8 +8,7 @@ from pathlib import PurePath
 
 from safegym.certification.certificate import Certificate
 from safegym.certification.rounding import at_least, at_most, percent
-from safegym.certification.wording import counts_text, env_lines, headline, starts_text, untested_lines
-from safegym.frames import state_text
+from safegym.certification.wording import counts_text, env_lines, headline, start_text, starts_text, untested_lines
 from safegym.report.pages import sections, terms
 from safegym.report.pages.clauses import clause_section, margin_section
 from safegym.report.pages.command import NoCommand, certify_command, is_verifiable_from_file
@@ -72,6 +71,8 @@ def _opening_terms(cert: Certificate) -> list[terms.Term]:
     if cert.threshold is not None:
         used.append(terms.THRESHOLD)
     used += [terms.BOUND, terms.CONFIDENCE, terms.START, terms.BOUND_METHODS[cert.method]]
+    if cert.run.conditions:
+        used.append(terms.CONDITIONS)
     if cert.undecided:
         used.append(terms.UNDECIDED)
     if cert.exact is not None:
@@ -94,6 +95,7 @@ def _claim_rows(cert: Certificate) -> list[LabelledText]:
         ("Agent", run.agent_name + sections.ACTION_MODES[run.deterministic]),
         ("Env", "; ".join(env_lines(cert))),
         ("Starts", "those of the log" if is_from_log else starts_text(cert)),
+        *sections.under_rows(run),
         ("Episodes", episodes),
         ("Bounds", _as_sentence(method)),
     ]
@@ -117,7 +119,7 @@ def _risk_section(cert: Certificate, data: PlotData) -> Section:
     if estimate is not None:
         aside += [Paragraph(f"{separator}.") for separator in estimate.separators]
         if estimate.answers and estimate.riskiest:
-            rows = [[state_text(start.state), f"{start.estimate:.3f}"] for start in estimate.riskiest]
+            rows = [[start_text(cert, start.state), f"{start.estimate:.3f}"] for start in estimate.riskiest]
             headings = [sections.state_heading(data), sections.ESTIMATE_HEADING]
             aside.append(PageTable(headings, rows, "The riskiest starts seen"))
             aside += sections.unanswered_note(data.unknown)

@@ -12,6 +12,7 @@ from safegym.envs.catalog import entries
 from safegym.envs.system import make_system
 from safegym.errors import SafeGymError
 from safegym.policies.functions import FunctionPolicy
+from safegym.rollouts.operating.conditions import DISTURBANCES
 from safegym.rollouts.sources.recipes import arguments_of
 
 _MAX_WORD_LENGTH = 20_000
@@ -34,6 +35,7 @@ def certify_command(cert: Certificate) -> list[str]:
     if run.stream != "certify":
         raise NoCommand(f"it drew its random numbers from the stream {run.stream!r}")
     words = ["safegym", "certify", *_agent_words(cert), *_env_words(cert), *_spec_words(cert), *_start_words(cert)]
+    words += _condition_words(run.conditions or {})
     if cert.threshold is not None:
         words += ["--threshold", repr(cert.threshold)]
     words += ["--confidence", repr(cert.confidence)]
@@ -54,9 +56,30 @@ def is_verifiable_from_file(cert: Certificate) -> bool:
     run = cert.run
     spec_has_function = '{"function":' in json.dumps(run.spec)
     starts_were_not_stored = bool({"sampler", "count"} & set(run.starts or {}))
+    if any("unstored" in each for each in (run.conditions or {}).get("vary", {}).values()):
+        return False
     if spec_has_function or starts_were_not_stored or run.set_state or cert.stopped == "interrupted":
         return False
     return bool(run.agent.get("path") and run.env.get("id")) and not _has_unsaved_statistics(run.agent)
+
+
+def _condition_words(conditions: dict[str, Any]) -> list[str]:
+    words = []
+    for key, distribution in conditions.get("vary", {}).items():
+        match distribution:
+            case {"uniform": [low, high]}:
+                text = f"{low!r}:{high!r}"
+            case {"values": values}:
+                text = json.dumps(values)
+            case {"scipy": name, "args": arguments, "kwds": keywords} if name != "uniform":
+                text = f"{name}({','.join([*map(str, arguments), *(f'{k}={v}' for k, v in keywords.items())])})"
+            case _:
+                raise NoCommand(f"the distribution of {key} cannot be typed")
+        words += ["--vary", f"{key}={text}"]
+    for key in DISTURBANCES:
+        if key in conditions:
+            words += [f"--{key.replace('_', '-')}", json.dumps(conditions[key])]
+    return words
 
 
 def _agent_words(cert: Certificate) -> list[str]:

@@ -19,6 +19,7 @@ from safegym.report.pages.sections import (
     NOT_REPEATABLE,
     REPEAT_TITLE,
     command_paragraphs,
+    under_rows,
 )
 from safegym.report.plots.means import plot_mean_bounds, plot_totals
 
@@ -77,6 +78,7 @@ def _run_rows(bound: Any) -> list[LabelledText]:
         ("Agent", bound.run.agent_name + ACTION_MODES[bound.run.deterministic]),
         ("Env", "; ".join(env_lines(bound))),
         ("Starts", starts_text(bound)),
+        *under_rows(bound.run),
     ]
 
 

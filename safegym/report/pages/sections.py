@@ -11,10 +11,12 @@ from itertools import combinations
 
 import numpy as np
 
+from safegym.certification.running.record import RunRecord
+from safegym.certification.wording import under_lines
 from safegym.embedding.safety import MOST_UNKNOWN
 from safegym.frames import state_text
 from safegym.report.pages import terms
-from safegym.report.pages.page import Element, PageTable, Paragraph, Plot, PlotSelector, Section
+from safegym.report.pages.page import Element, LabelledText, PageTable, Paragraph, Plot, PlotSelector, Section
 from safegym.report.plots.by_step import CAUSE_COLOURS, FailureCause, failure_causes, plot_failures, plot_horizon
 from safegym.report.plots.maps import MARKED_PER_OUTCOME, MARKED_STARTS, plot_map
 from safegym.report.plots.plot_data import PlotData
@@ -116,7 +118,7 @@ def map_notes(data: PlotData) -> list[Element]:
         lines.append("The envelope is outlined within the range of the starts.")
     sets = data.reach_avoid
     if data.spec is not None and sets is None:
-        lines.append("A start counts as unsafe if it violates the formula at step 0, and as the target if it meets it.")
+        lines.append("A start counts as unsafe if it violates the spec at step 0, and as the target if it meets it.")
     if sets is not None and sets.time_varying:
         lines.append("The sets change with the step; the safe set drawn is the first.")
     if sets is not None and sets.reads:
@@ -223,6 +225,11 @@ def _trajectory_plot(data: PlotData, columns: tuple[int, ...]) -> Plot:
         notes.append("The sets are a slice, as on the map.")
     draw = partial(plot_trajectories, data, columns=columns)
     return Plot(" and ".join(axis_names), draw, " ".join(notes), _TRAJECTORIES_HEIGHT)
+
+
+def under_rows(run: RunRecord) -> list[LabelledText]:
+    """The row of a claim that states the run's operating conditions, if it has any."""
+    return [("Under", "; ".join(under_lines(run)))] if run.conditions else []
 
 
 def command_paragraphs(command: Sequence[str] | None) -> list[Element]:

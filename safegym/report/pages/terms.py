@@ -35,6 +35,12 @@ BETTING_BOUNDS = Term("Betting bounds", "Bounds on a mean that assume only indep
 TAIL = Term("Tail", "The given share of the episodes with the worst totals. Their mean is also known as CVaR.")
 START = Term("Start", "The state in which an episode begins.")
 UNDECIDED = Term("Undecided", "An episode that was cut short before it had either succeeded or failed.")
+CONDITIONS = Term(
+    "Under",
+    "The operating conditions. A varied parameter is drawn anew for each episode. Noise and delay come between the "
+    "agent and the environment, and the spec sees the true state.",
+)
+POINT = Term("Point", "One combination of the swept parameters' values. Each has episodes and bounds of its own.")
 SPEC = Term("Spec", "The requirement that an episode must meet to count as a success.")
 
 ESTIMATE = Term("Estimate", "A probability of success that a fitted model predicts. It carries no guarantee.")

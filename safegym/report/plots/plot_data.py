@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from safegym.frames import Layout, thinned
 from safegym.report.plots.ranking import TINY, columns_read_by, rank_columns
 from safegym.rollouts import Failure
 from safegym.specs import Outcome, ReachAvoid, Specification
+from safegym.specs.parameter_columns import on_states
 from safegym.transitions import Transitions
 
 if TYPE_CHECKING:
@@ -288,7 +289,10 @@ def _from_certificate(cert: Certificate) -> PlotData:
     evidence = live.evidence
     is_finite = np.isfinite(evidence.starts).all(axis=1)
     # With state=, the map is of the user's state, while the failures hold observations.
-    map_is_of_observations = evidence.spec is live.spec
+    map_is_of_observations = on_states(evidence.spec) is live.spec
+    if evidence.parameters is not None:
+        failures = tuple(_with_columns(each, _numeric_parameters(each)) for each in failures)
+        failures = tuple(each for each in failures if each.start.size == evidence.layout.size)
     return PlotData(
         encoded_spec=cert.run.spec,
         layout=evidence.layout,
@@ -302,6 +306,21 @@ def _from_certificate(cert: Certificate) -> PlotData:
         warning=_map_warning(cert),
         in_envelope=_envelope_predicate(cert),
     )
+
+
+def _with_columns(failure: Failure, numbers: np.ndarray) -> Failure:
+    """The failure with its ``(p,)`` parameters after each of its states, as the map has them."""
+    states = failure.states
+    if not len(numbers):
+        return failure
+    if states is not None:
+        states = np.hstack([states, np.tile(numbers, (len(states), 1))])
+    return replace(failure, start=np.append(failure.start, numbers), end=np.append(failure.end, numbers), states=states)
+
+
+def _numeric_parameters(failure: Failure) -> np.ndarray:
+    """Those of its parameters that are numbers. A failure that has others is then too narrow to be drawn."""
+    return np.array([value for value in failure.parameters.values() if isinstance(value, int | float)])
 
 
 def _from_counts(cert: Certificate, failures: tuple[Failure, ...]) -> PlotData:
@@ -335,7 +354,8 @@ def _from_stored_map(cert: Certificate, safety: EpisodeMap, failures: tuple[Fail
     is_integer = layout.discrete | (ranges % 1 == 0).all(axis=(0, 1))
     starts = np.where(is_integer, starts.round(), starts).astype(layout.dtype)
     # With state=, the map is of the user's state, while the failures hold observations.
-    map_is_of_observations = safety.spec.encode() == cert.run.spec
+    map_is_of_observations = on_states(safety.spec).encode() == cert.run.spec
+    failures = tuple(_with_columns(each, _numeric_parameters(each)) for each in failures)
     drawable = [failure for failure in failures if map_is_of_observations and failure.start.size == layout.size]
     return PlotData(
         encoded_spec=cert.run.spec,

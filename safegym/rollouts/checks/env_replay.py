@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from safegym.rollouts.loop import ENV_FAULTS
 from safegym.rollouts.schedule import Restart
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
+from safegym.rollouts.sources.env_parameters import EnvValues
 
 MAX_STEPS = 1000
 """The longest prefix of an episode that is recorded."""
@@ -55,10 +56,14 @@ class RecordingBatch:
         return len(self.calls) - 1
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        return self.reset_with(None, seeds, starts)
+
+    def reset_with(self, values: EnvValues | None, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        self.values = None if values is None else values.first(self.watched)
         self.seeds = seeds[: self.watched]
         self.starts = None if starts is None else starts[: self.watched]
         states = get_states(self._generators)
-        frame = self.batch.reset(seeds, starts)
+        frame = _reset(self.batch, values, seeds, starts)
         self.env = self.batch.playing(0) if isinstance(self.batch, CopiesBatch) else None
         self.calls.append(
             _EnvCall(states, np.empty(0), np.empty(0), Observed.of(frame, len(self.seeds), self.info_paths))
@@ -80,13 +85,14 @@ class RecordingBatch:
 
     def first_difference(self, batch: Batch, max_steps: int) -> Observed | None:
         """What ``batch`` returns at the first call that differs from the record, or ``None`` if none does."""
-        with rewound(self._generators):
+        with rewound(self._generators), ExitStack() as on_exit:
+            on_exit.callback(batch.restore)
             for step, call in enumerate(self.calls[: max_steps + 1]):
                 set_states(self._generators, call.generator_states)
                 try:
                     with ENV_FAULTS:
                         if step == 0:
-                            frame = batch.reset(self.seeds, self.starts)
+                            frame = _reset(batch, self.values, self.seeds, self.starts)
                         else:
                             frame = batch.step(call.rows, call.actions, step)
                 except EnvError:
@@ -95,6 +101,10 @@ class RecordingBatch:
                 if not observed.matches(call.observed):
                     return observed
         return None
+
+
+def _reset(batch: Batch, values: EnvValues | None, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+    return batch.reset(seeds, starts) if values is None else batch.reset_with(values, seeds, starts)
 
 
 def replay(recording: RecordingBatch, batch: Batch, max_steps: int, turn: int) -> Restart | None:

@@ -22,7 +22,7 @@ from safegym.rollouts.checks.agent import FreshAgent
 from safegym.rollouts.checks.env_replay import RecordingBatch, replay
 from safegym.rollouts.checks.env_state import StateCheck
 from safegym.rollouts.checks.probe import Probe
-from safegym.rollouts.loop import ENV_FAULTS, Acting, Stepping
+from safegym.rollouts.loop import ENV_FAULTS, Acting
 from safegym.rollouts.schedule import Restart, Schedule
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
@@ -129,6 +129,10 @@ class Supervisor:
             else:
                 self._plain.keep_one()
 
+    def call_agent_by_episode(self) -> None:
+        """Play one episode at a time in the same batch. Unlike ``resume``, it keeps a native vector env."""
+        self.schedule = replace(self.schedule, agent_calls="episode")
+
     def acting(self, policy: Policy) -> Acting:
         """What the loop calls for the policy's actions."""
         acting = self.agent if self.agent is not None and self.agent.policy is policy else policy
@@ -189,7 +193,7 @@ class Supervisor:
         with ENV_FAULTS:
             return self.batch.recover()
 
-    def stepping(self) -> Stepping:
+    def stepping(self) -> Batch | RecordingBatch:
         """The batch for the next wave. It is recorded, if it is the one of its block that is played again."""
         if not self._record_next_wave or self.state_check is None:
             return self.batch

@@ -33,6 +33,32 @@ _SHUTDOWN_POLL_SECONDS = 0.002
 _SHUTDOWN_POLLS = 200
 
 
+def check_worker_options(n_jobs: Any, executor: Any) -> None:
+    """Raise ``ArgumentError`` if the user's ``n_jobs`` or ``executor`` is invalid, or both are given."""
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise ArgumentError(f"n_jobs is {n_jobs!r}. Give a number of processes, or -1 for every core.")
+    if executor is not None and (n_jobs is not None or not hasattr(executor, "submit")):
+        raise ArgumentError("executor takes a concurrent.futures executor or a Dask client, without n_jobs.")
+
+
+def process_count(n_jobs: int | None) -> int:
+    """How many processes ``n_jobs`` stands for. By default there is one for each core, up to eight."""
+    from joblib import cpu_count, effective_n_jobs
+
+    if n_jobs:
+        return int(effective_n_jobs(n_jobs))
+    is_nested = multiprocessing.parent_process() is not None  # whoever started this process uses the cores
+    return 1 if is_nested else int(min(cpu_count(), _MAX_DEFAULT_PROCESSES))
+
+
+def new_pool(workers: int) -> Any:
+    """An executor of single-threaded processes, which end with this one. Its ``shutdown`` takes ``kill_workers``."""
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    return ProcessPoolExecutor(workers, initializer=initialize_worker, initargs=(os.getpid(),), env=single_threaded)
+
+
 @dataclass
 class _Task:
     block: Block
@@ -60,10 +86,7 @@ class Workers:
     """
 
     def __init__(self, job: Job, *, n_jobs: int | None = None, executor: Any = None) -> None:
-        if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
-            raise ArgumentError(f"n_jobs is {n_jobs!r}. Give a number of processes, or -1 for every core.")
-        if executor is not None and (n_jobs is not None or not hasattr(executor, "submit")):
-            raise ArgumentError("executor takes a concurrent.futures executor or a Dask client, without n_jobs.")
+        check_worker_options(n_jobs, executor)
         self.job = job
         self.n_jobs = n_jobs
         self.executor = executor
@@ -170,17 +193,9 @@ class Workers:
 
     def _open_pool(self) -> None:
         if self.executor is None:
-            from joblib import cpu_count, effective_n_jobs
-            from joblib.externals.loky import ProcessPoolExecutor
-
-            nested = multiprocessing.parent_process() is not None  # whoever started this process uses the cores
-            by_default = 1 if nested else min(cpu_count(), _MAX_DEFAULT_PROCESSES)
-            self._n_workers = (effective_n_jobs(self.n_jobs) if self.n_jobs else by_default) - 1
-            single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+            self._n_workers = process_count(self.n_jobs) - 1
             if self._n_workers:
-                self._pool = ProcessPoolExecutor(
-                    self._n_workers, initializer=initialize_worker, initargs=(os.getpid(),), env=single_threaded
-                )
+                self._pool = new_pool(self._n_workers)
         elif hasattr(self.executor, "get_executor"):
             self._pool = self.executor.get_executor(pure=False)
             self._n_workers = max(len(self.executor.nthreads()), 1)

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from safegym.envs.system import System
+from safegym.envs.variants import Remade, Variants
 from safegym.errors import EnvError
 from safegym.frames import Frame, InfoColumns, Layout
 from safegym.introspection.fingerprint import Fingerprint
 from safegym.rollouts.sources.attributes import unreadable
+from safegym.rollouts.sources.env_parameters import EnvValues
 from safegym.rollouts.sources.setters import Setter
 
 T = TypeVar("T")
@@ -81,6 +83,17 @@ class Batch(ABC):
             The frame x_0.
         """
 
+    def reset_with(self, values: EnvValues, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        """As ``reset``, where each episode has parameters of its own. Call ``restore`` when the wave is over."""
+        raise NotImplementedError
+
+    def restore(self) -> None:  # noqa: B027
+        """Give the environments their nominal parameters back."""
+
+    def narrow_to_one(self) -> None:
+        """From now on, play one episode at a time, in the smallest blocks."""
+        self.width = 1
+
     @abstractmethod
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
         """Advance the episodes that are still running.
@@ -139,17 +152,33 @@ class SystemBatch(Batch):
         self.limit = limit
         self.describe_spaces(system.observation_space, system.action_space, system.state_names)
         self.width = int(np.clip(_NUMBERS_PER_SYSTEM_BATCH // self.layout.size, _MIN_SYSTEM_WIDTH, _MAX_SYSTEM_WIDTH))
+        self._remade: Remade = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_remade": {}, "_dynamics": self.system}
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        return self._begin(self.system, seeds, starts)
+
+    def reset_with(self, values: EnvValues, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        return self._begin(Variants.of(self.system, values.keywords, self._remade), seeds, starts)
+
+    def _begin(self, dynamics: System | Variants, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        self._dynamics = dynamics
         self._rng = np.random.default_rng(seeds[:_SEEDS_PER_WAVE])
         count = len(seeds)
         self._rows = np.arange(count)
-        self._states = self.system.starts(count, self._rng) if starts is None else self.system.admit(starts, count)
-        return Frame(self._states, self.layout, info=InfoColumns(self.system.start_info(self._states), self._rows))
+        self._states = dynamics.starts(count, self._rng) if starts is None else self.system.admit(starts, count)
+        return Frame(self._states, self.layout, info=InfoColumns(dynamics.start_info(self._states), self._rows))
 
     def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
-        states = self._states if len(rows) == len(self._rows) else self._states[self._rows.searchsorted(rows)]
-        result = self.system.step(states, actions, self._rng)
+        states = self._states
+        if len(rows) < len(self._rows):
+            running = self._rows.searchsorted(rows)
+            states = states[running]
+            if isinstance(self._dynamics, Variants):
+                self._dynamics = self._dynamics.take(running)
+        result = self._dynamics.step(states, actions, self._rng)
         self._rows = rows
         self._states = result.states
         truncated = np.full(len(rows), step >= self.limit)

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import gymnasium
 import numpy as np
 
+from safegym.envs.variants import require_same_shapes
 from safegym.errors import EnvError
 from safegym.frames import Frame, InfoRows
 from safegym.introspection.fingerprint import Fingerprint
 from safegym.introspection.generators import reseed
+from safegym.rollouts.schedule import Restart
+from safegym.rollouts.sources.assignment import assign, first_changed
 from safegym.rollouts.sources.attributes import read_attributes
 from safegym.rollouts.sources.batches import Batch
+from safegym.rollouts.sources.env_parameters import EnvValues, by_row
 from safegym.rollouts.sources.normalizers import set_learning
 from safegym.rollouts.sources.setters import Setter, reset_to
 from safegym.rollouts.sources.time_limits import strip_outer_wrappers
@@ -33,6 +38,7 @@ _UNLIMITED_ROWS = 2**62
 _SAFETY_GYMNASIUM_RESULTS = 6
 """Safety-Gymnasium's ``step`` returns the cost as a sixth value, between the reward and ``terminated``."""
 _GYMNASIUM_RESULTS = 5
+_SHARED_PARAMETER = "Copies of the environment share a varied attribute, so the episodes ran in sequence."
 
 
 class CopiesBatch(Batch):
@@ -41,7 +47,7 @@ class CopiesBatch(Batch):
     Args:
         given: Environments to use as they are. If there are several they may differ, so each wave assigns its episodes
             to them at random.
-        make: Makes one more environment, or ``None`` if that is impossible.
+        make: Makes one more environment, given any varied keywords of its constructor. ``None`` if that is impossible.
         origin: Whether ``make`` constructs or copies.
         owned: Whether ``given`` were made for this run, and are closed with it.
         names: The names of the observation's columns, or empty.
@@ -51,7 +57,7 @@ class CopiesBatch(Batch):
     def __init__(
         self,
         given: list[Any],
-        make: Callable[[], Any] | None,
+        make: Callable[..., Any] | None,
         origin: Origin,
         *,
         owned: bool,
@@ -70,6 +76,7 @@ class CopiesBatch(Batch):
         self._step_idle_envs = False
         self._idle_envs: list[Any] = []
         self._singles: dict[int, Batch] = {}
+        self._undo = ExitStack()
         if make is None:
             self.width = len(given)
         elif self.layout.size > _IMAGE_SIZE:
@@ -80,7 +87,8 @@ class CopiesBatch(Batch):
             self.width = _WIDTH
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_envs": [], "_borrowed": [], "_playing": [], "_inner": [], "_singles": {}}
+        left_here = {"_envs": [], "_borrowed": [], "_playing": [], "_inner": [], "_singles": {}, "_undo": ExitStack()}
+        return {**vars(self), **left_here}
 
     @property
     def rows(self) -> int:
@@ -116,9 +124,18 @@ class CopiesBatch(Batch):
         """
         self._step_idle_envs = True
 
-    def renew(self, count: int, sequence: np.random.SeedSequence) -> None:
-        """Construct ``count`` new environments. Generators of their own are reseeded, or all would start alike."""
+    def renew(self, count: int, sequence: np.random.SeedSequence, keywords: Mapping[str, np.ndarray]) -> None:
+        """Construct new environments. Generators of their own are reseeded, or all would start alike.
+
+        Args:
+            count: How many.
+            sequence: Seeds those generators.
+            keywords: ``(count,)`` values of each varied keyword of the constructor.
+        """
         self.close()
+        for changes in by_row(keywords, count) if keywords else ():
+            self._envs.append(self._new_env(changes))
+            require_same_shapes(self._envs[-1], self.layout, self.action_layout, changes)
         self.reserve(count)
         held = [item for env in self._envs for item in Fingerprint.of(env).held]
         reseed([item for item in held if not hasattr(item, "__next__")], sequence)
@@ -142,9 +159,9 @@ class CopiesBatch(Batch):
         single.read_attributes(self.attributes)
         return single
 
-    def _new_env(self) -> Any:
+    def _new_env(self, changes: dict[str, Any] | None = None) -> Any:
         assert self.make is not None
-        env = self.make()
+        env = self.make(**changes or {})
         if self._freeze_normalizers:
             set_learning(False, env)
         return env
@@ -154,6 +171,34 @@ class CopiesBatch(Batch):
         return self._playing[row]
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        self._assign_envs(seeds)
+        results = [self._reset_row(row, seeds, starts) for row in range(len(seeds))]
+        self._follow_spaces(self._playing[0])
+        return self._first_frame(results)
+
+    def reset_with(self, values: EnvValues, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        """Only the attributes are set here. The keywords went to ``renew``."""
+        self._assign_envs(seeds)
+        results = []
+        assigned = []
+        for row, changes in enumerate(by_row(values.attributes, len(seeds))):
+            base = self._playing[row].unwrapped
+            assigned.append((base, assign(base, changes, self._undo)))
+            results.append(self._reset_row(row, seeds, starts))
+            if path := first_changed(*assigned[-1]):
+                raise EnvError(
+                    f"The environment's reset overwrites {path}, so it cannot be varied. Vary what the reset computes "
+                    "it from, or for a part of the state give starts=."
+                )
+        if any(first_changed(base, held) for base, held in assigned):
+            raise Restart({"in_sequence": True}, _SHARED_PARAMETER)
+        return self._first_frame(results)
+
+    def restore(self) -> None:
+        self._undo.close()
+
+    def _assign_envs(self, seeds: np.ndarray) -> None:
+        """Choose the environment of each row."""
         self._playing = self._envs[: len(seeds)]
         if self.make is None and len(self._envs) > 1:
             order = np.random.default_rng(seeds).permutation(len(self._envs))
@@ -165,14 +210,16 @@ class CopiesBatch(Batch):
         stripped = [strip_outer_wrappers(env) for env in self._playing]
         self._inner = [inner for inner, _ in stripped]
         self._limits = np.array([limit for _, limit in stripped])
-        pairs = zip(self._playing, seeds.tolist(), strict=True)
-        if starts is None:
-            results = [env.reset(seed=seed) for env, seed in pairs]
-        else:
-            results = [reset_to(env, x, seed, self.setter) for (env, seed), x in zip(pairs, starts, strict=True)]
-        if not (isinstance(results[0], tuple) and len(results[0]) == 2 and isinstance(results[0][1], dict)):
+
+    def _reset_row(self, row: int, seeds: np.ndarray, starts: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
+        env = self._playing[row]
+        seed = int(seeds[row])
+        result = env.reset(seed=seed) if starts is None else reset_to(env, starts[row], seed, self.setter)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError("reset must return (observation, info). Update the environment to the Gymnasium API.")
-        self._follow_spaces(self._playing[0])
+        return result
+
+    def _first_frame(self, results: list[tuple[Any, dict[str, Any]]]) -> Frame:
         observations, infos = zip(*results, strict=True)
         return Frame(self.layout.stack(observations), self.layout, info=self._info(infos, np.arange(len(infos))))
 

@@ -165,7 +165,7 @@ def _arguments(layer: Any, given: Mapping[str, Any] | None) -> tuple[dict[str, A
     if recorded is None and is_stock:  # the record of a user's subclass would hold only its parent's arguments
         recorded = attributes.get("_saved_kwargs", attributes.get("_ezpickle_kwargs", {}))
     arguments = {key: value for key, value in (recorded or {}).items() if key not in _NOT_ARGUMENTS}
-    parameters = _parameters(type(layer))
+    parameters = constructor_parameters(type(layer))
     for key in parameters:
         value = attributes.get(key, attributes.get(f"_{key}", UNSET))
         if isinstance(value, SCALARS) or (key in attributes and key not in arguments):
@@ -184,7 +184,7 @@ def _arguments(layer: Any, given: Mapping[str, Any] | None) -> tuple[dict[str, A
     return arguments, shown
 
 
-def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+def constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
     """The named parameters of its constructor, and of its parents' while it passes ``**options`` on."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, get_env_id, load_env_creator, p
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from safegym.envs.single import SystemEnv
-from safegym.envs.system import System
+from safegym.envs.system import System, constant_names
 from safegym.envs.vector import SystemVectorEnv
 from safegym.errors import ArgumentError, EnvError, SafeGymError
 from safegym.frames import state_names
@@ -24,7 +24,7 @@ from safegym.frames.layers import is_patched, layers
 from safegym.policies.sb3.wrappers import Wrappers
 from safegym.rollouts.sources.batches import Batch, SystemBatch
 from safegym.rollouts.sources.copies import CopiesBatch, Origin
-from safegym.rollouts.sources.description import EnvDescription, describe
+from safegym.rollouts.sources.description import EnvDescription, constructor_parameters, describe
 from safegym.rollouts.sources.recipes import recipe_of
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.sources.time_limits import extend_time_limit, strip_outer_wrappers
@@ -32,12 +32,13 @@ from safegym.rollouts.sources.vectors import CartPoleBatch, NativeBatch, VecEnvB
 
 _SEEDED_MODULES = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
 """Gymnasium's envs whose episodes a seed fixes. Box2D is left out: BipedalWalker keeps its world between episodes."""
+_NOT_PARAMETERS = ("entry", "render_mode", "max_episode_steps")
 _FORMS = "Give an id, a Gymnasium env or vector env, an SB3 VecEnv, or a function that makes one."
 
 
 @dataclass
 class Source:
-    """An opened environment. Close its ``batch`` and ``plain`` when done.
+    """An opened environment. Call ``close`` when done.
 
     Attributes:
         batch: The fastest way to step it.
@@ -48,6 +49,8 @@ class Source:
         vetted: Whether it is known to follow its seed and to carry nothing between episodes.
         given: The keyword arguments of each wrapper that was applied here, by the id of the wrapper.
         vector_env: The user's vector env, if they gave one.
+        make: Constructs another plain instance, where it came from an id or a function.
+        keywords: The keywords that ``make`` takes.
     """
 
     batch: Batch
@@ -57,12 +60,32 @@ class Source:
     vetted: bool = False
     given: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     vector_env: Any = None
+    make: Callable[..., Any] | None = None
+    keywords: tuple[str, ...] = ()
 
     @property
     def system(self) -> System | None:
         """The ``System`` under any wrappers, or ``None`` if this is not one of safegym's environments."""
         base = self.env.unwrapped if self.env is not None else None
         return self.batch.system if isinstance(self.batch, SystemBatch) else getattr(base, "system", None)
+
+    def close(self) -> None:
+        """Close the environments that were made for it."""
+        self.batch.close()
+        self.plain.close()
+
+    def use_plain_envs(self, *, constructed: bool = False) -> None:
+        """Rule out every stand-in for the plain envs. With ``constructed``, further ones must come from ``make``."""
+        if isinstance(self.plain, SystemBatch):
+            copier = _copier(self.env)
+            origin: Origin = "copied" if copier else "given"
+            if constructed:
+                copier = self.make
+                origin = "constructed"
+            self.plain = CopiesBatch([self.env], copier, origin, owned=False, names=state_names(self.env), setter=None)
+        elif self.batch is not self.plain:
+            self.batch.close()
+        self.batch = self.plain
 
     def descriptions(self) -> list[EnvDescription]:
         """Describe the environment, or a vector env and then each of its sub-envs. Call it before any episode."""
@@ -104,14 +127,7 @@ def open_env(
     """
     source = _open_fastest(env, env_kwargs, wrappers, horizon, set_state, plain)
     if attributes and source.env is not None:
-        if isinstance(source.plain, SystemBatch):
-            copier = _copier(source.env)
-            origin: Origin = "copied" if copier else "given"
-            names = state_names(source.env)
-            source.plain = CopiesBatch([source.env], copier, origin, owned=False, names=names, setter=None)
-        elif source.batch is not source.plain:
-            source.batch.close()
-        source.batch = source.plain
+        source.use_plain_envs()
     return source
 
 
@@ -141,7 +157,8 @@ def _open_fastest(
     if not isinstance(instance, gymnasium.Env):
         raise EnvError(f"{instance!r:.80} is not an environment. {_FORMS}")
     if make:
-        return _from_plain([instance], make, "constructed", set_state, owned=False)
+        source = _from_plain([instance], make, "constructed", set_state, owned=False)
+        return replace(source, make=make, keywords=_keywords_of(make))
     copier = _copier(instance)
     return _from_plain([instance], copier, "copied" if copier else "given", set_state, owned=False)
 
@@ -170,6 +187,9 @@ def _from_id(
     source = _from_plain([first_env], make, "constructed", set_state, owned=True)
     source.recipe = {"name": label, **recipe_of(name, kwargs, wrappers)}
     source.given = given
+    source.make = make
+    named = _keywords_of(creator) if source.system is None else constant_names(source.system.entry)
+    source.keywords = tuple(key for key in dict.fromkeys([*named, *spec.kwargs, *kwargs]) if key not in _NOT_PARAMETERS)
     inner, limit = strip_outer_wrappers(source.env)
     has_no_wrappers = inner is source.env.unwrapped
     arguments = {**spec.kwargs, **kwargs}
@@ -186,6 +206,17 @@ def _from_id(
             arguments["max_episode_steps"] = int(limit)
         source.batch = _native_batch(spec, creator, arguments, source.plain, is_cart_pole) or source.plain
     return source
+
+
+def _keywords_of(creator: Any) -> tuple[str, ...]:
+    """The keywords that an env's class, or a function that makes an env, names."""
+    if isinstance(creator, type):
+        return tuple(constructor_parameters(creator))
+    try:
+        parameters = inspect.signature(creator).parameters.values()
+    except ValueError:  # some callables that are written in C have no signature
+        return ()
+    return tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
 
 
 def _is_stock(creator: Any) -> bool:
@@ -275,9 +306,11 @@ def _make(
     lifted_to: int,
     wrappers: list[partial[Any]],
     given: dict[int, Mapping[str, Any]] | None = None,
+    /,
+    **changes: Any,
 ) -> Any:
-    """One instance of an id. ``given`` receives the keywords of each wrapper, by the wrapper's id."""
-    env = gymnasium.make(spec, **options)
+    """One instance of an id, with ``changes`` to its options. ``given`` gets each wrapper's keywords, by its id."""
+    env = gymnasium.make(spec, **options | changes)
     extend_time_limit(env, lifted_to)
     for wrapper in wrappers:
         env = wrapper(env)

@@ -7,7 +7,7 @@ short episodes are not favoured.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,10 @@ from safegym.errors import EnvError
 from safegym.frames import Frame, Info, InfoColumns, InfoRows
 from safegym.introspection.fingerprint import Fingerprint
 from safegym.introspection.object_graph import is_instance_of
+from safegym.rollouts.sources.assignment import CART_POLE_INPUTS, assign
 from safegym.rollouts.sources.attributes import read_attributes, read_watched, stop_watching, watch_reset
 from safegym.rollouts.sources.batches import Batch, T
+from safegym.rollouts.sources.env_parameters import EnvValues
 from safegym.rollouts.sources.setters import confirm_starts
 from safegym.rollouts.sources.subprocesses import (
     call_in_subprocesses,
@@ -58,6 +60,10 @@ class VectorBatch(Batch):
         self.shuffles = shuffles
         self._ended: np.ndarray | None = None
         self._read_spaces(names)
+
+    def assign_in_order(self) -> None:
+        """From now on, row i is sub-env i."""
+        self.shuffles = False
 
     def _read_spaces(self, names: Any) -> None:
         self.describe_spaces(self.env.single_observation_space, self.env.single_action_space, names)
@@ -231,7 +237,21 @@ class NativeBatch(VectorBatch):
 
 
 class CartPoleBatch(NativeBatch):
-    """Gymnasium's vector CartPole, whose state can be set and drawn."""
+    """Gymnasium's vector CartPole, whose state can be set and drawn, and whose constants can be arrays."""
+
+    CONSTANTS = frozenset({*CART_POLE_INPUTS, "gravity", "force_mag", "tau", "x_threshold", "theta_threshold_radians"})
+    """The attributes that its ``step`` broadcasts over the sub-envs."""
+
+    def reset_with(self, values: EnvValues, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        sub_envs = np.arange(len(seeds))
+        columns = {key: self._pad_to_all_sub_envs(each, sub_envs) for key, each in values.attributes.items()}
+        assign(self.env.unwrapped, columns, ExitStack())
+        return self.reset(seeds, starts)
+
+    def restore(self) -> None:
+        count = self.env.num_envs
+        self.close()
+        self.reserve(count)
 
     def _reset(self, seed: Any, starts: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
         observations, info = self.env.reset(seed=seed)

@@ -1,0 +1,1 @@
+"""A certificate at each point of a grid of operating conditions."""
