@@ -35,6 +35,7 @@ nav:
       - specs.md
       - requirements.md
       - recipes.md
+      - conditions.md
       - agents.md
       - report.md
       - decisions.md
@@ -47,6 +48,7 @@ nav:
       - reference.md
       - reference/cli.md
       - reference/certify.md
+      - reference/conditions.md
       - reference/specs.md
       - formulas.md
       - reference/agents.md
@@ -72,6 +74,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/certify.md
+      - benchmarks/conditions.md
       - benchmarks/formulas.md
       - benchmarks/tails.md
       - benchmarks/embedding.md

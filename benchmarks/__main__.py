@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "certify",
     "schedules",
+    "conditions",
     "tails",
     "features",
     "formulas",

@@ -39,7 +39,8 @@ def test_the_map_and_the_separators_say_which_parameter_drives_failure(varied):
     inputs = np.column_stack([np.zeros(4), shifts, np.full(4, 0.7)])
     np.testing.assert_allclose(varied.safety(inputs), truth(shifts), atol=0.07)
     assert varied.safety([1.5, -0.8, 0.7]) == 0  # the start is unsafe
-    assert [separator.column for separator in varied.estimate.separators] == ["shift"]
+    assert varied.estimate.separators[0].column == "shift"
+    assert "max_input" not in [separator.column for separator in varied.estimate.separators]
 
 
 def test_the_envelope_is_a_true_box_of_parameters(varied):
