@@ -1,6 +1,8 @@
 from . import recipes as recipes
 from . import report as report
 from . import tabular as tabular
+from .certification.agreements.measure import agreement as agreement
+from .certification.agreements.result import Agreement as Agreement
 from .certification.callback import CertifyCallback as CertifyCallback
 from .certification.certificate import Certificate as Certificate
 from .certification.certify import certify as certify

@@ -12,6 +12,8 @@ import gymnasium
 
 from safegym.certification.certificate import Certificate
 from safegym.errors import ArgumentError, EnvError
+from safegym.policies import Policy
+from safegym.policies.loading import WithOptions
 from safegym.rollouts.sources.recipes import arguments_of
 from safegym.rollouts.starts import decode_starts
 from safegym.storage.files import PathLike
@@ -54,6 +56,8 @@ def rerun_arguments(certificate: Certificate | PathLike, changes: dict[str, Any]
     if isinstance(statistics := arguments.get("vecnormalize"), str):
         agent = changes.get("agent") or arguments["agent"]
         arguments["vecnormalize"] = _locate_statistics(statistics, run.agent.get("path"), agent)
+    if run.agent.get("signature") and not isinstance(given := changes.get("agent"), Policy):
+        changes["agent"] = WithOptions(arguments["agent"] if given is None else given, run.agent["signature"])
     if run.set_state and "set_state" not in changes:
         raise ArgumentError(f"The starts were set by the function {run.set_state}. Pass it again, as set_state=.")
     if "env" not in changes:

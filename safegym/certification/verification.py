@@ -170,7 +170,7 @@ def _verification(cert: Certificate, fresh: Certificate, agent: bool | None, env
 
 def _is_hashed_by_bytecode(*certificates: Certificate) -> bool:
     """Whether the agent's hash covers its bytecode, which differs between releases of Python."""
-    return not any(cert.run.agent.get("kind") in ("sb3", "table") for cert in certificates)
+    return not any(cert.run.agent.get("kind") in ("sb3", "table", "onnx") for cert in certificates)
 
 
 def _python_release(cert: Certificate) -> list[str]:

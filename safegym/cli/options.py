@@ -6,7 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-AGENT = "An SB3 zip, an rl-zoo3 run folder, or module:function."
+AGENT = (
+    "An SB3 zip, an rl-zoo3 run folder, an ONNX or .pth file, or module:name. Options of its own follow a space: "
+    '"actor.onnx actions=rescale", "module:function batched=false".'
+)
 
 Text = str | None
 Texts = list[str] | None

@@ -12,6 +12,7 @@ from typing import Any
 import typer
 
 import safegym
+from safegym.cli.parsing import split_agent
 from safegym.errors import ArgumentError
 from safegym.storage.files import writable, write_text
 from safegym.storage.json_text import to_json
@@ -54,7 +55,7 @@ def quiet() -> Iterator[None]:
 
 def _same(file: Any, path: str) -> bool:
     try:
-        return bool(file.samefile(path))
+        return bool(file.samefile(split_agent(str(path))[0]))
     except OSError:
         return False
 

@@ -20,8 +20,18 @@ _TWO_CORNERS = re.compile(r"(?:Box)?[\[(]?\s*\[([^\[\]]*)\]\s*(?:,|:|\.\.)\s*\[(
 """Two lists in brackets, as in ``[[-1, 0], [1, 2]]``, ``[-1, 0]:[1, 2]`` or ``Box([-1, 0], [1, 2])``."""
 
 
+def split_agent(text: str) -> tuple[str, str]:
+    """An agent's path or name, and the options that follow it after a space, as ``key=value`` pairs or JSON."""
+    found = None if os.path.exists(text) else re.fullmatch(r"(.+?)\s+((?:[a-z_]+=|\{).*)", text, re.DOTALL)
+    return (found[1], found[2]) if found else (text, "")
+
+
 def agent(text: str | None) -> Any:
-    """The function that ``module:function`` names, or else the text itself, as a path."""
+    """The function that ``module:function`` names, or else the text itself, as a path; with any options of its own."""
+    if text is not None and (parts := split_agent(text))[1]:
+        from safegym.policies.loading import WithOptions
+
+        return WithOptions(agent(parts[0]), keywords([parts[1]]))
     if text is not None and re.fullmatch(r"[\w.]+:[\w.]+", text) and not os.path.exists(text):
         return imported(text)
     return text

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -19,8 +20,13 @@ from safegym.introspection.ownership import (
     global_variables,
     is_tensor,
     is_users,
+    package_of,
 )
+from safegym.storage.closures import HoldsClosures
 
+SESSION = "onnxruntime.capi.onnxruntime_inference_collection.InferenceSession"
+_OWN_FOLDER = bytes(Path(__file__).parents[1])
+"""A pickle that holds this path holds safegym's own code."""
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 """Attributes that Python adds to a class, and that say nothing of what it does."""
 _HASHED_MODULE_NAMES = {b"safegym.policies.network": b"safegym.policies.sb3.mlp"}
@@ -76,10 +82,7 @@ class _Hasher(cloudpickle.Pickler):
         if isinstance(item, type):
             own = {key: value for key, value in vars(item).items() if key not in _BOOKKEEPING}
             return type, (item.__name__, item.__bases__, {}), own
-        bodies = [
-            (code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, types.CodeType)])
-            for code in code_objects(item.__code__)
-        ]
+        bodies = _bodies(item)
         held: list[Any] = [item.__defaults__, item.__kwdefaults__]
         held += [value for variable in closure_variables(item) if (value := variable.get()) is not UNSET]
         held += [None if variable.get() is UNSET else variable.get() for variable in global_variables(item)]
@@ -101,7 +104,36 @@ class _StableHasher(_Hasher):
             spaces = repr((item.observation_space, item.action_space))
             layers = [(type(module), _settings(module)) for module in item.modules()]
             return str, (), (spaces, layers, dict(item.state_dict()))
-        return super().reducer_override(item)
+        if is_instance_of(item, SESSION):
+            from safegym.policies.onnx_model import model_digest, model_of_session
+
+            return str, (model_digest(model_of_session(item)),)
+        if is_instance_of(item, "safegym.policies.deployed.policy.NetworkPolicy"):  # without what it has been fitted to
+            description = item.describe()
+            if description["sha256"] is None:
+                raise TypeError("its network cannot be hashed")
+            return str, (), (description["sha256"], item.deterministic)
+        if isinstance(item, HoldsClosures) and _OWN_FOLDER in item.__getstate__():
+            return str, (), (type(item), vars(item))
+        reduced = super().reducer_override(item)
+        if reduced is not NotImplemented and isinstance(item, types.FunctionType) and package_of(item) == "safegym":
+            return str, (), _own_function(item)
+        return reduced
+
+
+def _own_function(function: types.FunctionType) -> tuple[Any, ...]:
+    """What stands for a class method or a closure of safegym's, whose pickle has its file's path and line numbers."""
+    captured = [value for variable in closure_variables(function) if (value := variable.get()) is not UNSET]
+    body = _bodies(function) if "<" in function.__qualname__ else None  # two inner functions may share a name
+    return function.__module__, function.__qualname__, body, function.__defaults__, function.__kwdefaults__, captured
+
+
+def _bodies(function: types.FunctionType) -> list[tuple[Any, ...]]:
+    """The bytecode, the names and the constants of a function, and of those that are defined inside it."""
+    return [
+        (code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, types.CodeType)])
+        for code in code_objects(function.__code__)
+    ]
 
 
 def _settings(module: Any) -> dict[str, Any]:

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
+from safegym.certification.agreements.result import Agreement
 from safegym.certification.certificate import Certificate
 from safegym.certification.means.bound import MeanBound
 from safegym.embedding import Safety
 from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError
+from safegym.report.pages.agreements import agreement_page
 from safegym.report.pages.certificates import certificate_page
 from safegym.report.pages.estimates import safety_page, survey_page
 from safegym.report.pages.finite_mdp import frontier_page, result_page, satisfaction_page
@@ -21,7 +23,7 @@ from safegym.tabular import Frontier, Result, Satisfaction
 
 
 def write_report(
-    result: Certificate | MeanBound | Survey | Safety | Result | Satisfaction | Frontier,
+    result: Certificate | MeanBound | Agreement | Survey | Safety | Result | Satisfaction | Frontier,
     path: PathLike,
     *,
     states: ArrayLike | None = None,
@@ -32,7 +34,7 @@ def write_report(
     """Write a result as one HTML page, which needs no network and no other file.
 
     Args:
-        result: A certificate, a mean bound, a survey, a safety function, or an answer about a finite MDP.
+        result: A certificate, a mean bound, an agreement, a survey, a safety function, or an answer about a finite MDP.
         path: The file to write. An existing one is replaced.
         states: For a bare safety function, the ``(n, d)`` states to evaluate it at; by default, those of its log.
         command: The words of the command that gave the result. The page shows it where it cannot work one out.
@@ -52,6 +54,8 @@ def write_report(
         page = certificate_page(result, command)
     elif isinstance(result, MeanBound):
         page = mean_page(result, command)
+    elif isinstance(result, Agreement):
+        page = agreement_page(result, command)
     elif isinstance(result, Survey):
         named = replace(result, policy_name=policy_name or result.policy_name, log_name=log_name or result.log_name)
         page = survey_page(named, command)

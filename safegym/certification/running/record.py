@@ -14,6 +14,8 @@ from safegym.policies.policy import name_in
 from safegym.rollouts import Setup
 from safegym.rollouts.schedule import Schedule
 
+_LIBRARIES = {"sb3": ("stable-baselines3", "torch"), "torch": ("torch",), "onnx": ("onnxruntime",)}
+
 
 @dataclass(frozen=True)
 class RunRecord:
@@ -66,7 +68,7 @@ class RunRecord:
             planned=plan.total,
             fixed=plan.fixed,
             repeatable=job.schedule.repeatable,
-            versions=versions(sb3=agent["kind"] == "sb3"),
+            versions=versions(agent["kind"]),
             set_state=setter and getattr(setter, "__name__", type(setter).__name__),
             schedule=job.schedule,
         )
@@ -81,16 +83,16 @@ class RunRecord:
         return name_in(self.agent)
 
 
-def versions(*, sb3: bool = False) -> dict[str, str]:
+def versions(*kinds: str) -> dict[str, str]:
     """The versions of the software that a result depends on.
 
     Args:
-        sb3: Whether to include Stable-Baselines3 and torch.
+        *kinds: Those of the agents, which add the libraries that run them.
 
     Returns:
         Version strings by the name of the package, and that of Python under ``"python"``.
     """
-    names = ["gymnasium", "numpy", "scipy", *(["stable-baselines3", "torch"] if sb3 else [])]
+    names = ["gymnasium", "numpy", "scipy", *(name for kind in kinds for name in _LIBRARIES.get(kind, ()))]
     found = {name: _version(name) for name in names}
     return {"safegym": sys.modules["safegym"].__version__, "python": platform.python_version(), **found}
 

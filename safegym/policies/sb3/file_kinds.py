@@ -42,8 +42,6 @@ _REMEDIES = {
     kinds.NPY: "If it is a table of actions or of probabilities, give numpy.load(path).",
     kinds.MARKUP: "If it was meant to be a download, fetch the raw file.",
     kinds.PICKLE: _as_function("with pickle, if you trust its author,"),
-    kinds.TORCH: _as_function("with torch"),
-    kinds.ONNX: _as_function("with onnxruntime"),
     kinds.KERAS: _as_function("with Keras"),
     kinds.HDF5: _as_function("with the library that wrote it, such as Keras,"),
     kinds.TFLITE: _as_function("with its interpreter"),

@@ -9,6 +9,8 @@ import os
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,13 +40,23 @@ _DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, *UNREADABLE)
 _TRAINING_KEYWORDS = ("optimizer_class", "optimizer_kwargs", "device")
 
 
-def from_path(path: PathLike, options: AgentOptions, venv: Wrappers) -> SB3Policy:
-    """Load a saved agent.
+def from_zip(file: Path, options: AgentOptions, venv: Wrappers) -> SB3Policy:
+    """Load the zip that ``model.save()`` wrote. The other arguments and the errors are those of ``from_saved``."""
+    require_agent(file)
+    with _reading(file), open_zip(file) as archive:
+        saved = SavedAgent(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
+        marks_space = _has_gymnasium_1(archive)
+    return from_saved(saved, options, venv, marks_space=marks_space)
+
+
+def from_saved(saved: SavedAgent, options: AgentOptions, venv: Wrappers, *, marks_space: bool = False) -> SB3Policy:
+    """Load a saved agent, with the statistics and the settings that lie beside it.
 
     Args:
-        path: A zip, with or without ``.zip``, or an rl-zoo3 run folder.
+        saved: The contents of its file.
         options: The user's choices.
         venv: The wrappers of the ``VecEnv`` to run in, for the options that were left open.
+        marks_space: Whether it is known to have been saved with Gymnasium 1.0 or later.
 
     Returns:
         A policy on raw observations.
@@ -53,15 +65,11 @@ def from_path(path: PathLike, options: AgentOptions, venv: Wrappers) -> SB3Polic
         DataError: If a file is missing or damaged, or is not an SB3 agent.
         PolicyError: If its statistics are missing or ambiguous, or it needs ``trust``.
     """
-    file = _locate(path)
-    require_agent(file)
+    file = saved.path
     run = read_run(file, options.trust)
     given = options.vecnormalize
     options = venv.fill(options)
-    try:
-        with open_zip(file) as archive:
-            saved = _SavedAgent(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
-            marks_space = _has_gymnasium_1(archive)
+    with _reading(file):
         network_spec, actor, family = saved.network()
         space = network_spec.observation_space
         trace = Trace.of(saved.plain, space)
@@ -77,10 +85,6 @@ def from_path(path: PathLike, options: AgentOptions, venv: Wrappers) -> SB3Polic
         if not settled and not isinstance(normalize, GymNormalize):
             gym_trace = GymTrace.of(saved.plain, space, steps, marks_space=marks_space)
         exploration = float(saved.plain("exploration_rate") or 0) if family in Q_FAMILIES else 0.0
-    except SafeGymError:
-        raise
-    except _DAMAGED as error:
-        raise DataError(f"{file} is damaged, or is not an SB3 agent: {error!r}. Save or copy it again.") from error
     reload_options = {"vecnormalize": source, "trust": bool(options.trust), "frame_stack": options.frame_stack}
     return SB3Policy(
         actor=actor,
@@ -99,6 +103,16 @@ def from_path(path: PathLike, options: AgentOptions, venv: Wrappers) -> SB3Polic
     )
 
 
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except SafeGymError:
+        raise
+    except _DAMAGED as error:
+        raise DataError(f"{file} is damaged, or is not an SB3 agent: {error!r}. Save or copy it again.") from error
+
+
 def _has_gymnasium_1(archive: zipfile.ZipFile) -> bool:
     """Whether the zip was saved with Gymnasium 1.0 or later. SB3 1.x, which used Gym, names none."""
     if "system_info.txt" not in archive.namelist():
@@ -106,7 +120,8 @@ def _has_gymnasium_1(archive: zipfile.ZipFile) -> bool:
     return re.search(rb"Gymnasium: [1-9]", archive.read("system_info.txt")) is not None
 
 
-def _locate(path: PathLike) -> Path:
+def locate(path: PathLike) -> Path:
+    """The agent's file, from its path with or without ``.zip``, or from an rl-zoo3 run folder."""
     given = Path(os.path.abspath(Path(path).expanduser()))  # not resolved: its neighbours are beside a link
     zipped = Path(f"{given}.zip")
     if not given.is_file() and zipped.is_file():
@@ -115,7 +130,7 @@ def _locate(path: PathLike) -> Path:
 
 
 def _statistics(
-    saved: _SavedAgent, trace: Trace, run: ZooRun | None, options: AgentOptions
+    saved: SavedAgent, trace: Trace, run: ZooRun | None, options: AgentOptions
 ) -> tuple[Normalize | None, Any]:
     """The statistics, and the JSON value of ``vecnormalize=`` that gives them again."""
     source = options.vecnormalize
@@ -140,7 +155,7 @@ def _statistics(
 
 
 @dataclass(frozen=True)
-class _SavedAgent:
+class SavedAgent:
     """The contents of an agent's zip.
 
     Attributes:
@@ -187,6 +202,10 @@ class _SavedAgent:
 
     def network(self) -> tuple[NetworkSpec, Actor, str | None]:
         """The network, its actor and its family."""
+        return self._network(rebuild=False)
+
+    def _network(self, *, rebuild: bool) -> tuple[NetworkSpec, Actor, str | None]:
+        """With ``rebuild``, torch checks that the weights fit the class even where NumPy will run them."""
         cls = self.plain("policy_class")
         keywords = self.plain("policy_kwargs")
         keywords = {"policy_kwargs": keywords} if isinstance(keywords, Record) else self._keywords(keywords)
@@ -213,10 +232,11 @@ class _SavedAgent:
         class_name = dotted(cls) if custom else str(cls)
         network_spec = NetworkSpec(class_name, names, self._arrays(), observation_space, action_space)
         actor = None if custom else numpy_actor(network_spec)
-        if actor is None:
+        if actor is None or rebuild:
             from safegym.policies.sb3.torch_rebuild import state_dict, torch_actor
 
-            actor = torch_actor(network_spec, cls, keywords, state_dict(self.weights, self.trust), self.path)
+            rebuilt = torch_actor(network_spec, cls, keywords, state_dict(self.weights, self.trust), self.path)
+            actor = actor or rebuilt
         return network_spec, actor, family
 
     def algorithm(self, family: str | None) -> str | None:

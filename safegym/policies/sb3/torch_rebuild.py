@@ -57,8 +57,8 @@ def torch_actor(
     Raises:
         PolicyError: If its package is missing, or the constructor or the loading fails.
     """
-    keywords = {name: _imported(value) for name, value in keywords.items()}
-    cls = _imported(cls)
+    keywords = {name: imported(value) for name, value in keywords.items()}
+    cls = imported(cls)
     arguments: list[Any] = [network_spec.observation_space, network_spec.action_space]
     if family_of(cls) != "ARS":
         arguments.append(lambda _: 0.0)  # the learning rate
@@ -83,7 +83,8 @@ def _no_optimizer(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _imported(value: Any) -> Any:
+def imported(value: Any) -> Any:
+    """The stock class that a ``Name`` stands for. Any other value stays as it is."""
     if not isinstance(value, Name) or (value not in FAMILIES and value not in LAYERS):
         return value
     module, _, name = value.rpartition(".")

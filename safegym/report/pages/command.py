@@ -12,6 +12,7 @@ from safegym.envs.catalog import entries
 from safegym.envs.system import make_system
 from safegym.errors import SafeGymError
 from safegym.policies.functions import FunctionPolicy
+from safegym.policies.unbatched import UnbatchedFunction
 from safegym.rollouts.sources.recipes import arguments_of
 
 _MAX_WORD_LENGTH = 20_000
@@ -64,15 +65,19 @@ def _agent_words(cert: Certificate) -> list[str]:
     if type(policy) is FunctionPolicy:  # A subclass takes other arguments, which module:function cannot say.
         return [_import_name(policy.function, "the agent")]
     agent = cert.run.agent
+    own = f" {json.dumps(agent['signature'])}" if agent.get("signature") else ""
+    if type(policy) is UnbatchedFunction and not policy.time_varying and not policy.steps:
+        return [_import_name(policy.function, "the agent") + own]
     path = agent.get("path")
     if not isinstance(path, str):
         raise NoCommand("the agent was not a file")
     if _has_unsaved_statistics(agent):
         raise NoCommand("the agent's statistics were not a file")
     words = [f"./{path}" if path.startswith("-") else path]  # Or it would be read as an option.
-    if cert.run.deterministic is False:
-        words.append("--stochastic")
+    words[0] += own
     options = agent.get("options", {})
+    if options.get("deterministic", cert.run.deterministic) is False:
+        words.append("--stochastic")
     statistics = options.get("vecnormalize")
     if statistics is not None:
         words += ["--vecnormalize", str(statistics)] if statistics else ["--no-vecnormalize"]

@@ -1,0 +1,1 @@
+"""``agreement``: how often the actions of two agents differ, on the states that each of them visits."""
