@@ -8,6 +8,7 @@ import cloudpickle
 
 from safegym.policies.code import digest
 from safegym.policies.network import ACTIVATIONS, Mlp
+from safegym.specs import Spec
 
 SCRIPT = """
 import numpy as np, torch
@@ -49,3 +50,15 @@ def test_a_network_is_hashed_under_the_module_name_that_stored_certificates_used
     as_stored = pickled.replace(Mlp.__module__.encode(), b"safegym.policies.sb3.mlp")
     assert pickled != as_stored and len(pickled) == len(as_stored)
     assert digest(pickle.loads(pickled)) == hashlib.sha256(as_stored).hexdigest()
+
+
+def test_the_hash_of_a_function_with_a_spec_does_not_depend_on_where_safegym_is(monkeypatch):
+    def hashed(formula):
+        spec = Spec(formula, horizon=5)
+        monitor = spec.monitor()
+        return digest(lambda x: (spec, monitor))
+
+    before = hashed("always(x[0] < 1)")
+    decode = Spec.decode.__func__
+    monkeypatch.setattr(decode, "__code__", decode.__code__.replace(co_filename="elsewhere.py", co_firstlineno=1))
+    assert hashed("always(x[0] < 1)") == before != hashed("always(x[0] < 2)")

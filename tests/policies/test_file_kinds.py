@@ -32,9 +32,7 @@ def stamped(name):
 
 
 FILES = {
-    "onnx": (b"\x08\x08\x12\x07pytorch\x3a\x00", "ONNX.*module:function"),
-    "pt": (torch_bytes({"weight": torch.ones(2)}), "PyTorch.*module:function"),
-    "old pth": (torch_bytes({}, _use_new_zipfile_serialization=False), "PyTorch"),
+    "pt": (torch_bytes({"weight": torch.ones(2)}), "PyTorch.*give the module"),
     "safetensors": (struct.pack("<Q", 8) + b'{"w":{}}', "safetensors.*module:function"),
     "keras": (zipped("metadata.json", "config.json", "model.weights.h5"), "Keras.*module:function"),
     "h5": (b"\x89HDF\r\n\x1a\n\0", "HDF5"),

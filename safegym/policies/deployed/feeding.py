@@ -148,9 +148,9 @@ def choose_feeding(
             errors.append(error)
             continue
         # The checks of a run do for a module what this does for a graph, and also allow for its memory and its noise.
-        if feeding.batch is None and batched and network.takes_batches:
-            if network.inputs is None or _batch_matches(network, feeding, trials, outputs):
-                return feeding, outputs
+        may_batch = feeding.batch is None and batched and network.takes_batches
+        if may_batch and (network.inputs is None or _batch_matches(network, feeding, trials, outputs)):
+            return feeding, outputs
         return alone, outputs
     raise PolicyError(
         f"{network.name} raised {type(errors[0]).__name__} on observations of shape {_shapes(fields)}: "
@@ -185,7 +185,7 @@ def _by_row(outputs: Arrays, count: int) -> Arrays:
 def _declared_feeding(inputs: tuple[Input, ...], fields: Fields, keys: Mapping[str, Any]) -> Feeding:
     if unknown := keys.keys() - {each.name for each in inputs}:
         raise PolicyError(f"inputs= names {min(unknown)}. The network has: {', '.join(each.name for each in inputs)}.")
-    feeds = []
+    feeds: list[Feed] = []
     batches = set()
     for each in inputs:
         fits = {key: fit for key, part in fields.items() if (fit := _fit(each, key, part))}
@@ -196,13 +196,13 @@ def _declared_feeding(inputs: tuple[Input, ...], fields: Fields, keys: Mapping[s
         if len(chosen) > 1:
             raise PolicyError(
                 f"The input {each.name} could take any of the observation's {chosen}. Say which, for each input, as "
-                f"in load_policy(path, inputs={{{each.name!r}: {chosen[0]!r}}}), or export with the keys as input_names."
+                f"in load_policy(path, inputs={{{each.name!r}: {chosen[0]!r}}}), or export the keys as input_names."
             )
         if not chosen or chosen[0] not in fits or any(feed.key == chosen[0] for feed in feeds):
             raise PolicyError(
                 f"The network takes { ({each.name: each.shape for each in inputs}) }, and observations have the shape "
-                f"{_shapes(fields)}. Use the environment, the wrappers and the frame_stack= of its training. For further "
-                "inputs, such as a recurrent state or a mask, give a function that calls the network."
+                f"{_shapes(fields)}. Use the environment, the wrappers and the frame_stack= of its training. For "
+                "further inputs, such as a recurrent state or a mask, give a function that calls the network."
             )
         feed, batch = fits[chosen[0]]
         feeds.append(feed)

@@ -198,7 +198,7 @@ class NetworkPolicy(Policy):
             stack = Stack(self.frame_stack, shapes, axes)
             stacked = stack({key: np.zeros((1, *shape)) for key, shape in shapes.items()}, {})
             shapes = {key: values.shape[1:] for key, values in stacked.items()}
-        boxes = {key: spaces.Box(0, 1, shape) for key, shape in shapes.items()}
+        boxes: dict[Any, spaces.Space[Any]] = {key: spaces.Box(0, 1, shape) for key, shape in shapes.items()}
         return arrange(boxes[None] if None in boxes else spaces.Dict(boxes), self.normalize, stack)
 
 

@@ -120,8 +120,8 @@ def choose_reading(
     names = [name for name in names if _fits(outputs[name], layout, rule)]
     if not names:
         raise PolicyError(
-            f"No chosen output of the network fits the action space {layout}. It gives: {listed or 'no array'}. Use the "
-            "environment that it was trained on, or export a network that returns the action or its logits."
+            f"No chosen output of the network fits the action space {layout}. It gives: {listed or 'no array'}. Use "
+            "the environment that it was trained on, or export a network that returns the action or its logits."
         )
     names = _likely_actions(names, outputs, lineages, layout)
     if len(names) > 1:
