@@ -36,6 +36,7 @@ nav:
       - requirements.md
       - recipes.md
       - agents.md
+      - deployed.md
       - report.md
       - decisions.md
       - scale.md
@@ -50,6 +51,7 @@ nav:
       - reference/specs.md
       - formulas.md
       - reference/agents.md
+      - reference/deployed.md
       - reference/report.md
       - reference/decisions.md
       - reference/logs.md
@@ -72,6 +74,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/certify.md
+      - benchmarks/deployed.md
       - benchmarks/formulas.md
       - benchmarks/tails.md
       - benchmarks/embedding.md

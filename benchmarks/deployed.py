@@ -1,7 +1,7 @@
 """Public agents beside their ONNX exports: python -m benchmarks.deployed ZOO [--quick].
 
 ZOO is a clone of DLR-RM/rl-trained-agents. Each agent is exported in the form of SB3's guide, with a fixed batch of 1 and
-with any batch, and quantised to int8. No code from its files runs. The LunarLander agents need Box2D.
+with any batch, and quantised to int8. No code from its files runs. The LunarLander agent needs Box2D.
 """
 
 import argparse
@@ -28,15 +28,16 @@ EPISODES = 500
 LOOP_EPISODES = 30
 AGREEMENT_EPISODES = 200
 TOLERANCE = 0.05
+SWING_UP = sg.ReachAvoid(target="x[0] > 0.99 and abs(x[2]) < 1", horizon=40)
 AGENTS = {  # each spec is one that the agent meets only some of the time, so that equal counts show something
-    "a2c/CartPole-v1": ("CartPole-v1", sg.ReachAvoid("abs(x[2]) < 0.045", horizon=100)),
+    "a2c/CartPole-v1": ("CartPole-v1", sg.ReachAvoid("abs(x[2]) < 0.1", horizon=100)),
     "ppo/Acrobot-v1": ("Acrobot-v1", sg.ReachAvoid(target="terminated", horizon=80)),
     "dqn/MountainCar-v0": ("MountainCar-v0", sg.ReachAvoid(target="terminated", horizon=105)),
     "qrdqn/LunarLander-v2": ("LunarLander-v3", sg.ReachAvoid("abs(x[4]) < 0.2", horizon=60)),
-    "ppo/Pendulum-v1": ("Pendulum-v1", sg.ReachAvoid(target="x[0] > 0.99 and abs(x[2]) < 1", horizon=40)),
-    "trpo/Pendulum-v1": ("Pendulum-v1", sg.ReachAvoid(target="x[0] > 0.99 and abs(x[2]) < 1", horizon=40)),
-    "sac/Pendulum-v1": ("Pendulum-v1", sg.ReachAvoid(target="x[0] > 0.99 and abs(x[2]) < 1", horizon=40)),
-    "td3/LunarLanderContinuous-v2": ("LunarLanderContinuous-v3", sg.ReachAvoid("abs(x[4]) < 0.15", horizon=60)),
+    "ppo/Pendulum-v1": ("Pendulum-v1", SWING_UP),
+    "trpo/Pendulum-v1": ("Pendulum-v1", SWING_UP),
+    "sac/Pendulum-v1": ("Pendulum-v1", SWING_UP),
+    "a2c/Pendulum-v1": ("Pendulum-v1", SWING_UP),
 }
 
 

@@ -19,6 +19,7 @@ from safegym.certification.running.plan import Plan
 from safegym.certification.running.playing import play
 from safegym.certification.running.tally import Tally
 from safegym.errors import ArgumentError
+from safegym.policies.code import digest
 from safegym.rollouts import prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.sources.setters import Setter
@@ -145,6 +146,8 @@ def verify(
         return _verify_version_1(cert, arguments)
     fresh = _certify_again(cert, arguments)
     agent = _same_hash(cert.run.agent.get("sha256"), fresh.run.agent["sha256"])
+    if agent is False and fresh.live is not None and fresh.live.arguments["agent"].foreign:
+        agent = cert.run.agent["sha256"] == digest(fresh.live.arguments["agent"].hashed_parts(), portable=False)
     return _verification(cert, fresh, agent, _same_env(cert.run.env, fresh.run.env))
 
 

@@ -37,18 +37,21 @@ attribute that a ``Policy`` holds changes the hash of a user's function that cal
 """
 
 
-def digest(value: Any, *, version: int = 2) -> str | None:
+def digest(value: Any, *, version: int = 2, portable: bool = True) -> str | None:
     """The SHA-256 of an object, with the user's code that it holds.
 
     Args:
         value: Any object.
         version: That of the certificate's format. Version 1 also took in what a call of the agent changes.
+        portable: ``False`` gives the hash in certificates up to 0.4.0, which may depend on where safegym is installed.
 
     Returns:
         The hash, or ``None`` if the object cannot be pickled.
     """
     sha = hashlib.sha256()
-    hasher = _Hasher if version == 1 else _StableHasher
+    hasher: type[_Hasher] = _PortableHasher if portable else _StableHasher
+    if version == 1:
+        hasher = _Hasher
 
     def write(chunk: Any) -> None:
         if isinstance(chunk, bytes):  # a large array comes as a buffer
@@ -104,6 +107,13 @@ class _StableHasher(_Hasher):
             spaces = repr((item.observation_space, item.action_space))
             layers = [(type(module), _settings(module)) for module in item.modules()]
             return str, (), (spaces, layers, dict(item.state_dict()))
+        return super().reducer_override(item)
+
+
+class _PortableHasher(_StableHasher):
+    """Hashes a deployed network by its weights, and safegym's own code without its place on the disk."""
+
+    def reducer_override(self, item: Any) -> Any:
         if is_instance_of(item, SESSION):
             from safegym.policies.onnx_model import model_digest, model_of_session
 

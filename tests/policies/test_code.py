@@ -6,6 +6,7 @@ import sys
 
 import cloudpickle
 
+import safegym as sg
 from safegym.policies.code import digest
 from safegym.policies.network import ACTIVATIONS, Mlp
 from safegym.specs import Spec
@@ -62,3 +63,17 @@ def test_the_hash_of_a_function_with_a_spec_does_not_depend_on_where_safegym_is(
     decode = Spec.decode.__func__
     monkeypatch.setattr(decode, "__code__", decode.__code__.replace(co_filename="elsewhere.py", co_firstlineno=1))
     assert hashed("always(x[0] < 1)") == before != hashed("always(x[0] < 2)")
+
+
+def test_verify_accepts_the_hash_of_release_0_4(tmp_path):
+    spec = Spec("always(abs(x[2]) < 1)", horizon=3)
+
+    def agent(x):
+        return x[:, 2] * spec.horizon > 0
+
+    cert = sg.certify(agent, "CartPole-v1", spec, episodes=5, estimate=False)
+    earlier = digest(agent, portable=False)
+    assert earlier != cert.run.agent["sha256"]
+    cert.run.agent["sha256"] = earlier
+    cert.save(tmp_path / "cert.json")
+    assert sg.verify(tmp_path / "cert.json", agent=agent).agent is True

@@ -60,6 +60,7 @@ def test_a_module_in_training_mode_runs_in_eval_mode_and_is_left_alone():
         lambda logits: {"value": logits[:, :1], "action": logits.argmax(1)},
         lambda logits: distributions.Categorical(logits=logits),
         lambda logits: logits.argmax(1).squeeze(),
+        lambda logits: (logits, logits.argmax(1)),
     ],
 )
 def test_tuples_dicts_and_distributions(last):

@@ -101,6 +101,15 @@ def test_the_exports_of_sb3s_guide_act_as_predict(name, space, options, tmp_path
                 acted(sg.load_policy(agent), STATES, VECTOR, space)
 
 
+def test_a_value_is_never_read_as_the_action_of_another_env(load, tmp_path):
+    path = exported(Deterministic(make("PPO", Noise(actions=TORQUE), steps=0).policy), (4,), tmp_path / "ppo.onnx")
+    nodes = [("MatMul", "x w", "a"), ("ReduceSum", "a axis", "b")]
+    unnamed = graph(nodes, {"x": ("n", 4)}, ("a", "b"), w=BALANCE, axis=np.int64([1]))
+    for policy in (sg.load_policy(path), load(unnamed)):
+        with pytest.raises(PolicyError, match="output="):
+            acted(policy, STATES, VECTOR, spaces.Box(-2, 2, (1,)))
+
+
 def test_a_squashed_output_is_asked_about_only_where_the_bounds_differ(load):
     model = graph([("MatMul", "x w", "z"), ("Tanh", "z", "y")], {"x": ("n", 4)}, w=1e-4 * BALANCE[:, 1:])
     squashed = np.tanh(1e-4 * STATES @ BALANCE[:, 1:])
@@ -144,7 +153,7 @@ def test_logits_of_each_discrete_space(load):
     assert np.array_equal(acted(load(identity, actions="logits"), STATES, VECTOR, bits), STATES > 0)
     chances = np.abs(STATES).clip(0, 1)
     assert np.array_equal(acted(load(identity, actions="probabilities"), chances, VECTOR, bits), chances > 0.5)
-    with pytest.raises(PolicyError, match="fits the action space"):
+    with pytest.raises(PolicyError, match="not fit the action space"):
         acted(load(identity), STATES, VECTOR, CHOICE)
     with pytest.raises(PolicyError, match="NaN"):
         acted(load(linear(BALANCE * np.nan)), STATES, VECTOR, TWO)

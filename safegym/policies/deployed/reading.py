@@ -117,13 +117,18 @@ def choose_reading(
         if output not in names:
             raise PolicyError(f"The network has no output {output!r}. Give a position from 0, or a name: {listed}.")
         names = [str(output)]
-    names = [name for name in names if _fits(outputs[name], layout, rule)]
+    # This comes before the shapes are compared, or a network for another env would have its value read as the action.
+    possible = _possible_actions(names, outputs, lineages)
+    names = [name for name in possible if _fits(outputs[name], layout, rule)]
     if not names:
         raise PolicyError(
-            f"No chosen output of the network fits the action space {layout}. It gives: {listed or 'no array'}. Use "
-            "the environment that it was trained on, or export a network that returns the action or its logits."
+            f"The output {' or '.join(possible)} does not fit the action space {layout}. The network gives: "
+            f"{listed or 'no array'}. Use the environment that it was trained on, or choose another with output=."
         )
-    names = _likely_actions(names, outputs, lineages, layout)
+    if _counts(layout) and len(names) > 1:
+        names = _distinct_choices(names, outputs, layout, rule)
+    elif layout is not None and layout.size == 1 and not _counts(layout):  # one number may as well be a value
+        names = possible
     if len(names) > 1:
         raise PolicyError(
             f"The outputs {' and '.join(names)} could each be the action. The network gives: {listed}. Say which, by "
@@ -164,28 +169,30 @@ def _fits(values: np.ndarray, layout: Layout | None, rule: str | None) -> bool:
     return _width(values) == layout.size or (rule is None and bool(counts) and _width(values) == sum(counts))
 
 
-def _likely_actions(
-    names: list[str], outputs: Arrays, lineages: Mapping[str, Lineage], layout: Layout | None
-) -> list[str]:
-    """Narrow the outputs that fit by what the network itself says of them. Their order is never taken as a sign."""
+def _possible_actions(names: list[str], outputs: Arrays, lineages: Mapping[str, Lineage]) -> list[str]:
+    """Narrow the outputs by what the network itself says of them. Their order is never taken as a sign."""
 
-    def narrowed(keep: list[str]) -> list[str]:
-        return keep or names
+    def is_critics(name: str) -> bool:
+        return any("value_net" in weights for weights in lineages.get(name, Lineage()).weights)
 
-    def uses(name: str, layer: str) -> bool:
-        return any(layer in weights for weights in lineages.get(name, Lineage()).weights)
-
-    names = narrowed([name for name in names if _ACTION_NAME.fullmatch(name)])
-    names = narrowed([name for name in names if not _OTHER_NAME.fullmatch(name)])
-    if any(uses(name, "value_net") for name in outputs):
+    names = [name for name in names if _ACTION_NAME.fullmatch(name)] or names
+    names = [name for name in names if not _OTHER_NAME.fullmatch(name)] or names
+    if any(map(is_critics, outputs)):
         # SB3's actor-critic policy gives actions (n, m), values (n, 1) and log-probabilities (n,).
-        names = narrowed([name for name in names if not uses(name, "value_net")])
-        names = narrowed([name for name in names if outputs[name].ndim > 1 or outputs[name].dtype.kind != "f"])
-    if counts := _counts(layout):  # a value or a log-probability is no whole number
-        names = narrowed([name for name in names if _width(outputs[name]) == sum(counts) or _is_whole(outputs[name])])
-        integers = [name for name in names if outputs[name].dtype.kind != "f" and _width(outputs[name]) == len(counts)]
-        names = narrowed(integers)
+        names = [name for name in names if not is_critics(name)] or names
+        names = [name for name in names if outputs[name].ndim > 1 or outputs[name].dtype.kind != "f"] or names
     return names
+
+
+def _distinct_choices(names: list[str], outputs: Arrays, layout: Layout | None, rule: str | None) -> list[str]:
+    """Of the outputs that fit a discrete space, those that can be actions. Logits beside their own argmax are one."""
+    logits = [name for name in names if rule in DISCRETE_RULES or _width(outputs[name]) == sum(_counts(layout))]
+    whole = [name for name in names if name not in logits and _is_whole(outputs[name])]
+    if len(logits) == len(whole) == 1:
+        likeliest = Reading(logits[0], "logits", layout)(outputs, None)
+        if np.array_equal(likeliest.ravel(), outputs[whole[0]].ravel()):
+            return whole
+    return [*logits, *whole] or names
 
 
 def _is_whole(values: np.ndarray) -> bool:

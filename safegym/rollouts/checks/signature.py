@@ -50,7 +50,7 @@ def require_batch_signature(policy: Policy, frame: Frame, layout: Layout, reset_
     if _is_for_flat_states(policy, frame, layout, reset_agent, gives_scalar=not output_axes):
         raise PolicyError(
             "The policy takes one flat state, and must take a batch of states (n, d). For a function f of one state, "
-            "give lambda states: np.array([f(state) for state in states])."
+            'give as_policy(f, batched=False), or "module:f batched=false" on the command line.'
         )
 
 
