@@ -1,7 +1,7 @@
 """Public agents beside their ONNX exports: python -m benchmarks.deployed ZOO [--quick].
 
-ZOO is a clone of DLR-RM/rl-trained-agents. Each agent is exported in the form of SB3's guide, with a fixed batch of 1 and
-with any batch, and quantised to int8. No code from its files runs. The LunarLander agent needs Box2D.
+ZOO is a clone of DLR-RM/rl-trained-agents. Each agent is exported in the form of SB3's guide, with a fixed batch of 1
+and with any batch, and quantised to int8. No code from its files runs. The LunarLander agent needs Box2D.
 """
 
 import argparse
@@ -37,6 +37,7 @@ AGENTS = {  # each spec is one that the agent meets only some of the time, so th
     "ppo/Pendulum-v1": ("Pendulum-v1", SWING_UP),
     "trpo/Pendulum-v1": ("Pendulum-v1", SWING_UP),
     "sac/Pendulum-v1": ("Pendulum-v1", SWING_UP),
+    "ddpg/Pendulum-v1": ("Pendulum-v1", SWING_UP),
     "a2c/Pendulum-v1": ("Pendulum-v1", SWING_UP),
 }
 
@@ -75,9 +76,9 @@ def export(policy, folder):
 def certified(agent, env, spec, episodes):
     """The successes, and episodes a second, with the checks of the run and after a run that warms it up."""
     sg.certify(agent, env, spec, episodes=16, estimate=False, n_jobs=1)
-    began = time.perf_counter()
+    began = time.process_time()
     cert = sg.certify(agent, env, spec, episodes=episodes, estimate=False, n_jobs=1)
-    return cert.successes, episodes / (time.perf_counter() - began), cert.table()["step"].to_list()
+    return cert.successes, episodes / (time.process_time() - began), cert.table()["step"].to_list()
 
 
 def plain_loop(path, zipped, env_id, lengths, squashed):
@@ -87,7 +88,7 @@ def plain_loop(path, zipped, env_id, lengths, squashed):
     session = onnxruntime.InferenceSession(path, options)
     env = gym.make(env_id)
     space = env.action_space
-    began = time.perf_counter()
+    began = time.process_time()
     for seed, length in enumerate(lengths):
         observation, _ = env.reset(seed=seed)
         for _ in range(length):
@@ -97,7 +98,7 @@ def plain_loop(path, zipped, env_id, lengths, squashed):
             if isinstance(space, gym.spaces.Box):
                 action = action * space.high if squashed else np.clip(action, space.low, space.high)
             observation = env.step(action)[0]
-    return len(lengths) / (time.perf_counter() - began)
+    return len(lengths) / (time.process_time() - began)
 
 
 def row(zoo, name, folder, scale):

@@ -113,6 +113,11 @@ class _StableHasher(_Hasher):
 class _PortableHasher(_StableHasher):
     """Hashes a deployed network by its weights, and safegym's own code without its place on the disk."""
 
+    def persistent_id(self, item: Any) -> Any:
+        if is_tensor(item) and (item.is_quantized or str(item.dtype) == "torch.bfloat16"):  # NumPy has neither
+            return str(item.dtype), item.dequantize().detach().cpu().numpy()
+        return super().persistent_id(item)
+
     def reducer_override(self, item: Any) -> Any:
         if is_instance_of(item, SESSION):
             from safegym.policies.onnx_model import model_digest, model_of_session

@@ -77,6 +77,20 @@ def test_a_squashed_gaussian_gives_its_squashed_mean_or_a_sample():
     assert np.arctanh(log.actions[:, 0]).std() == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_module_has_a_hash_and_its_rows_do_not_mix():
+    def quantised(gain):
+        layer = balancer()
+        layer.weight.data *= gain
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(layer))
+
+    module = quantised(1)
+    alone = np.concatenate([module(torch.tensor(state[None])).numpy() for state in STATES])
+    assert np.array_equal(acted(sg.as_policy(module), STATES, VECTOR, spaces.Box(-np.inf, np.inf, (2,))), alone)
+    first, same, other = (sg.as_policy(quantised(gain)).describe()["sha256"] for gain in (1, 1, 2))
+    assert first == same != other
+
+
 def test_a_modules_memory_does_not_pass_between_episodes():
     class Counting(nn.Module):
         def __init__(self):
@@ -126,6 +140,7 @@ def test_files_of_code_need_trust(form, tmp_path):
     ("name", "observations", "actions", "policy", "keywords"),
     [
         ("PPO", VECTOR, TORQUE, None, {"activation_fn": nn.GELU}),
+        ("PPO", VECTOR, TORQUE, None, {"normalize_images": False, "net_arch": {"pi": [4], "vf": []}}),
         ("PPO", IMAGE, TORQUE, "CnnPolicy", {"share_features_extractor": False}),
         ("A2C", spaces.Dict(a=VECTOR, b=CHOICE), CHOICE, "MultiInputPolicy", {}),
         *((name, VECTOR, CHOICE, None, {}) for name in ("DQN", "QRDQN", "MaskablePPO", "RecurrentPPO", "ARS")),

@@ -147,9 +147,8 @@ def choose_feeding(
         except Exception as error:  # a module may raise anything
             errors.append(error)
             continue
-        # The checks of a run do for a module what this does for a graph, and also allow for its memory and its noise.
         may_batch = feeding.batch is None and batched and network.takes_batches
-        if may_batch and (network.inputs is None or _batch_matches(network, feeding, trials, outputs)):
+        if may_batch and _batch_matches(network, feeding, trials, outputs):
             return feeding, outputs
         return alone, outputs
     raise PolicyError(

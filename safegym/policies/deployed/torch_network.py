@@ -49,6 +49,9 @@ class TorchNetwork(Network):
         self._dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
         self._is_script = isinstance(module, torch.jit.ScriptModule)
         self._keywords = set() if self._is_script else set(inspect.signature(self.module.forward).parameters)
+        # Dynamic quantisation scales by the range of the whole batch.
+        classes = [getattr(layer, "original_name", "") + type(layer).__module__ for layer in self.module.modules()]
+        self.takes_batches = not any("quantized.dynamic" in name or "PackedParams" in name for name in classes)
         self.sha256 = _script_digest(_script_bytes(self.module)) if self._is_script else digest(self.module)
 
     def __getstate__(self) -> dict[str, Any]:
