@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import safegym as sg
-from safegym.errors import ArgumentError
+from safegym.errors import ArgumentError, PolicyError
 from tests.policies.exports import BALANCE, linear, written
 
 
@@ -67,6 +67,23 @@ def test_the_memory_of_either_agent_begins_anew_in_each_episode():
 
     result = sg.agreement(stay, Late(), Walk, episodes=20)
     assert (result.a.mean, result.b.mean) == (0.25, 0.25)
+
+
+def test_both_see_the_same_noise_and_actions_are_compared_as_chosen():
+    conditions = {"sensor_noise": 0.5, "action_noise": 0.5, "action_delay": 1}
+    same = sg.agreement(jump, jump, Walk, episodes=20, **conditions)
+    assert same.a.differing_steps == 0 and "Under" in str(same)
+    # With a start of 1, only the noise can show a state below 0.3: P(Z < -1.4) = 0.081.
+    options = {"starts": [1.0], "set_state": lambda env, state: setattr(env, "state", state) or state}
+    noisy = sg.agreement(stay, jump, Walk, episodes=100, sensor_noise=0.5, **options)
+    assert 0 < noisy.a.lower < 0.081 < noisy.a.upper
+
+
+def test_a_function_of_a_flat_state_is_not_misread():
+    with pytest.raises(PolicyError, match="batched=False"):
+        sg.agreement(
+            lambda x: x[:, 0] > 0, lambda state: int(state[:2].sum() > 0), "CartPole-v1", episodes=2, horizon=2
+        )
 
 
 def test_equal_agents_that_sample_agree(tmp_path):

@@ -12,6 +12,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names, level, whole_number
 from safegym.certification.agreements.pair import Pair, PairJob
@@ -53,6 +54,10 @@ def agreement(
     set_state: Setter | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
+    vary: Mapping[str, Any] | None = None,
+    sensor_noise: ArrayLike = 0.0,
+    action_noise: ArrayLike = 0.0,
+    action_delay: int = 0,
     deterministic: bool = True,
     vecnormalize: Any = None,
     frame_stack: int | None = None,
@@ -81,6 +86,10 @@ def agreement(
         set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
+        vary: Parameters that are drawn anew for each episode, as for ``certify``.
+        sensor_noise: As for ``certify``. Both agents see the same noisy observation.
+        action_noise: As for ``certify``. Actions are compared before it is added.
+        action_delay: As for ``certify``. Actions are compared as they are chosen.
         deterministic: Whether both agents take their likeliest action, or sample one.
         vecnormalize: The observation statistics of both agents. ``None`` looks for them; ``False`` uses none.
         frame_stack: The ``n_stack`` of the ``VecFrameStack`` that both were trained with.
@@ -125,6 +134,10 @@ def agreement(
             set_state=set_state,
             env_kwargs=env_kwargs,
             wrappers=wrappers,
+            vary=vary,
+            sensor_noise=sensor_noise,
+            action_noise=action_noise,
+            action_delay=action_delay,
             episode_timeout=episode_timeout,
         )
         with closing(setup.job), closing(Progress(progress)) as progress_line:
@@ -133,6 +146,7 @@ def agreement(
             driver = _describe_driver(setup)
             tally = job.retrying(partial(_play, job, plan.total, progress_line, label, n_jobs, executor))
             env_record = setup.env_record()
+            job.require_batch_signature()
         found.append(tally.visits(driver, plan.alpha / 2))  # Bonferroni, over the two agents
         notes += [*setup.notes, *tally.notes]
         repeatable &= job.schedule.repeatable
@@ -147,6 +161,7 @@ def agreement(
         run=AgreementRun(
             env=env_record,
             starts=None if job.starts is None else job.starts.encode(),
+            conditions=job.conditions.encode(),
             seed=seed,
             repeatable=repeatable,
             versions=versions(*(visits.agent["kind"] for visits in found)),

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from safegym.frames import Frame, Layout
-from safegym.policies import Memory, Policy
+from safegym.introspection.snapshot import Snapshot
+from safegym.policies import FunctionPolicy, Memory, Policy
 from safegym.policies.batching import act_on_batch, act_on_each
 from safegym.rollouts import Block, Episodes, Job
-from safegym.rollouts.loop import Acting, TimeStep
+from safegym.rollouts.checks.signature import require_batch_signature
+from safegym.rollouts.loop import POLICY_FAULTS, Acting, TimeStep
 
 _GAPS = "gaps"
 """The key in a pair's memory for the ``(n, m)`` absolute differences between the last two actions."""
@@ -111,6 +113,27 @@ class PairJob(Job):
         result = Job.run(replace(self, policy=reader), block, count)
         result.totals = {"differing": differing, "largest": largest}
         return result
+
+    def require_batch_signature(self) -> None:
+        """Refuse a driver that was written for one flat state, as a run does for an agent that is not in a pair."""
+        assert isinstance(self.policy, Pair)
+        driver = self.policy.driver
+        checked = self.supervisor.agent
+        if checked is None or checked.reads_env or not isinstance(driver, FunctionPolicy):
+            return
+        snapshot = Snapshot(driver.function)
+
+        def reset() -> None:
+            snapshot.restore()
+            if driver.episode_reset is not None:
+                driver.episode_reset()
+
+        with self.waves(Block(0, 0, 1), checked=False) as waves, POLICY_FAULTS:
+            start = next(next(waves)[1]).frame
+            try:
+                require_batch_signature(driver, start, self.batch.action_layout, reset)
+            finally:
+                snapshot.restore()
 
 
 class _GapReader(Policy):

@@ -9,6 +9,7 @@ from safegym.certification.means.question import verdict_of
 from safegym.certification.rounding import at_least, at_most, percent
 from safegym.certification.running.plan import Verdict
 from safegym.policies.policy import name_in
+from safegym.rollouts.operating.conditions import condition_lines
 from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, write_text
 from safegym.storage.json_text import to_json
@@ -47,10 +48,11 @@ class Visits:
 
 @dataclass(frozen=True)
 class AgreementRun:
-    """The inputs of the run. ``env``, ``starts``, ``seed``, ``repeatable`` and ``versions`` are as in a certificate."""
+    """The inputs of the run. Each is as in a certificate's ``run``."""
 
     env: dict[str, Any]
     starts: dict[str, Any] | None
+    conditions: dict[str, Any] | None
     seed: int
     repeatable: bool
     versions: dict[str, str]
@@ -68,7 +70,7 @@ class Agreement:
         budget: The share of differing steps that the verdict is about, if any.
         confidence: The probability that each of ``lower``, ``upper`` and ``episode_upper`` holds.
         notes: Warnings and advice.
-        run: The environment, the starts and the seed.
+        run: The environment, the starts, the operating conditions and the seed.
     """
 
     a: Visits
@@ -156,6 +158,8 @@ def agent_rows(result: Agreement) -> list[tuple[str, str]]:
 def setting_rows(result: Agreement) -> list[tuple[str, str]]:
     """Labelled lines on the episodes, and on what counts as a difference."""
     rows = [("Episodes", f"{result.run.env['name']}, up to {result.horizon:,} steps, seed {result.run.seed}")]
+    if conditions := condition_lines(result.run.conditions):
+        rows.append(("Under", "; ".join(conditions)))
     if result.tolerance is not None:
         largest = max(result.a.largest_gap, result.b.largest_gap)
         rows.append(("Differ", f"by over {result.tolerance:g} in any column; the largest gap was {largest:.3g}"))
