@@ -37,6 +37,7 @@ nav:
       - recipes.md
       - conditions.md
       - agents.md
+      - deployed.md
       - report.md
       - decisions.md
       - scale.md
@@ -52,6 +53,7 @@ nav:
       - reference/specs.md
       - formulas.md
       - reference/agents.md
+      - reference/deployed.md
       - reference/report.md
       - reference/decisions.md
       - reference/logs.md
@@ -75,6 +77,7 @@ nav:
       - benchmarks/index.md
       - benchmarks/certify.md
       - benchmarks/conditions.md
+      - benchmarks/deployed.md
       - benchmarks/formulas.md
       - benchmarks/tails.md
       - benchmarks/embedding.md

@@ -19,6 +19,7 @@ from safegym.certification.running.plan import Plan
 from safegym.certification.running.playing import play
 from safegym.certification.running.tally import Tally
 from safegym.errors import ArgumentError
+from safegym.policies.code import digest
 from safegym.rollouts import prepare
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.sources.setters import Setter
@@ -128,6 +129,8 @@ def verify(
         return _verify_version_1(cert, arguments)
     fresh = _certify_again(cert, arguments)
     agent = _same_hash(cert.run.agent.get("sha256"), fresh.run.agent["sha256"])
+    if agent is False and fresh.live is not None and fresh.live.arguments["agent"].foreign:
+        agent = cert.run.agent["sha256"] == digest(fresh.live.arguments["agent"].hashed_parts(), portable=False)
     return _verification(cert, fresh, agent, _same_env(cert.run.env, fresh.run.env))
 
 
@@ -153,7 +156,7 @@ def _verification(cert: Certificate, fresh: Certificate, agent: bool | None, env
 
 def _is_hashed_by_bytecode(*certificates: Certificate) -> bool:
     """Whether the agent's hash covers its bytecode, which differs between releases of Python."""
-    return not any(cert.run.agent.get("kind") in ("sb3", "table") for cert in certificates)
+    return not any(cert.run.agent.get("kind") in ("sb3", "table", "onnx") for cert in certificates)
 
 
 def _python_release(cert: Certificate) -> list[str]:
