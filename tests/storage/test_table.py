@@ -40,12 +40,8 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=["as it is", "row by row"])
-def read(request, tmp_path, monkeypatch):
-    """A file must give the same table if an irregular line makes it be split row by row."""
-    if request.param == "row by row":
-        monkeypatch.setattr(csv_cells, "_split_regular_lines", lambda *_: None)
-
+@pytest.fixture
+def read(tmp_path):
     def read(text, **options):
         (tmp_path / "t.csv").write_bytes(text.encode() if isinstance(text, str) else text)
         return read_table(tmp_path / "t.csv", **options)
@@ -122,8 +118,7 @@ def test_names_that_differ_only_in_case_stay_apart(read):
     assert (table.find("V"), table.find("v")) == (0, 1)
 
 
-def test_a_large_table_rounds_as_python_does(tmp_path, monkeypatch):
-    monkeypatch.delattr(csv_cells.csv_rows, "checked_rows")  # a regular file must not be split row by row
+def test_a_large_table_rounds_as_python_does(tmp_path):
     rng = np.random.default_rng(0)
     values = rng.normal(size=5000) * 10.0 ** rng.integers(-300, 300, 5000)
     cells = [form % value for form in ("%.17g", "%.18e", "%.25g", "%.5g") for value in values]
@@ -137,10 +132,17 @@ def test_a_large_table_rounds_as_python_does(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_worker_reads_a_table_after_its_parent_has(tmp_path):
-    (tmp_path / "t.csv").write_text(CLEAN)
+    rows = "home;0,5;true;\nlake;-1234,25;false;2\n" * 3000  # several batches
+    (tmp_path / "commas.csv").write_text("state;cost;done;bonus\n" + rows)
+    (tmp_path / "points.csv").write_text("state;cost;done;bonus\n" + rows.replace(",", "."))
 
     def check():
-        assert read_table(tmp_path / "t.csv").numbers(2).tolist() == [0.5, -1234.25]
+        for name in "commas.csv", "points.csv":
+            table = read_table(tmp_path / name)
+            assert table.text(0) == ["home", "lake"] * 3000
+            assert table.numbers(1).tolist() == [0.5, -1234.25] * 3000
+            assert table.numbers(2).tolist() == [1, 0] * 3000
+            assert table.numbers(3, blank=-1).tolist() == [-1, 2] * 3000
 
     check()
     worker = multiprocessing.get_context("fork").Process(target=check)
@@ -168,14 +170,14 @@ CELLS = st.lists(st.sampled_from([*'0159.,-+e" \t#\0', "true", "nan", "é"]), ma
 
 
 @given(st.lists(st.tuples(CELLS, CELLS, st.sampled_from(["\n", "\r\n", "\r"])), max_size=4), st.sampled_from(",;\t "))
-def test_both_paths_agree_on_any_text(tmp_path_factory, rows, separator):
+def test_the_fast_conversion_agrees_with_the_cell_by_cell_one(tmp_path_factory, rows, separator):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_bytes(
         "".join(f"{a}{separator}{b}{end}" for a, b, end in [("a", "b", "\n"), (1, 2, "\n"), *rows]).encode()
     )
     with pytest.MonkeyPatch.context() as patch:
         expected = outcome(path)
-        patch.setattr(csv_cells, "_split_regular_lines", lambda *_: None)
+        patch.setattr(csv_cells.CsvCells, "plain_numbers", lambda cells, _: np.full(len(cells.lines), np.nan))
         assert outcome(path) == expected
 
 

@@ -11,7 +11,6 @@ import pytest
 
 from safegym.errors import DataError, LimitError
 from safegym.storage import archive
-from safegym.storage.tables import csv_cells
 from safegym.storage.tables import table as tables
 from safegym.transitions import LogWarning, Transitions
 
@@ -28,11 +27,8 @@ PRINTERS = {
 }
 
 
-@pytest.fixture(params=["as it is", "row by row"])
-def load(request, tmp_path, monkeypatch):
-    if request.param == "row by row":
-        monkeypatch.setattr(csv_cells, "_split_regular_lines", lambda *_: None)
-
+@pytest.fixture
+def load(tmp_path):
     def load(rows, **options):
         with (tmp_path / "log.csv").open("w", newline="") as file:
             if isinstance(rows, str):

@@ -1,47 +1,58 @@
-"""The cells of a CSV file of any size, as a Polars frame of text. Importing this module imports Polars.
+"""The cells of a CSV file, as ``csv_rows`` splits them. Importing this module imports Polars.
 
-Cells stay text until a column is asked for, so that an error can quote the cell at fault. Polars reports no line
-numbers and pads short rows silently, so it splits a file only if each line is one complete row. The rows of any other
-file, such as one with comments or multi-line cells, come from ``csv_rows``. So do those of any file in a forked
-process, where Polars deadlocks if the parent has used it.
+Cells stay text until a column is asked for, so that an error can quote the cell at fault. Polars only holds that text,
+more compactly than Python's strings, and converts it to numbers. Its expressions, such as ``Series.str``,
+are not used: they need its thread pool, which deadlocks in a forked worker if the parent has used it.
 """
 
 from __future__ import annotations
 
-import codecs
-import multiprocessing
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from safegym.storage.tables import csv_rows
 from safegym.storage.tables.cells import Cells
+from safegym.storage.tables.csv_rows import checked_rows, lines_from
 from safegym.storage.tables.header import HeaderLine
 
-_TO_DECIMAL_POINT = {",": {".": "x", ",": "."}, None: {".": "x"}}
-"""Replacements by decimal mark. A point that may be a thousands mark becomes "x", which fails the fast conversion."""
+_BATCH_ROWS = 2**11
+"""So many rows are held as Python strings at a time."""
+_FLAGS = {"true": "1", "false": "0"}
 
 
 @dataclass(frozen=True)
 class CsvCells(Cells):
-    """Cells of text. ``decimal_mark`` is ``None`` if the file does not show it."""
+    """Columns of text. ``decimal_mark`` is ``None`` if the file does not show it."""
 
-    frame: pl.DataFrame
+    columns: list[pl.Series]
     decimal_mark: str | None
 
     def raw(self, column: int, rows: np.ndarray) -> list[str]:
-        return self.frame.to_series(column).gather(rows).fill_null("").to_list()
+        if not len(rows):
+            return []
+        first = int(rows.min())
+        span = self.columns[column].slice(first, int(rows.max()) - first + 1).to_list()
+        return [span[row] for row in (rows - first).tolist()]
 
     def plain_numbers(self, column: int) -> np.ndarray:
-        cells = self.frame.to_series(column)
-        if self.decimal_mark != ".":
-            cells = cells.str.replace_many(_TO_DECIMAL_POINT[self.decimal_mark])
-        values = cells.cast(pl.Float64, strict=False)
-        if values.null_count() > cells.null_count():  # some cells are padded, or are not numbers
-            words = cells.str.strip_chars().str.to_lowercase()
-            values = words.replace({"true": "1", "false": "0"}).cast(pl.Float64, strict=False)
-        return values.to_numpy(writable=True)
+        if self.decimal_mark == ".":
+            values = _to_floats(self.columns[column])
+        else:
+            values = np.full(len(self.lines), np.nan)
+        unread = np.flatnonzero(np.isnan(values))
+        respelled = [self._respell(cell) for cell in self.raw(column, unread)]
+        values[unread] = _to_floats(pl.Series(respelled, dtype=pl.String))
+        return values
+
+    def _respell(self, cell: str) -> str:
+        """A padded number, a flag or a decimal comma, as Polars reads it."""
+        if self.decimal_mark != "." and "." in cell:  # it may be a thousands mark, so leave it to ``numerals``
+            return ""
+        if self.decimal_mark == ",":
+            cell = cell.replace(",", ".")
+        word = cell.strip().lower()
+        return _FLAGS.get(word, word)
 
 
 def read_cells(data: bytes, header: HeaderLine, decimal_mark: str | None, path: str) -> Cells:
@@ -60,74 +71,25 @@ def read_cells(data: bytes, header: HeaderLine, decimal_mark: str | None, path: 
         DataError: If a row has too few or too many cells, or a quote is never closed.
     """
     width = header.width
-    regular = None if _is_forked() else _split_regular_lines(data, header)
-    if regular is not None:
-        lines, frame = regular
-        if all(_is_blank(cells).all() for cells in frame.get_columns()[width:]):
-            return CsvCells(lines, frame.drop(frame.columns[width:]), decimal_mark)
-
-    text = csv_rows.lines_from(data, header.lines_above_rows)
-    lines, rows = csv_rows.checked_rows(text, header.lines_above_rows + 1, header.separator, width, path)
-    return csv_rows.RowCells(lines, list(zip(*rows, strict=True)), decimal_mark)
-
-
-def _is_forked() -> bool:
-    """Whether this is a forked worker, such as one of an ``AsyncVectorEnv`` whose environments read a table."""
-    is_worker = multiprocessing.parent_process() is not None
-    return is_worker and multiprocessing.get_start_method(allow_none=True) == "fork"
+    text = lines_from(data, header.lines_above_rows)
+    columns = [pl.Series(dtype=pl.String) for _ in range(width)]
+    lines = []
+    batch: list[str] = []  # the cells of the latest rows, one row after another
+    for line, cells in checked_rows(text, header.lines_above_rows + 1, header.separator, width, path):
+        lines.append(line)
+        batch += cells
+        if len(lines) % _BATCH_ROWS == 0:
+            _append_rows(columns, batch)
+            batch.clear()
+    _append_rows(columns, batch)
+    return CsvCells(np.array(lines, int), columns, decimal_mark)
 
 
-def _split_regular_lines(data: bytes, header: HeaderLine) -> tuple[np.ndarray, pl.DataFrame] | None:
-    """The ``(n,)`` line numbers and the cells; ``None`` unless each line is blank or is one complete row."""
-    separator = header.separator
-    width = len(header.names)
-    start = _offset_of_line(data, header.lines_above_rows)
-    if start == len(data):  # Polars 1.30 skips no line unless another follows
-        return None
-    if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):  # Polars does not end a line at a lone CR
-        return None
-    try:
-        # Polars skips the header itself, since slicing it off would copy the whole file.
-        frame = pl.read_csv(
-            data, has_header=False, skip_lines=header.lines_above_rows, separator=separator, schema=_text_schema(width)
-        )
-    except pl.exceptions.PolarsError:
-        return None
-
-    quoted_separators = 0
-    if data.find(b'"', start) >= 0:
-        texts = pl.concat(frame.get_columns())
-        if texts.str.contains_any(['"', "\n"]).any():
-            return None
-        quoted_separators = int(texts.str.count_matches(separator, literal=True).sum())
-
-    begin_blank = np.flatnonzero(_is_blank(frame.to_series(0)))
-    blank_rows = begin_blank[np.all([_is_blank(cells) for cells in frame[begin_blank]], axis=0)]
-    kept = np.delete(np.arange(len(frame)), blank_rows)
-    if len(blank_rows):
-        frame = frame[kept]
-
-    empty_cells = frame.null_count().row(0)
-    if separator == " " and any(empty_cells):  # columns aligned by runs of spaces
-        return None
-    if empty_cells[-1]:  # an empty last cell may be the padding of a short row, so count the separators
-        separators = data.count(separator.encode(), start) - quoted_separators
-        if separators != len(kept) * (width - 1):
-            return None
-    return header.lines_above_rows + 1 + kept, frame
+def _append_rows(columns: list[pl.Series], cells: list[str]) -> None:
+    for index, column in enumerate(columns):
+        column.append(pl.Series(cells[index :: len(columns)], dtype=pl.String))
 
 
-def _offset_of_line(data: bytes, index: int) -> int:
-    """The byte at which a line begins, counting lines from 0."""
-    lines = csv_rows.lines_from(data, 0)
-    skipped = "".join(next(lines) for _ in range(index))
-    bom = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
-    return bom + len(skipped.encode())
-
-
-def _text_schema(width: int) -> dict[str, type[pl.String]]:
-    return dict.fromkeys(map(str, range(width)), pl.String)
-
-
-def _is_blank(cells: pl.Series) -> np.ndarray:
-    return (cells.fill_null("").str.strip_chars() == "").to_numpy()
+def _to_floats(cells: pl.Series) -> np.ndarray:
+    """``(n,)`` floats, with NaN where the text is not a plain number."""
+    return cells.cast(pl.Float64, strict=False).to_numpy(writable=True)

@@ -1,40 +1,17 @@
-"""CSV text a row at a time, with line numbers: for finding the header, and for files with irregular lines."""
+"""The one CSV parser: text is split a row at a time, with line numbers, by the ``csv`` module."""
 
 from __future__ import annotations
 
 import csv
 import io
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, islice
 
-import numpy as np
-
 from safegym.errors import DataError
-from safegym.storage.tables.cells import Cells
 
 _END_OF_FILE = "\ud800"
 """Appended as a last line; no decoded text holds it. If it comes back inside a cell, a quote was never closed."""
 _COMMENT_STARTS = ("#", "```")
-
-
-@dataclass(frozen=True)
-class RowCells(Cells):
-    """The result of ``checked_rows``, by column. ``decimal_mark`` is ``None`` if the file does not show it."""
-
-    columns: list[tuple[str, ...]]
-    decimal_mark: str | None
-
-    def raw(self, column: int, rows: np.ndarray) -> list[str]:
-        return [self.columns[column][row] for row in rows.tolist()]
-
-    def plain_numbers(self, column: int) -> np.ndarray:
-        cells = self.columns[column]
-        if self.decimal_mark == "." and "_" not in "".join(cells):  # float() would read 1_0 as 10
-            with suppress(ValueError):
-                return np.array([float(cell or "nan") for cell in cells])
-        return np.full(len(cells), np.nan)
 
 
 def lines_from(data: bytes, start: int) -> Iterator[str]:
@@ -54,7 +31,7 @@ def split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list
 
 def checked_rows(
     lines: Iterable[str], first_line: int, separator: str, width: int, path: str
-) -> tuple[np.ndarray, list[list[str]]]:
+) -> Iterator[tuple[int, list[str]]]:
     """Split the lines below a header into rows of equal width, skipping blank rows and comments.
 
     Args:
@@ -64,32 +41,29 @@ def checked_rows(
         width: The number of named columns. Empty cells beyond it are dropped.
         path: The file, for error messages.
 
-    Returns:
-        The ``(n,)`` numbers of the lines on which the rows start, and the n rows.
+    Yields:
+        The number of the line on which a row starts, and its ``width`` cells.
 
     Raises:
         DataError: If a row has too few or too many cells, or a quote is never closed.
     """
-    line_numbers: list[int] = []
-    rows = []
+    line = first_line - 1
     try:
         for index, cells in split_rows(chain(lines, [_END_OF_FILE]), separator):
             line = first_line + index
-            if cells == [_END_OF_FILE]:
-                break
-            if cells[-1].endswith(_END_OF_FILE):
+            if _END_OF_FILE in cells[-1]:
+                if cells == [_END_OF_FILE]:
+                    break
                 raise DataError(f'{path}, line {line}: a quote (") is never closed. Close or remove it.')
             if len(cells) != width:
                 if cells[0].lstrip().startswith(_COMMENT_STARTS):
                     continue
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise _wrong_width(path, line, cells, width, separator)
-            line_numbers.append(line)
-            rows.append(cells[:width])
+                del cells[width:]
+            yield line, cells
     except csv.Error as error:
-        after = line_numbers[-1] if line_numbers else first_line - 1
-        raise DataError(f"{path}, after line {after}: {error}. Look for a quote that is never closed.") from error
-    return np.array(line_numbers, int), rows
+        raise DataError(f"{path}, after line {line}: {error}. Look for a quote that is never closed.") from error
 
 
 def _wrong_width(path: str, line: int, cells: list[str], width: int, separator: str) -> DataError:
