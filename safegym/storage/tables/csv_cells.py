@@ -36,10 +36,8 @@ class CsvCells(Cells):
         return [span[row] for row in (rows - first).tolist()]
 
     def plain_numbers(self, column: int) -> np.ndarray:
-        if self.decimal_mark == ".":
-            values = _to_floats(self.columns[column])
-        else:
-            values = np.full(len(self.lines), np.nan)
+        has_points = self.decimal_mark == "."
+        values = _to_floats(self.columns[column]) if has_points else np.full(len(self.lines), np.nan)
         unread = np.flatnonzero(np.isnan(values))
         respelled = [self._respell(cell) for cell in self.raw(column, unread)]
         values[unread] = _to_floats(pl.Series(respelled, dtype=pl.String))
