@@ -231,6 +231,22 @@ def test_a_zero_that_may_be_a_filler_or_an_action_needs_an_option(load):
         assert (log.actions.ravel().tolist(), log.rewards.tolist()) == (actions * 4, [1] * 12)
 
 
+def test_one_episode_that_begins_with_fillers_needs_an_option(load):
+    text = "episode,x0,action,reward / 0,0,0,0 / 0,1,1,1 / 0,3,2,1"
+    with pytest.raises(DataError, match=r"line 2, column 'action'.*action_timing="):
+        load(text)
+    assert load(text, action_timing="arriving").actions.tolist() == [[1], [2]]
+
+
+def test_a_sparse_reward_that_may_leave_or_arrive_needs_an_option(load):
+    text = "episode,x0,action,reward / 0,0,1,0 / 0,1,1,0 / 0,2,1,5 / 0,3,1,7"
+    with pytest.raises(DataError, match=r"line 2, column 'reward'.*results="):
+        load(text)
+    assert load(text, results="arriving").rewards.tolist() == [0, 5, 7]
+    assert load(text, results="leaving").rewards.tolist() == [0, 0, 5]
+    assert load(text.replace("3,1,7", "3,,7")).rewards.tolist() == [0, 5, 7]  # no step leaves the last row
+
+
 @pytest.mark.parametrize("missing", ["NA", "N/A", "null"])
 def test_words_for_an_empty_cell(load, missing):
     log = load(f'"","episode","x0","u0" / "1",1,0.1,0.5 / "2",1,0.2,{missing}')

@@ -3,6 +3,13 @@
 Row t holds the state x_t. Each other value on the row belongs either to the step *leaving* x_t or to the step
 *arriving* at x_t. Both conventions are common. No step arrives at an episode's first row and none leaves its last, so
 what those two rows hold shows which one a file follows. The options ``results`` and ``action_timing`` overrule that.
+
+The signs are of two kinds. Where they leave both readings open, the user is asked for the option.
+
+- Certain: cells that are empty on every first row or on every last row; an end flag with a row after it; a reward on a
+  first row; a value on a last row from which no step leaves.
+- Common: a filler of 0 where there is no step, on the row of a reset or on a flagged last row. And, with no sign at
+  all, the textbook's row (x_t, a_t, r_t), whose action and reward leave its state.
 """
 
 from __future__ import annotations
@@ -23,7 +30,7 @@ from safegym.transitions.files.options import LoadOptions
 LEAVING = "leaving"
 ARRIVING = "arriving"
 MIN_FILLER_EPISODES = 3
-"""With fewer episodes, an action of 0 on every first row is taken as a real action, and not as a filler."""
+"""With fewer episodes, an action of 0 on every first row is no sign by itself: a discrete action is often 0."""
 
 
 class PairedRows(NamedTuple):
@@ -78,7 +85,7 @@ class StepRows:
         """Make the transitions, and split episodes at gaps.
 
         Raises:
-            DataError: If the rows contradict their end flags, or the timing of the actions is ambiguous.
+            DataError: If the rows contradict their end flags, or the timing of actions or rewards is ambiguous.
         """
         columns = self.builder.columns
         results = self.options.results or self._timing_of_results()
@@ -153,7 +160,26 @@ class StepRows:
             return LEAVING if _any_nonzero(actions, flagged) or every_row_is_a_step else ARRIVING
         if reward_at_first == reward_at_last:
             return None
-        return LEAVING if reward_at_first else ARRIVING
+        if reward_at_first:
+            return LEAVING
+        first_rows_are_resets = self._is_zero_only_at_first(rewards) or self._is_zero_only_at_first(actions)
+        if first_rows_are_resets or not _any_nonzero(actions, self.last):
+            return ARRIVING
+        if action_timing is None and self._actions_may_arrive():
+            raise self._ask_for_action_timing()
+        problem = (
+            "begins each episode, as a sparse reward would anyway, and last rows have both a reward and an action. If "
+            'a reward is for the step that led to its row, give results="arriving"; if it is for the action on its '
+            'row, results="leaving".'
+        )
+        raise self.table.error(self.first[0], self.roles["rewards"][0], problem)
+
+    def _is_zero_only_at_first(self, values: np.ndarray | None) -> bool:
+        """Whether a column is 0 on every first row and on no other, as the filler on the row of a reset is."""
+        if values is None or _any_nonzero(values, self.first):
+            return False
+        later = np.nan_to_num(values[self.after]).reshape(len(self.after), -1)
+        return bool(later.any(axis=1).all())
 
     def _timing_of_column(self, values: np.ndarray, results: str | None) -> str | None:
         """The user's option, or else the column's own empty cells, or else the timing of the other results."""
@@ -166,17 +192,26 @@ class StepRows:
             return self.options.action_timing
         if self._timing_by_empty_cells(actions) == ARRIVING:
             return ARRIVING
-        may_be_filler = not _any_nonzero(actions, self.first) and _any_nonzero(actions, self.last)
-        if not may_be_filler or len(self.first) < MIN_FILLER_EPISODES or results == LEAVING:
+        if results == LEAVING or not self._actions_may_arrive():
             return LEAVING
-        zero_only_at_first = np.nan_to_num(actions[self.after]).any(axis=1).all()
-        if zero_only_at_first and results == ARRIVING:
+        has_many_episodes = len(self.first) >= MIN_FILLER_EPISODES
+        if results is None and not has_many_episodes:
+            return LEAVING
+        if results == ARRIVING and has_many_episodes and self._is_zero_only_at_first(actions):
             return ARRIVING
+        raise self._ask_for_action_timing()
+
+    def _actions_may_arrive(self) -> bool:
+        """Whether every first row has an action of 0, which may be a filler, and some last row has another."""
+        actions = self.builder.columns.get("actions")
+        return not _any_nonzero(actions, self.first) and _any_nonzero(actions, self.last)
+
+    def _ask_for_action_timing(self) -> DataError:
         problem = (
             "begins each episode, and last rows have actions, so a row's action may be the one that led to it. "
             'If so, give action_timing="arriving"; if it is the one taken there, action_timing="leaving".'
         )
-        raise self.table.error(self.first[0], self.roles["actions"][0], problem)
+        return self.table.error(self.first[0], self.roles["actions"][0], problem)
 
     def _timing_of_info(self, results: str | None, unfinished: np.ndarray) -> list[tuple[str, str]]:
         """Each key of info with its timing. With no sign either way, a value describes the state on its row."""
