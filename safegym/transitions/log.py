@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safegym.arguments import checks_option_names
 from safegym.errors import ArgumentError
 from safegym.frames import Frame, InfoColumns
 from safegym.storage.files import PathLike
@@ -166,6 +167,7 @@ class Transitions(TransitionArrays):
         npz.write(self, path)
 
     @classmethod
+    @checks_option_names()
     def load(
         cls,
         source: Any,
@@ -188,7 +190,6 @@ class Transitions(TransitionArrays):
         ends: str | None = None,
         clip_obs: float | str | None = None,
         trust: bool = False,
-        **unknown: Never,
     ) -> Transitions:
         """Read a log from a file, a dataset or a replay buffer.
 
@@ -218,13 +219,12 @@ class Transitions(TransitionArrays):
             ends: ``"terminated"`` or ``"truncated"``: how to read an episode's end that the source records in part.
             clip_obs: The ``clip_obs`` of the ``VecNormalize`` under which a buffer was filled, or ``inf`` for none.
             trust: Let a file run code. Only a custom replay buffer, or a Minari dataset without its spaces, needs it.
-            **unknown: Any other keyword is an error that lists the options.
 
         Returns:
             The log. Whatever was split, moved or left out is in its ``notes``, and is issued as a ``LogWarning``.
 
         Raises:
-            ArgumentError: If an option is invalid, or does not apply to this kind of source.
+            ArgumentError: If an option is unknown or invalid, or does not apply to this kind of source.
             DataError: If the source is missing or malformed, or is ambiguous without a further option.
             LimitError: If the file is too large.
         """
@@ -247,7 +247,6 @@ class Transitions(TransitionArrays):
             "ends": ends,
             "clip_obs": clip_obs,
             "trust": trust,
-            **unknown,
         }
         arrays = read_log(source, options)
         if isinstance(arrays, Transitions):  # the source itself

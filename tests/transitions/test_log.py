@@ -141,7 +141,7 @@ def test_the_stored_sample_of_version_1():
 def test_options_are_checked(tmp_path):
     line(X, X).save(tmp_path / "log.npz")
     assert len(Transitions.load(tmp_path / "log.npz", states=None, trust=False)) == 4
-    for options, message in [({"stats": "a"}, "no option 'stats'"), ({"states": "a"}, "does not apply")]:
+    for options, message in [({"stats": "a"}, "no option stats="), ({"states": "a"}, "does not apply")]:
         with pytest.raises(ArgumentError, match=message):
             Transitions.load(tmp_path / "log.npz", **options)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from safegym.errors import ArgumentError
@@ -53,12 +53,10 @@ class LoadOptions:
             allowed: The options that apply to it. ``trust`` always does.
 
         Raises:
-            ArgumentError: If an option is unknown, does not apply, or has an invalid value.
+            ArgumentError: If an option does not apply, or has an invalid value.
         """
         given = {name: value for name, value in given.items() if value is not None}
         for name, value in given.items():
-            if name not in (known := [option.name for option in fields(cls)]):
-                raise ArgumentError(f"A log has no option {name!r}. Use one of: {', '.join(known)}.")
             if name not in (*allowed, "trust"):
                 raise ArgumentError(f"The option {name!r} does not apply to {kind}. Leave it out.")
             if name in CHOICES and value not in CHOICES[name]:
