@@ -43,7 +43,11 @@ class Estimator(ABC):
 
     @abstractmethod
     def summary(self) -> str:
-        """What was fitted, in a line for the model's ``repr``."""
+        """What was fitted, in a line for ``print(model)``. It may fit what was left for the first answer."""
+
+    def brief(self) -> str:
+        """The same for ``repr(model)``, which must fit nothing."""
+        return self.summary()
 
     def with_episodes(self, safety: Safety, policy: Policy | None) -> Safety:
         """Correct ``safety`` with the log's own episodes of ``policy``. By default it is returned unchanged."""

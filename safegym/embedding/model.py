@@ -75,6 +75,10 @@ class Model:
         return self.estimator.seed
 
     def __repr__(self) -> str:
+        return f"Model({self.estimator.brief()})"
+
+    def __str__(self) -> str:
+        """Which model the data choose. That can take seconds, since it fits what the first answer would."""
         return f"Model({self.estimator.summary()})"
 
     @one_thread()

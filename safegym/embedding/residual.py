@@ -124,6 +124,9 @@ class ResidualEstimator(Estimator):
     kernel: Kernel | None
     dynamics: StepModel
 
+    def brief(self) -> str:
+        return f"{self.dynamics}; {len(self.log):,} transitions"
+
     def summary(self) -> str:
         hidden = ", with memory for hidden state" if self._history_gain and not self._network else ""
         return f"{self._network or self.dynamics}{hidden}; {len(self.log):,} transitions"

@@ -51,7 +51,7 @@ def test_the_misfit_of_a_quiet_column_does_not_leak_into_a_noisy_one():
     system = SYSTEMS["glider"]
     model = sg.fit(system.log(20_000, 2), seed=2)
     starts, truth = starts_and_truth(system, count=60, paths=600)
-    assert "memory" in repr(model)
+    assert "memory" in str(model)
     assert scores(model.evaluate(system.policy, system.spec, quick=True), starts, truth)[0] < 0.12
 
 

@@ -25,7 +25,7 @@ def answer(name, size=12_000):
 )
 def test_memory_repairs_hidden_state(name):
     model, truth, value, low, high = answer(name)
-    assert "memory" in repr(model)
+    assert "memory" in str(model)
     assert value == pytest.approx(truth, abs=0.05)
     assert low <= truth <= high < low + 0.35
 

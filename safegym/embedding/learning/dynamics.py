@@ -10,6 +10,7 @@ import numpy as np
 
 from safegym.embedding.learning.columns import Columns, nearest
 from safegym.embedding.learning.ensemble import members_of_rows
+from safegym.embedding.learning.filters import Filters
 from safegym.embedding.learning.kernels import Kernel
 from safegym.embedding.learning.local_gain import LocalGain
 from safegym.embedding.learning.location_scale import LocationScale
@@ -200,6 +201,13 @@ class SmoothDynamics:
         taken = self.actions.encode(actions)[: len(rows)]
         local_gain = LocalGain.fit(self.inputs, self.changes, self.residuals, rows, taken, rng)
         return replace(self, local_gain=local_gain)
+
+    @cached_property
+    def filters(self) -> Filters:
+        """The linear filters that summarise an episode's past residuals. Categories are left out."""
+        scales = self.scales.max(axis=0)
+        scales[self.states.categories] = 0
+        return Filters.of(self.residuals, scales, len(self.inputs), self.actions.width)
 
     @cached_property
     def residuals(self) -> np.ndarray:

@@ -115,7 +115,7 @@ def history_gain(dynamics: SmoothDynamics, run_ids: np.ndarray, rng: np.random.G
     """
     if len(run_ids) - len(np.unique(run_ids)) < FEWEST_ROWS:
         return 0.0
-    filters = _filters(dynamics)
+    filters = dynamics.filters
     if not len(filters.projection):
         return 0.0
     rows = _batches(run_ids, filters, rng)[0]
@@ -132,12 +132,6 @@ def history_gain(dynamics: SmoothDynamics, run_ids: np.ndarray, rng: np.random.G
     redrawn = logged[:, dynamics.redraw(rows, 1, rng)[:, 0]]
     volatility = float(_persistence(residuals, redrawn, ages)[1].max())
     return volatility if volatility >= MIN_VOLATILITY else 0.0
-
-
-def _filters(dynamics: SmoothDynamics) -> Filters:
-    scales = dynamics.scales.max(axis=0)
-    scales[dynamics.states.categories] = 0
-    return Filters.of(dynamics.residuals, scales, len(dynamics.inputs), dynamics.actions.width)
 
 
 def _batches(run_ids: np.ndarray, filters: Filters, rng: np.random.Generator) -> list[np.ndarray]:
@@ -157,7 +151,7 @@ def fit_history(markov: SmoothDynamics, run_ids: np.ndarray, rng: np.random.Gene
         run_ids: ``(n,)`` numbers of their unbroken runs. The rows of a run are in order of time.
         rng: For the batches, the new mean and the ensemble.
     """
-    filters = _filters(markov)
+    filters = markov.filters
     batches = _batches(run_ids, filters, rng)
     batch_ages = [_ages(run_ids[rows]) for rows in batches]
 
