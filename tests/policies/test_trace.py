@@ -157,3 +157,11 @@ def test_trial_steps_reveal_what_the_file_cannot(tmp_path):
         load_policy(path).check_steps(trial_steps(Drift()))
     for policy in (load_policy(path, False), load_policy(saved(make("DQN", Drift()), tmp_path))):
         assert policy.check_steps(trial_steps(Drift())) is None
+
+
+def test_a_zip_that_was_saved_again_without_its_last_observation_needs_the_option(tmp_path):
+    model = make("DQN", VecNormalize(make_vec_env(Drift)))
+    path = saved(type(model).load(saved(model, tmp_path), env=Drift()), tmp_path)
+    with pytest.raises(PolicyError, match=r"discarded by load\(env=\).*vecnormalize=False"):
+        load_policy(path)
+    assert load_policy(path, False).steps == ()

@@ -5,9 +5,15 @@ three kinds:
 
 - Certain. An on-policy model has ``_last_original_obs`` only under ``VecNormalize``. In an off-policy model, the two
 observations differ in shape or dtype only under it.
-- Suspect. ``_last_obs`` breaks a rule that raw observations keep, or no trial step of the env leads to it. The user is
-asked for ``vecnormalize=``, which may be ``False``.
-- None. The agent is taken to be unnormalised, as most are.
+- Suspect. The user is asked for ``vecnormalize=``, which may be ``False``. Each sign covers a common kind of env:
+  - a bounded space, as CartPole's: ``_last_obs`` is outside it;
+  - an angle, as Pendulum's: a cosine and a sine have left the unit circle;
+  - physical units: a large value has fallen to near 0;
+  - three or more training envs: all show the same rescaling;
+  - slow dynamics from narrow starts, as LunarLander's: no trial step or reset leads to ``_last_obs``;
+  - any env, once SB3 has discarded ``_last_obs``: there is nothing to compare.
+- None. The agent is taken to be unnormalised, as most are. An off-policy zip holds nothing else that depends on
+``VecNormalize``, so to ask here would be to ask of every off-policy agent.
 """
 
 from __future__ import annotations
@@ -110,24 +116,18 @@ class Trace:
             on-policy model has none, and an off-policy model keeps there the observation one step before ``last``.
         off_policy: Whether the model has a replay buffer.
         space: What the network takes.
-        mid_episode: False if training seems to have stopped at a reset. It only adds a hint to a message.
     """
 
     last: Any
     original: Any
     off_policy: bool
     space: spaces.Space[Any]
-    mid_episode: bool = True
 
     @classmethod
     def of(cls, attribute: Callable[[str], Any], space: spaces.Space[Any]) -> Trace:
         """From a way to read a model's attributes, which gives ``None`` for those that it lacks."""
-        steps = attribute("num_timesteps") or 0
-        episodes = attribute("_episode_num")
         off_policy = attribute("buffer_size") is not None
-        # Episodes of one length often divide the length of the run.
-        mid_episode = not episodes or steps % episodes > 0
-        return cls(attribute("_last_obs"), attribute("_last_original_obs"), off_policy, space, mid_episode)
+        return cls(attribute("_last_obs"), attribute("_last_original_obs"), off_policy, space)
 
     def require_raw(self, agent: object) -> None:
         """Check, from the model alone, that an agent with no statistics needs none.
@@ -256,6 +256,8 @@ class Trace:
 
     def _sign_of_normalisation(self) -> str | None:
         """Where ``_is_normalised`` is false: what is suspect about ``last``, if anything is."""
+        if self.last is None and self.original is not None and _has_vector_box(self.space):
+            return "was discarded by load(env=) or set_env, before it was saved again"
         signs = (_sign_of_rescaling(raw, last, space) for raw, last, space in self._box_parts())
         return next(filter(None, signs), None)
 
@@ -270,10 +272,9 @@ class Trace:
                 yield original[key], last[key], space
 
     def _ambiguous(self, agent: object, sign: str) -> PolicyError:
-        hint = "" if self.mid_episode else " A reset on the last step of training could also explain that."
         return PolicyError(
             f"{agent} may have been trained with VecNormalize, which an off-policy model does not record: its last "
-            f"observation {sign}.{hint} No statistics were found. {REMEDY}"
+            f"observation {sign}. No statistics were found. {REMEDY}"
         )
 
 
@@ -290,6 +291,11 @@ def extent(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
     low = seen.min(axis=0)
     high = seen.max(axis=0)
     return (np.abs(2 * rows - low - high) / (high - low + _TINY_WIDTH)).max(axis=1)
+
+
+def _has_vector_box(space: spaces.Space[Any]) -> bool:
+    """Whether some part is a ``Box`` and no image, as those that are trained under ``VecNormalize`` are."""
+    return any(isinstance(part, spaces.Box) and len(part.shape) < 3 for part in parts_of(space).values())
 
 
 def _distance(first: Mapping[Any, np.ndarray], second: Mapping[Any, np.ndarray]) -> float:
