@@ -5,13 +5,16 @@ The limits are those of the envs' own code: LunarLander's v3, and the walkers' v
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
+from typing import Any
 
-from safegym.errors import SpecError
+from safegym.errors import ArgumentError, SpecError
 from safegym.specs import Spec
 from safegym.specs.specification import checked_horizon
+from safegym.spelling import spelled
 
 EPISODE_STEPS = 1000
 """The time limit with which Gymnasium registers each of these envs."""
@@ -157,6 +160,38 @@ RECIPES: dict[str, Callable[..., Spec]] = {
     recipe.__name__: recipe for recipe in (lunar_lander, hopper, walker2d, half_cheetah, ant, humanoid)
 }
 """The functions above, by the name that ``--recipe`` takes."""
+
+
+def named_recipe(
+    name: str,
+    options: Mapping[str, Any],
+    *,
+    horizon: int | None = None,
+    require: str | dict[str, str] | None = None,
+    on_termination: Any = None,
+) -> Spec:
+    """Build one of ``RECIPES`` from its name, as ``--recipe`` does.
+
+    Args:
+        name: Its name, in any letter case and punctuation.
+        options: Its keyword arguments.
+        horizon: Replaces its horizon.
+        require: Clauses to add after its own.
+        on_termination: Replaces its ``on_termination``.
+
+    Raises:
+        ArgumentError: If there is no such recipe, or it has no such option.
+    """
+    found = spelled(name, RECIPES)
+    if found is None:
+        raise ArgumentError(f"There is no recipe {name!r}. Use one of: {', '.join(RECIPES)}.")
+    known = inspect.signature(RECIPES[found]).parameters
+    if unknown := options.keys() - known.keys():
+        raise ArgumentError(f"The recipe {found} has no option {min(unknown)}. Use one of: {', '.join(known)}.")
+    if horizon is not None:
+        options = {**options, "horizon": horizon}
+    recipe = RECIPES[found](**options).with_clauses({} if require is None else require)
+    return recipe if on_termination is None else recipe.replace(on_termination=on_termination)
 
 
 def _walker(posture: dict[str, str], horizon: int, min_speed: float | None) -> Spec:

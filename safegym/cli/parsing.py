@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import json
 import os
 import pkgutil
@@ -14,7 +13,6 @@ from typing import Any
 
 import safegym
 from safegym.errors import ArgumentError
-from safegym.spelling import spelled
 
 _TWO_CORNERS = re.compile(r"(?:Box)?[\[(]?\s*\[([^\[\]]*)\]\s*(?:,|:|\.\.)\s*\[([^\[\]]*)\]\s*[\])]?")
 """Two lists in brackets, as in ``[[-1, 0], [1, 2]]``, ``[-1, 0]:[1, 2]`` or ``Box([-1, 0], [1, 2])``."""
@@ -100,64 +98,20 @@ def spec(given: dict[str, Any], setting: dict[str, Any] | None = None) -> Any:
     Raises:
         ArgumentError: If options contradict each other, or one is missing.
     """
-    formulas = given.keys() & {"recipe", "require"}
-    sets = given.keys() & {"safe", "target", "hitting"}
-    if formulas and sets:
-        raise ArgumentError(
-            f'--{min(formulas)} does not go with --{min(sets)}. Write a safe set as --require "safe: always(...)", '
-            'and a target as --require "goal: eventually(...)".'
-        )
-    if "recipe" in given:
-        return _recipe(given)
+    from safegym.specs.options import check_compatible, spec_from_options
+
+    check_compatible(given.keys())
+    options = dict(given)
     if "require" in given:
-        return _requirements(given, setting)
-    if {"safe", "horizon"} <= given.keys():
-        return safegym.ReachAvoid(**given)
+        options["require"] = clauses(given["require"])
+    if "recipe" in given:
+        from safegym.recipes import named_recipe
+
+        name, _, rest = options.pop("recipe").strip().partition(" ")
+        return named_recipe(name, keywords([rest]), **options)
     if setting and setting["env"] is None and not given:
-        return None  # the agent's run folder names the environment, which may have a spec of its own
-    system = _system(setting) if setting and setting["env"] else None
-    if system is None:
-        if {"target", "horizon"} <= given.keys():
-            return safegym.ReachAvoid(**given)
-        if given.keys() & {"safe", "target"}:
-            raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
-        missing = "--safe" if "horizon" in given else "--safe and --horizon"
-        raise ArgumentError(
-            f'Give {missing}, as in --safe "not terminated" --horizon 200. For a goal alone, --target replaces --safe.'
-        )
-    if "safe" in given:
-        return safegym.ReachAvoid(**given, horizon=system.default_spec().horizon)
-    return system.adapted_spec(**given)
-
-
-def _requirements(given: dict[str, Any], setting: dict[str, Any] | None) -> Any:
-    """The ``Spec`` of ``--require``. One of safegym's environments supplies the horizon."""
-    horizon = given.get("horizon")
-    if horizon is None:
-        system = _system(setting) if setting and setting["env"] else None
-        if system is None:
-            raise ArgumentError("Give --horizon, the number of steps, as in --horizon 200.")
-        horizon = system.default_spec().horizon
-    return safegym.Spec(clauses(given["require"]), horizon, on_termination=given.get("on_termination"))
-
-
-def _recipe(given: dict[str, Any]) -> Any:
-    """The ``Spec`` of ``--recipe``, with the clauses of ``--require`` after its own."""
-    from safegym.recipes import RECIPES
-
-    word, _, rest = given["recipe"].strip().partition(" ")
-    name = spelled(word, RECIPES)
-    if name is None:
-        raise ArgumentError(f"There is no recipe {word!r}. Use one of: {', '.join(RECIPES)}.")
-    options = keywords([rest])
-    known = inspect.signature(RECIPES[name]).parameters
-    if unknown := options.keys() - known.keys():
-        raise ArgumentError(f"The recipe {name} has no option {min(unknown)}. Use one of: {', '.join(known)}.")
-    if "horizon" in given:
-        options["horizon"] = given["horizon"]
-    recipe = RECIPES[name](**options)
-    added = clauses(given.get("require", []))
-    return recipe.with_clauses(added).replace(on_termination=given.get("on_termination", recipe.on_termination))
+        return None
+    return spec_from_options(options, lambda: _system(setting))
 
 
 def clauses(texts: list[str]) -> str | dict[str, str]:
@@ -174,8 +128,10 @@ def clauses(texts: list[str]) -> str | dict[str, str]:
     return found
 
 
-def _system(setting: dict[str, Any]) -> Any:
-    """The ``System`` of one of safegym's environments, and ``None`` for any other."""
+def _system(setting: dict[str, Any] | None) -> Any:
+    """The ``System`` that ``--env`` names, or ``None`` if that is not one of safegym's environments."""
+    if not setting or not setting["env"]:
+        return None
     from safegym.rollouts import open_env
 
     source = open_env(setting["env"], env_kwargs=setting["env_kwargs"])

@@ -16,6 +16,8 @@ from safegym.storage.tables.table import read_table
 
 RESULT = Format("safegym tabular result", 1)
 ACCEPTED = "a CSV or Parquet file with the columns state and action, or the --json of an mdp command"
+POLICY_SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".gz", ".parquet", ".xlsx"
+"""The endings of a file that is meant as a table or a result, and not as an agent."""
 _MAX_LISTED_NAMES = 12
 
 
