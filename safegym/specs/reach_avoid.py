@@ -24,7 +24,7 @@ from safegym.specs.terms import Term
 
 MISSED = ", missing "
 """Joins a reason to the part of the target that was missed."""
-_VIOLATED = "broke: "
+_VIOLATED = "violated: "
 """Begins the reason for leaving the safe set. Certificates store it, and a replay must give the same text."""
 EVERYWHERE = "True"
 """The safe set of a spec that only has a target."""

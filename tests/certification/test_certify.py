@@ -63,7 +63,7 @@ def test_the_first_and_the_final_observation_are_checked():
     assert run(Hazard(), sg.ReachAvoid("x[0] > 0", horizon=3), episodes=20).successes == 0
     cert = run(TimeLimit(Hazard(crash_at=3), 3), alive(3), threshold=0.5)
     assert (cert.verdict, cert.successes) == ("refuted", 0)
-    assert (cert.counterexamples[0].step, cert.counterexamples[0].reason) == (3, "broke: x[1] == 0")
+    assert (cert.counterexamples[0].step, cert.counterexamples[0].reason) == (3, "violated: x[1] == 0")
     assert cert.counterexamples[0].states.tolist() == [[0, 0], [1, 0], [2, 0], [3, 1]]
 
 

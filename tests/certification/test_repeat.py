@@ -35,7 +35,7 @@ def edit(path, **changes):
 def test_replay_repeats_each_kept_failure_exactly(stored, tmp_path):
     for kept in sg.Certificate.load(stored).counterexamples[::6]:
         again = sg.replay(stored, kept.episode)
-        assert (again.step, again.reason) == (kept.step, "broke: abs(pole_angle) < 0.045")
+        assert (again.step, again.reason) == (kept.step, "violated: abs(pole_angle) < 0.045")
         assert np.array_equal(again.states[-1], kept.end)
         assert abs(again.states[-1, 2]) >= 0.045 > np.abs(again.states[:-1, 2]).max(initial=0)
     sg.replay(stored, 1400, gif=tmp_path / "episode.gif")

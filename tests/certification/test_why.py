@@ -98,7 +98,7 @@ def test_the_table_has_a_row_for_each_episode(tmp_path):
     assert table.columns == ["episode", "outcome", "step", "reason", "return", "margin", "x[0]", "x[1]"]
     assert table["episode"].to_list() == list(range(300)) and (table["return"] == table["step"]).all()
     assert failed["episode"][:20].to_list() == [failure.episode for failure in first.counterexamples]
-    assert (len(failed), set(failed["reason"])) == (first.failures, {"broke: not terminated"})
+    assert (len(failed), set(failed["reason"])) == (first.failures, {"violated: not terminated"})
     assert resumed.table().equals(table)
 
 

@@ -68,7 +68,7 @@ def test_compare_and_replay(command, cart_pole_zip, tmp_path):
     spec = ["--env", "CartPole-v1", "--safe", "not terminated", "--horizon", 20, "--episodes", 50]
     assert command("compare", IDLE, cart_pole_zip, *spec, "--json", "-").json["best"] == str(cart_pole_zip)
     command("certify", IDLE, *spec, "--no-estimate", "--json", tmp_path / "cert.json")
-    assert "broke: not terminated" in command("replay", tmp_path / "cert.json", "--agent", IDLE).out
+    assert "violated: not terminated" in command("replay", tmp_path / "cert.json", "--agent", IDLE).out
 
 
 def test_bad_input_gives_a_message(command, cart_pole_zip, tmp_path):

@@ -14,7 +14,7 @@ def test_a_refuted_page_says_what_was_claimed_and_where_it_fails(tmp_path):
     assert page.headline == "With 95% confidence, the agent succeeds with probability below 0.8."
     lower, upper = (float(page.text.split(f"{side} bound ")[1].split()[0]) for side in ("Lower", "Upper"))
     assert cert.lower - 1e-4 < lower <= cert.lower and cert.upper <= upper < cert.upper + 1e-4
-    for said in (str(PARK), "Clopper-Pearson", "restricted to this region", "broke: abs(position) <= 1"):
+    for said in (str(PARK), "Clopper-Pearson", "restricted to this region", "violated: abs(position) <= 1"):
         assert said in page.text
     for drawn in ("safe set", "target", "envelope", "start, failed", "estimated success", "share that succeeded"):
         assert drawn in page.drawn
@@ -71,7 +71,7 @@ def test_an_interrupted_run(tmp_path, monkeypatch, calls):
     ("safe", "horizon", "options", "said"),
     [
         ("position < 50", 3, {}, "None of the 40 episodes failed"),
-        ("position < 0", 0, {"estimate": True}, "broke: position < 0"),
+        ("position < 0", 0, {"estimate": True}, "violated: position < 0"),
         ("abs(position) < 0.01", 10**6, {}, "for 1000000 steps"),
         ("position < 9", 3, {"starts": [0.9, 0.1]}, "[0.9, 0.1]"),
         ("x[7777] < 0.5", 1, {"env_kwargs": {"dim": 10_000}}, "x[7777] and step"),

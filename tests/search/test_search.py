@@ -89,7 +89,7 @@ def test_the_seed_fixes_it_and_it_shares_no_noise_with_a_certificate():
 
 def test_it_sets_the_starts_of_stock_envs():
     found = sg.find_failures(idle, "CartPole-v1", sg.ReachAvoid("not terminated", horizon=20), count=1)
-    assert np.abs(found[0].start).max() <= 0.05 and found[0].reason == "broke: not terminated"
+    assert np.abs(found[0].start).max() <= 0.05 and found[0].reason == "violated: not terminated"
     angles = sg.Box([-0.2, -0.1], [0.2, 0.1])  # the observation is their cosine and sine
     found = sg.find_failures(idle, "Pendulum-v1", sg.ReachAvoid("x[0] > 0.9", horizon=9), starts=angles, count=1)
     assert np.cos(0.2) - 1e-6 <= found[0].start[0] and found[0].end[0] <= 0.9

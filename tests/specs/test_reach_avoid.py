@@ -98,4 +98,4 @@ def test_bad_specs_name_the_cause(build, message):
 def test_a_failure_names_the_bound_or_the_face_that_broke():
     spec = sg.ReachAvoid(sg.Box([-1, -2], [1, 2]) & sg.Polytope([[1, 0], [1, 3]], [9, 4]), horizon=1)
     frame = Frame(np.array([[0, -3], [1.5, 0], [0, 2]]), Layout.plain(2, names=["p", "v"]))
-    assert spec.explain(frame) == ["broke: v >= -2", "broke: p <= 1", "broke: p + 3 * v <= 4"]
+    assert spec.explain(frame) == ["violated: v >= -2", "violated: p <= 1", "violated: p + 3 * v <= 4"]
