@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -6,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-# The suite runs one process a core, so more threads would only compete.
+# The suite runs one process a core, so more threads would only compete. So would the workers that a long run starts
+# unasked, each with its own imports. Tests of workers give n_jobs or an executor, or lift this limit.
+os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -21,6 +24,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection a walk over all that torch and the other imports hold."""
+    gc.freeze()
 
 
 @pytest.fixture

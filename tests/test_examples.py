@@ -8,6 +8,8 @@ import gymnasium
 import numpy as np
 import pytest
 
+import safegym as sg
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -53,6 +55,9 @@ def check_registry(names, printed):
 
 
 def check_shield(names, printed):
+    """The shield turns the verdict. The bare agent also shows that CWH's reward teaches PPO to meet its spec."""
+    untrained = names["PPO"]("MlpPolicy", names["ENV"], seed=1)
+    assert names["bare"].lower > sg.certify(untrained, names["ENV"], episodes=2000, estimate=False).upper + 0.5
     assert re.search("^REFUTED.*\nCERTIFIED", printed, re.DOTALL)
 
 

@@ -40,7 +40,9 @@ def test_an_agent_that_never_fails_is_certified_within_450_episodes():
 
 
 @pytest.mark.parametrize("plan", [{"max_episodes": 1500}, {"episodes": 300}])
-def test_false_certificates_are_as_rare_as_promised(plan):
+def test_false_certificates_are_as_rare_as_promised(plan, monkeypatch):
+    # The advice on how many more episodes to run takes most of the time, and comes after the verdict.
+    monkeypatch.setattr("safegym.certification.running.plan.Plan.episodes_to_decide", lambda *_, **__: None)
     spec = sg.ReachAvoid(sg.Box(-0.899, 0.899), horizon=0)
     options = {"threshold": 0.9, "confidence": 0.9, "env_kwargs": {"dim": 1}, **plan}
     false = sum(run("safegym/Integrator-v0", spec, seed=seed, **options).certified for seed in range(250))

@@ -272,7 +272,9 @@ def test_memory_that_no_copy_can_reset_is_refused_if_it_changes_actions():
 
 @pytest.mark.parametrize("fatal", [0, 1, 2, 3])
 @pytest.mark.parametrize("hidden_in", ["generator", "file"])
-def test_hidden_memory_that_shows_only_once_is_not_used_up_by_the_checks(fatal, hidden_in, tmp_path):
+def test_hidden_memory_that_shows_only_once_is_not_used_up_by_the_checks(fatal, hidden_in, tmp_path, monkeypatch):
+    if (hidden_in, fatal) != ("file", 0):  # after call 3 the action is constant, so one case waits out the real limit
+        monkeypatch.setattr("safegym.rollouts.checks.hidden_state._MAX_CALLS", 500)
     clock = (step for step in itertools.count())
 
     def from_generator(states):

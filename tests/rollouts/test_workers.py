@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import safegym as sg
+from safegym.rollouts.parallel.workers import Workers
 from tests.oracles import toys
 from tests.oracles.toys import Hazard, Mortal, idle
 
@@ -32,6 +33,22 @@ def cluster():
     local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     with LocalCluster(n_workers=2, threads_per_worker=1, **local) as made, Client(made, set_as_default=False) as client:
         yield client
+
+
+def test_a_long_run_takes_other_cores_unasked_and_gives_the_same_result(monkeypatch):
+    replies = []
+    collect_replies = Workers._collect_replies
+
+    def watched(workers, tasks):
+        collect_replies(workers, tasks)
+        replies.extend(task for task in tasks if task.future is not None and task.reply is not None)
+
+    monkeypatch.setattr(Workers, "_collect_replies", watched)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setattr("safegym.rollouts.parallel.workers._MIN_SECONDS_FOR_POOL", 0)
+    env = Hazard(risk=0.01)
+    assert summary(run(env)) == summary(run(env, n_jobs=1))
+    assert replies
 
 
 def test_the_seed_alone_fixes_the_result():
