@@ -3,11 +3,12 @@ VENV ?= .venv
 LOWEST_VENV ?= .venv-lowest
 BIN := $(VENV)/bin
 LOWEST_BIN := $(LOWEST_VENV)/bin
-PYTEST_OPTIONS ?= -q -n auto --maxprocesses 4 --dist loadfile
+PYTEST_OPTIONS ?= -q -n auto --maxprocesses 4 --dist worksteal
+PIP_OPTIONS ?=
 
 # The installer of torch. On Linux, pip takes a CUDA build of several GB, unless its index has a CPU build.
 # For the CPU build, install uv and set TORCH_INSTALL="uv pip install --torch-backend cpu".
-TORCH_INSTALL ?= pip install
+TORCH_INSTALL ?= pip install $(PIP_OPTIONS)
 
 # Creates the venv $(1) with the pinned torch in it.
 define create_venv
@@ -41,11 +42,11 @@ benchmarks: $(VENV)/.dev
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(call create_venv,$(VENV))
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install $(PIP_OPTIONS) -q -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install $(PIP_OPTIONS) -q -c constraints.txt -e ".[dev]"
 	touch $@
 
 # Each dependency and extra is at its lower bound. torch, whose bound is SB3's, stays at the pinned version.
