@@ -33,7 +33,7 @@ def test_noise_keeps_its_direction():
     across = model.evaluate(None, sg.ReachAvoid("abs(x[0] * sin(x[2]) - x[1] * cos(x[2])) <= 0.06", horizon=1))
     along = model.evaluate(None, sg.ReachAvoid("x[0] <= 0.2", horizon=1))
 
-    assert "network" in str(model)
+    assert "network" in str(model) and "network" not in repr(model)  # a repr trains nothing
     assert across(starts).min() > 0.97  # what lies across the noise has a standard deviation of 0.011
     assert along(starts) == pytest.approx(ndtr(0.2 / (0.5 * np.cos(angles))), abs=0.07)
 
