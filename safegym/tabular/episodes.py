@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.envs.finite import FiniteSystem
+from safegym.envs.finite import FiniteSystem, GridSystem
 from safegym.envs.single import SystemEnv
 from safegym.errors import EnvError, LimitError
 from safegym.frames import Frame, Layout
@@ -129,7 +129,7 @@ def _dynamics(env: Any, spec: Specification) -> FiniteDynamics | None:
     if not isinstance(env, gymnasium.Env) or changing_wrapper(env):
         return None
     base: Any = env.unwrapped
-    if type(base) is SystemEnv and type(base.system) is FiniteSystem:
+    if type(base) is SystemEnv and type(base.system) in (FiniteSystem, GridSystem):
         return FiniteDynamics.of_system(base.system)
     is_toy_text = type(base).__name__ in _TOY_TEXT_CLASSES and type(base).__module__.startswith(
         "gymnasium.envs.toy_text"

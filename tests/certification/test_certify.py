@@ -40,7 +40,9 @@ def test_an_agent_that_never_fails_is_certified_within_450_episodes():
 
 
 @pytest.mark.parametrize("plan", [{"max_episodes": 1500}, {"episodes": 300}])
-def test_false_certificates_are_as_rare_as_promised(plan):
+def test_false_certificates_are_as_rare_as_promised(plan, monkeypatch):
+    # The advice on how many more episodes to run takes most of the time, and comes after the verdict.
+    monkeypatch.setattr("safegym.certification.running.plan.Plan.episodes_to_decide", lambda *_, **__: None)
     spec = sg.ReachAvoid(sg.Box(-0.899, 0.899), horizon=0)
     options = {"threshold": 0.9, "confidence": 0.9, "env_kwargs": {"dim": 1}, **plan}
     false = sum(run("safegym/Integrator-v0", spec, seed=seed, **options).certified for seed in range(250))
@@ -63,7 +65,7 @@ def test_the_first_and_the_final_observation_are_checked():
     assert run(Hazard(), sg.ReachAvoid("x[0] > 0", horizon=3), episodes=20).successes == 0
     cert = run(TimeLimit(Hazard(crash_at=3), 3), alive(3), threshold=0.5)
     assert (cert.verdict, cert.successes) == ("refuted", 0)
-    assert (cert.counterexamples[0].step, cert.counterexamples[0].reason) == (3, "broke: x[1] == 0")
+    assert (cert.counterexamples[0].step, cert.counterexamples[0].reason) == (3, "violated: x[1] == 0")
     assert cert.counterexamples[0].states.tolist() == [[0, 0], [1, 0], [2, 0], [3, 1]]
 
 

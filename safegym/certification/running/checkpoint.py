@@ -186,6 +186,7 @@ def read(path: PathLike) -> tuple[dict[str, Any], Tally]:
         DataError: If the file is damaged or of another kind.
     """
     header, arrays = FORMAT.load(path)
+    header = json.loads(json.dumps(header).replace('"broke: ', '"violated: '))  # the reasons of versions 1 to 3
     try:
         checked = {"claim": dict(header["claim"]), "stop": header["stop"], "version": header["version"]}
         return {**checked, "schedule": Schedule(**header.get("schedule", {}))}, _decode(header, arrays)
