@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from safegym.tabular.numerics import jit
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.jit import LazyJit
+from safegym.tabular.numerics.jit import ScalarLazyJit
 
 MAX_DIRECT_STATES = 400
 """Up to this many states a sparse LU is quick whatever its fill-in, and needs no compiler."""
@@ -22,6 +23,12 @@ _BANDWIDTH_SAMPLES = 101
 _ON_A_LATTICE = (0.998, 200), (0.0, 200)
 _ELSEWHERE = (None, 50), (0.998, 200), (0.0, 200)
 _TOO_WIDE_FOR_LU = 0.5, 5_000
+_SHORT_RUN = 25
+"""Iterations. A policy of a 500 x 500 grid takes 4 to 20, unless it lingers."""
+
+# The time that LU takes, in the units of ``jit.Budget``: for each entry of the band, and for each multiplication in it.
+_LU_WORK = 0.1
+_FILLED_LU_WORK = 0.002
 
 Method = tuple[Callable[..., np.ndarray], np.ndarray]
 """A function from (b, reduction, transposed) to an approximate solution, and the order of the states that it uses."""
@@ -35,13 +42,17 @@ class ApproximateSolver:
     """Solves (I - Q) x = b by iterative refinement, with Krylov iteration and then sparse LU.
 
     It stays with the first method that shrinks the residual, for later right-hand sides too.
+
+    Args:
+        chain: Q, with its exits.
+        patient: If ``False``, it gives up where a short run of the first Krylov method fails.
     """
 
-    def __init__(self, chain: Choices) -> None:
+    def __init__(self, chain: Choices, *, patient: bool = True) -> None:
         self.chain = chain
         self.order = np.arange(chain.size)
         """An order of the states in which values settle quickly."""
-        self._untried: list[Callable[[], Method]] = [*_iterations(chain), partial(_last_resort, chain)]
+        self._untried: list[Callable[[], Method]] = _methods(chain, patient)
         self._step: Callable[..., np.ndarray] | None = None
 
     def solve(
@@ -101,7 +112,7 @@ class ApproximateSolver:
         return residual, np.abs(residual).max(initial=0), np.abs(x).max(initial=0)
 
 
-@LazyJit
+@ScalarLazyJit
 def _residual(indptr: Any, indices: Any, data: Any, exit: Any, b: Any, x: Any) -> Any:
     residual = np.empty(len(b), np.float64)
     norm = 0.0
@@ -142,16 +153,29 @@ def _span(chain: Choices, position: np.ndarray) -> float:
     return float(spans[len(spans) // 2]) if len(spans) else 0.0
 
 
-def _iterations(chain: Choices) -> list[Callable[[], Method]]:
-    """The Krylov methods to try, each built only when its turn comes.
+def _methods(chain: Choices, patient: bool) -> list[Callable[[], Method]]:
+    """The methods to try, each built only when its turn comes.
 
     A preconditioner that keeps row sums is several times faster on a lattice, and several times slower on a random
     graph.
     """
-    if chain.size <= MAX_DIRECT_STATES:
-        return []
+    last_resort = partial(_last_resort, chain)
+    if chain.size <= MAX_DIRECT_STATES or _is_cheaper_than_compiling(chain):
+        return [last_resort]
     settings = _ON_A_LATTICE if chain.is_local else _ELSEWHERE
-    return [partial(_krylov, chain, relaxation, limit) for relaxation, limit in settings]
+    if not patient:
+        return [partial(_krylov, chain, settings[0][0], _SHORT_RUN)]
+    return [*(partial(_krylov, chain, relaxation, limit) for relaxation, limit in settings), last_resort]
+
+
+def _is_cheaper_than_compiling(chain: Choices) -> bool:
+    """Whether to factorise, because the Krylov loops are not compiled yet and LU's work does not pay for that."""
+    if jit.BUDGET.is_spent:
+        return False
+    band = _span(chain, np.arange(chain.size))
+    # On a lattice, the minimum-degree order keeps the work near size x band. Elsewhere the band fills in.
+    work = chain.size * band * (_LU_WORK if chain.is_local else band * _FILLED_LU_WORK)
+    return not jit.BUDGET.pays_to_compile(work + len(chain.data), "krylov._bicgstab")
 
 
 def _krylov(chain: Choices, relaxation: float | None, limit: int) -> Method:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from safegym.tabular.numerics.jit import LazyJit
+from safegym.tabular.numerics.jit import ScalarLazyJit
 
 ROUNDOFF = 2.0**-53
 """The unit roundoff of a float: the largest relative error of one operation."""
@@ -60,7 +60,7 @@ class Choices:
     @cached_property
     def first(self) -> np.ndarray:
         """``(size + 1,)``: where each state's rows begin."""
-        return np.concatenate([[0], np.cumsum(np.bincount(self.owner, minlength=self.size))])
+        return _first_rows(self.owner, self.size)
 
     @cached_property
     def matrix(self) -> sparse.csr_array:
@@ -71,6 +71,14 @@ class Choices:
     def sources(self) -> tuple[np.ndarray, np.ndarray]:
         """For each state, the rows that can move to it, as pointers and indices."""
         return _transpose(*self.arrays[:2], self.size)
+
+    @cached_property
+    def predecessors(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each state, the states that can move to it, as pointers and indices."""
+        moves = sparse.csr_array((np.ones(len(self.data), bool), self.indices, self.indptr[self.first]), (self.size,) * 2)
+        backward = moves.tocsc()
+        backward.sum_duplicates()
+        return backward.indptr.astype(np.uint32), backward.indices.astype(np.uint32)
 
     @cached_property
     def outflow(self) -> np.ndarray:
@@ -110,7 +118,7 @@ class Choices:
     def follow(self, policy: np.ndarray) -> Choices:
         """The chain of a policy, given as one row for each state."""
         states = np.arange(self.size, dtype=np.int32)
-        indptr, indices, data, exit = _select(*self.arrays, policy, states, states)
+        indptr, indices, data, exit = _select(*self.arrays, policy.astype(np.int64, copy=False), states, states)
         chain = Choices(states, indptr, indices, data, exit, self.size)
         # Fills the cached properties, which policy iteration would otherwise compute anew for every policy.
         vars(chain).update(is_local=self.is_local, outflow=self.outflow[policy])
@@ -153,7 +161,7 @@ def add_exactly(terms: list[np.ndarray], extra: np.ndarray) -> list[np.ndarray]:
     return terms
 
 
-@LazyJit
+@ScalarLazyJit
 def add_drift(
     indptr: Any, indices: Any, data: Any, exit: Any, owner: Any, x: Any, value: Any, rounding: Any, roundoff: Any
 ) -> None:
@@ -174,7 +182,20 @@ def add_drift(
         rounding[row] += roundoff * (magnitude * int(indptr[row + 1] - indptr[row] + 3) + 2 * abs(value[row]))
 
 
-@LazyJit
+@ScalarLazyJit
+def _first_rows(owner: Any, size: int) -> Any:
+    """``Choices.first``, in a third of the time that NumPy takes to count and add up."""
+    first = np.zeros(size + 1, np.int32)
+    for row in range(len(owner)):
+        first[owner[row] + 1] = row + 1
+    end = 0
+    for state in range(size + 1):  # for states with no row
+        end = max(end, first[state])
+        first[state] = end
+    return first
+
+
+@ScalarLazyJit
 def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: Any, label: Any) -> Any:
     """The arrays of ``Choices.select``. ``owner`` holds the new state of each row that is kept."""
     capacity = 0
@@ -200,7 +221,7 @@ def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: A
     return new_indptr, new_indices[:count], new_data[:count], new_exit
 
 
-@LazyJit
+@ScalarLazyJit
 def _transpose(indptr: Any, indices: Any, size: int) -> Any:
     """The sparsity pattern of the transpose, by a counting sort. Unlike SciPy's, it copies no probabilities."""
     pointers = np.zeros(size + 2, np.uint32)
@@ -216,7 +237,7 @@ def _transpose(indptr: Any, indices: Any, size: int) -> Any:
     return pointers[:-1], rows
 
 
-@LazyJit
+@ScalarLazyJit
 def _mix(indptr: Any, indices: Any, data: Any, exit: Any, first: Any, weights: Any) -> Any:
     """The arrays of ``Choices.mix``: each state's rows, weighted and added up."""
     size = len(first) - 1

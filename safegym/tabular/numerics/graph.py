@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.jit import LazyJit
+from safegym.tabular.numerics.jit import ScalarLazyJit
 
 _MAX_SCANS = 8
 """The passes over all states that are tried before the graph is transposed for a backward search."""
@@ -111,7 +111,7 @@ def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, n
     return np.arange(choices.size), inner
 
 
-@LazyJit
+@ScalarLazyJit
 def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, every: bool) -> Any:
     """``attractor`` by breadth-first search backwards. Returns the ranks, with ``size`` for none, and the rows hit."""
     size = len(pointers) - 1
@@ -148,7 +148,7 @@ def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, 
     return rank, hit
 
 
-@LazyJit
+@ScalarLazyJit
 def _scan(indptr: Any, indices: Any, first: Any, seeds: Any, allowed: Any, every: bool) -> Any:
     """``attractor`` by a few passes over all states. Returns the ranks, and whether they reached the fixed point."""
     size = len(first) - 1
@@ -178,7 +178,7 @@ def _scan(indptr: Any, indices: Any, first: Any, seeds: Any, allowed: Any, every
     return rank, False
 
 
-@LazyJit
+@ScalarLazyJit
 def _progress(indptr: Any, indices: Any, data: Any, owner: Any, mass: Any, allowed: Any, rank: Any) -> Any:
     """For each state, the allowed row with the most ``mass`` plus probability of moving to a lower rank."""
     policy = np.zeros(len(rank), np.int64) - 1
@@ -195,7 +195,7 @@ def _progress(indptr: Any, indices: Any, data: Any, owner: Any, mass: Any, allow
     return policy
 
 
-@LazyJit
+@ScalarLazyJit
 def _spread(indptr: Any, indices: Any, first: Any, starts: Any, allowed: Any) -> Any:
     """``reachable`` by depth-first search."""
     seen = np.zeros(len(starts), np.bool_)

@@ -10,18 +10,17 @@ import numpy as np
 from safegym.tabular.numerics.approximate import ApproximateSolver, Stalled
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
-from safegym.tabular.numerics.jit import LazyJit
+from safegym.tabular.numerics.jit import ScalarLazyJit
 
 PRECISION = 1e-12
-"""Iteration stops when no action improves a value by this fraction of the largest."""
+"""The precision that a proof starts from."""
 EVALUATION_TOLERANCE = 1e-4
 """While the policy still changes, it is evaluated only to this fraction of the last improvement."""
 MAX_ROUNDS = 2_000
-LATTICE_SWEEPS = 6
-OTHER_SWEEPS = 2
-"""The most improvement sweeps between evaluations. Improvements travel slowly on a lattice, so it gets more."""
-STATES_PER_SWITCH = 300
-"""Sweeping stops early once under one state in this many switches its action."""
+LATTICE_VISITS = 3
+"""Between evaluations, improvement visits about this many times the states of a lattice at most."""
+NOTABLE_CHANGE = 0.1
+"""A change is passed on if it is this fraction of the largest advantage. At 0.01, a grid takes 3 times the visits."""
 
 
 class Unbounded(Exception):
@@ -29,7 +28,13 @@ class Unbounded(Exception):
 
 
 def policy_iteration(
-    choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray, *, signed: bool = False
+    choices: Choices,
+    cost: np.ndarray,
+    policy: np.ndarray,
+    x: np.ndarray,
+    *,
+    signed: bool = False,
+    precision: float = PRECISION,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Minimise the expected cost to exit by policy iteration, with inexact evaluation while the policy changes.
 
@@ -39,9 +44,10 @@ def policy_iteration(
         policy: ``(size,)`` rows: the first policy, which must be sure to exit.
         x: ``(size,)``: a guess at its values.
         signed: Whether a cycle may have a negative cost. Every policy is then evaluated in full.
+        precision: Stop when no action improves a value by this fraction of the largest.
 
     Returns:
-        A policy that no action beats by more than ``PRECISION`` of the largest value, and its ``(size,)`` values.
+        A policy that no action beats by more than ``precision`` of the largest value, and its ``(size,)`` values.
 
     Raises:
         Unbounded: If an improved policy no longer exits.
@@ -52,8 +58,8 @@ def policy_iteration(
     first_tolerance = 0.0 if signed else EVALUATION_TOLERANCE * solver.residual(cost[policy], x, False)[1]
     tolerance = loosest_tolerance = first_tolerance
     for _ in range(MAX_ROUNDS):
-        x = solver.solve(cost[policy], x, relative=PRECISION / 10, absolute=tolerance)
-        final_threshold = PRECISION * np.abs(x).max()
+        x = solver.solve(cost[policy], x, relative=precision / 10, absolute=tolerance)
+        final_threshold = precision * np.abs(x).max()
         # An action must win by ten times the evaluation's tolerance, so that its error does not switch the policy.
         improvement = _improve(choices, cost, solver.order, x, policy, max(final_threshold, 10 * tolerance))
         if improvement:
@@ -70,13 +76,16 @@ def policy_iteration(
 
 
 def improvements(
-    choices: Choices, cost: np.ndarray, policy: np.ndarray, threshold: float
+    choices: Choices, cost: np.ndarray, policy: np.ndarray, threshold: float, *, patient: bool
 ) -> Iterator[tuple[np.ndarray, bool]]:
-    """Policy iteration without end: yield each policy's values, and whether no action beats it by ``threshold``."""
+    """Policy iteration without end: yield each policy's values, and whether no action beats it by ``threshold``.
+
+    ``patient`` is passed to ``ApproximateSolver``.
+    """
     policy = policy.copy()
     x = np.zeros(choices.size)
     while True:
-        solver = ApproximateSolver(choices.follow(policy))
+        solver = ApproximateSolver(choices.follow(policy), patient=patient)
         x = solver.solve(cost[policy], x, relative=0, absolute=threshold / 2)
         yield x, not _improve(choices, cost, solver.order, x, policy, threshold)
 
@@ -85,39 +94,59 @@ def _improve(
     choices: Choices, cost: np.ndarray, order: np.ndarray, x: np.ndarray, policy: np.ndarray, threshold: float
 ) -> float:
     """Improve ``policy`` and lower ``x`` in place. Returns the largest improvement; with none, x is left as it was."""
+    # One sparse product finds the states that may improve. It rounds more than ``_sweep`` does, so it asks for less.
+    advantage = choices.mean(x)
+    advantage += cost
+    advantage -= choices.outflow * x.take(choices.owner)
+    is_queued = np.zeros(choices.size, bool)
+    is_queued[choices.owner[advantage < -threshold / 2]] = True
+    candidates = order[is_queued[order]]
+    if not len(candidates):
+        return 0.0
+    # Elsewhere than on a lattice, a change reaches every state in a few moves, and the next evaluation spreads it.
+    visits = LATTICE_VISITS * choices.size if choices.is_local else 0
+    predecessors = choices.predecessors if visits else choices.arrays[:2]
+    queue = np.empty(visits + choices.size, np.uint32)
+    queue[: len(candidates)] = candidates
+    notable = max(threshold, -NOTABLE_CHANGE * advantage.min())
     trial = x.copy()
-    largest = 0.0
-    for _ in range(LATTICE_SWEEPS if choices.is_local else OTHER_SWEEPS):
-        improvement, switched = _sweep(*choices.arrays, choices.first, cost, order, trial, policy, threshold)
-        largest = max(largest, improvement)
-        if switched * STATES_PER_SWITCH < choices.size:
-            break
+    worklist = queue, len(candidates), is_queued, notable
+    largest = _sweep(*choices.arrays, choices.first, *predecessors, *worklist, cost, trial, policy, threshold)
     if largest:
         x[:] = trial
     return largest
 
 
-@LazyJit
+@ScalarLazyJit
 def _sweep(
     indptr: Any,
     indices: Any,
     data: Any,
     exit: Any,
     first: Any,
+    pointers: Any,
+    predecessors: Any,
+    queue: Any,
+    end: int,
+    is_queued: Any,
+    notable: float,
     cost: Any,
-    order: Any,
     x: Any,
     policy: Any,
     threshold: float,
-) -> tuple[float, int]:
-    """One Gauss-Seidel pass of policy improvement, in place, so that later states already see the new values.
+) -> float:
+    """Gauss-Seidel policy improvement of the states ``queue[:end]``, in place. Returns the largest improvement.
 
-    Returns:
-        The largest improvement, and the number of states that switched their row.
+    A state whose value falls by over ``notable`` adds its predecessors to the queue, while there is room. So the work
+    follows the front along which the policy changes, as in prioritised sweeping (Moore and Atkeson, 1993).
     """
+    room = len(queue) - len(x)
     largest = 0.0
-    switched = 0
-    for state in order:
+    done = 0
+    while done < end:
+        state = queue[done]
+        done += 1
+        is_queued[state] = False
         value = x[state]
         current_row = policy[state]
         best_row = current_row
@@ -141,9 +170,14 @@ def _sweep(
         # Dividing by the outflow solves the state's own equation, which accounts for its self-loop.
         if best_advantage < current_advantage - threshold:
             largest = max(largest, current_advantage - best_advantage)
-            switched = switched + 1
             policy[state] = best_row
             x[state] = value + best_advantage / best_outflow
         elif current_advantage < -threshold:
             x[state] = value + current_advantage / current_outflow
-    return largest, switched
+        if value - x[state] > notable and end < room:
+            for k in range(pointers[state], pointers[state + 1]):
+                if not is_queued[predecessors[k]]:
+                    is_queued[predecessors[k]] = True
+                    queue[end] = predecessors[k]
+                    end += 1
+    return largest

@@ -1,16 +1,69 @@
-"""Loops that run as plain Python while a job is small, and through Numba once it is not."""
+"""Loops that run as plain Python until compiling them with Numba pays."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-COMPILE_AFTER = 60_000
-"""The array entries that a loop reads as plain Python before it is worth loading the compiled version."""
+import numpy as np
+
+# Work is counted in array entries. Plain Python reads about 5 million a second.
+LOAD_AFTER = 60_000
+"""The work after which a loop is loaded from Numba's cache."""
+COMPILE_AFTER = 25_000_000
+"""The work of all loops after which they are compiled. It takes about as long as compiling them does."""
+LARGE_STEP = 1_000_000
+"""A single step with this much work belongs to a job that will pass ``COMPILE_AFTER``, or be run again."""
+
+
+class Budget:
+    """Counts the work that this process has done without the compiler.
+
+    Attributes:
+        is_spent: Whether the process has turned to Numba.
+    """
+
+    def __init__(self) -> None:
+        self.is_spent = False
+        self._work = 0.0
+
+    def pays_to_compile(self, work: float, loop: str) -> bool:
+        """Count a step's ``work``, and say whether to compile for it. ``loop`` is named as ``module.function``."""
+        self._work += work
+        self.is_spent |= work > LARGE_STEP or self._work > COMPILE_AFTER
+        self.is_spent |= self._work > LOAD_AFTER and _is_cached(loop)
+        return self.is_spent
+
+
+BUDGET = Budget()
+
+
+@cache
+def _is_cached(loop: str) -> bool:
+    """Whether Numba's cache has an index for a loop that is newer than its source. A wrong answer only costs time."""
+    package = Path(__file__).parents[1]
+    module = loop.partition(".")[0]
+    changed = max(source.stat().st_mtime for source in package.glob(f"*/{module}.py"))
+    folder = os.environ.get("NUMBA_CACHE_DIR")
+    indexes = Path(folder).glob(f"*/{loop}-*.nbi") if folder else package.glob(f"*/__pycache__/{loop}-*.nbi")
+    return any(index.stat().st_mtime >= changed for index in indexes)
+
+
+def compile_loop(function: Callable[..., Any], **options: Any) -> Any:
+    """Numba's version of a function, which is cached on disk if some folder can be written."""
+    import numba
+
+    try:
+        return numba.njit(cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:  # a read-only install with no home folder
+        return numba.njit(error_model="numpy", **options)(function)
 
 
 class LazyJit:
-    """Decorates a loop, which runs as plain Python until it has read ``COMPILE_AFTER`` entries, and then compiled.
+    """Decorates a loop, which runs as plain Python until ``BUDGET`` says that compiling pays.
 
     Both versions do the same arithmetic in the same order, so results do not depend on which one ran.
 
@@ -20,21 +73,34 @@ class LazyJit:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.plain = function
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._compiled: Callable[..., Any] | None = None
         self._work = 0
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
-            self._work += max(getattr(argument, "size", 0) for argument in arguments)
-            if self._work < COMPILE_AFTER:
-                return self.plain(*arguments)
+            work = max(getattr(argument, "size", 0) for argument in arguments)
+            self._work += work
+            if not BUDGET.pays_to_compile(work, self._name) or self._work < LOAD_AFTER:
+                return self._interpret(arguments)
         return (self._compiled or self.compiled)(*arguments)
+
+    def _interpret(self, arguments: tuple[Any, ...]) -> Any:
+        return self.plain(*arguments)
 
     @property
     def compiled(self) -> Callable[..., Any]:
         """The Numba version. The first use imports Numba, and compiles the loop or loads it from the cache."""
         if self._compiled is None:
-            import numba
-
-            self._compiled = numba.njit(cache=True, error_model="numpy")(self.plain)
+            self._compiled = compile_loop(self.plain)
         return self._compiled
+
+
+class ScalarLazyJit(LazyJit):
+    """``LazyJit`` for a loop that only indexes its arrays, and never divides by 0.
+
+    As plain Python it is given memory views, whose entries are Python's own numbers and three times as fast.
+    """
+
+    def _interpret(self, arguments: tuple[Any, ...]) -> Any:
+        return self.plain(*(each.data if isinstance(each, np.ndarray) else each for each in arguments))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from safegym.tabular.numerics.choices import Choices
+from safegym.tabular.numerics.jit import compile_loop
 
-_compile = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compile = partial(compile_loop, fastmath={"reassoc", "contract"})
 
 _LIKELY_MOVE = 0.5
 """The order follows a state's likeliest move only if its probability is over this."""

@@ -81,7 +81,7 @@ def prove(choices: Choices, cost: np.ndarray, policy: np.ndarray, x: np.ndarray)
         solver = CheckedSolver(choices.follow(policy))
         # What is within rounding of 0 counts as 0, or the noise of steep regions would drown the flat ones.
         violations = np.where(np.abs(margin) <= _VIOLATION_NOISE * rounding, 0, margin)
-        for z in _perturbations(choices, violations, ignored, policy, solver, max_perturbation):
+        for z in _perturbations(choices, violations, ignored, policy, solver, max_perturbation, refinement > 0):
             perturbed_advantage, perturbed_rounding = choices.advantage(advantage, [z])
             lower = sum(reversed(terms), z) - shift  # the small terms first
             holds = np.where(ignored, lower[choices.owner] < 0, perturbed_advantage >= rounding + perturbed_rounding)
@@ -107,11 +107,13 @@ def _perturbations(
     policy: np.ndarray,
     solver: CheckedSolver,
     max_size: float,
+    patient: bool,
 ) -> Iterator[np.ndarray]:
     """Candidates for a small ``(size,)`` z with margin + Pz - z >= 0 in every row.
 
     The first is -2ε times the policy's own expected steps to exit. The second is the optimum of the ε-perturbed
-    problem, whose search is given up once it finds a policy that takes far longer to exit.
+    problem, whose search is given up once it finds a policy that takes far longer to exit. Unless ``patient``,
+    it is also given up at a policy that is hard to evaluate, since one more float for x is then the cheaper way.
     """
     epsilon = max(-margin.min(), margin[policy].max() / 1e3, 0)  # covers the worst violation
     limit = min(max_size, _MAX_SLOWDOWN * epsilon * solver.steps_to_exit.max())
@@ -119,7 +121,7 @@ def _perturbations(
     if not epsilon > 0:
         return
     with suppress(Stalled):
-        iterates = improvements(choices, margin - epsilon * ~ignored, policy, epsilon / 2)
+        iterates = improvements(choices, margin - epsilon * ~ignored, policy, epsilon / 2, patient=patient)
         for z, converged in islice(iterates, _MAX_PERTURBED_ITERATIONS):
             if np.abs(z).max() > limit:
                 return

@@ -9,7 +9,7 @@ import numpy as np
 from safegym.tabular.numerics.approximate import Stalled
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import end_components, policy_towards
-from safegym.tabular.numerics.iteration import Unbounded, policy_iteration
+from safegym.tabular.numerics.iteration import PRECISION, Unbounded, policy_iteration
 from safegym.tabular.numerics.proof import ProvedOptimum, prove, prove_in_decimals
 
 _ZERO_ADVANTAGE = 1e-12
@@ -33,12 +33,13 @@ class ShortestPath:
         self._policy: np.ndarray
         self._values: np.ndarray
 
-    def minimize(self, cost: np.ndarray, *, check: bool = True) -> ProvedOptimum:
+    def minimize(self, cost: np.ndarray, *, check: bool = True, precision: float = PRECISION) -> ProvedOptimum:
         """Solve the Bellman equation x(s) = min over the rows of s of c + Px, over the policies that exit.
 
         Args:
             cost: c, ``(rows,)``.
             check: Prove the optimum. Without it, the error may be infinite.
+            precision: That of ``policy_iteration``.
 
         Returns:
             The best row and the least cost of each state, and the error bound.
@@ -59,7 +60,7 @@ class ShortestPath:
         found = None
         with suppress(Stalled):
             self._policy, self._values = policy_iteration(
-                merged, merged_cost, self._policy, self._values, signed=signed
+                merged, merged_cost, self._policy, self._values, signed=signed, precision=precision
             )
             found = ProvedOptimum(self._policy, self._values, np.inf)
         if found and signed and check and (reshaped := self._solve_with_cancelling_cycles(cost)):

@@ -15,7 +15,7 @@ import numpy as np
 
 from safegym.errors import InfeasibleError, LimitError, UnboundedError
 from safegym.tabular.numerics.graph import policy_towards, reachable, sure_to_exit
-from safegym.tabular.numerics.iteration import Unbounded
+from safegym.tabular.numerics.iteration import PRECISION, Unbounded
 from safegym.tabular.numerics.shortest_path import ShortestPath
 from safegym.tabular.solvers.master import Mix, cheapest_mix, nearest_mix
 from safegym.tabular.solvers.phases import Phases, visits
@@ -29,6 +29,8 @@ _EXCESS_ROUNDING = 1e-13
 """An excess over a limit, or a fall in it, that is this small is due to rounding."""
 _FADING_COST_WEIGHTS = (1e-2, 1e-4, 1e-7)
 """The weights of the cost, relative to the least cost, in the first searches for a feasible policy."""
+_ROUGH_PRECISION = 1e-5
+"""The precision of corners that only lead the way. On a grid it saves a third of the evaluations."""
 _MIN_OCCUPATION = 1e-14
 """A state with fewer expected visits counts as never visited."""
 
@@ -91,12 +93,13 @@ class OccupationLP:
         totals[:, 1:] = np.where(is_at_limit, limits, totals[:, 1:])
         return totals
 
-    def add_corner(self, prices: np.ndarray, *, check: bool) -> Corner:
+    def add_corner(self, prices: np.ndarray, *, check: bool, rough: bool = False) -> Corner:
         """Find the policy that minimises a weighted sum of the totals, and keep it if it is new.
 
         Args:
             prices: ``(1 + m,)`` weights.
             check: Prove that the policy is optimal.
+            rough: Stop at a policy that is nearly optimal.
 
         Raises:
             UnboundedError: If the weighted cost has a negative cycle.
@@ -104,8 +107,9 @@ class OccupationLP:
         """
         if len(self.corners) >= MAX_CORNERS:
             raise LimitError(f"The optimum needs over {MAX_CORNERS:,} policies to be tried. Use fewer constraints.")
+        precision = _ROUGH_PRECISION if rough else PRECISION
         try:
-            policy, _, error = self._paths.minimize(prices @ self._costs, check=check)
+            policy, _, error = self._paths.minimize(prices @ self._costs, check=check, precision=precision)
         except Unbounded:
             raise UnboundedError(
                 "The cost is unbounded below: the start can reach a cycle of negative cost, and circle it for as long "
@@ -127,7 +131,7 @@ class OccupationLP:
         Returns:
             ``(m,)``: by how much the nearest mixture exceeds each limit.
         """
-        cheapest = self.add_corner(np.eye(len(limits) + 1)[0], check=False).totals[0]
+        cheapest = self.add_corner(np.eye(len(limits) + 1)[0], check=False, rough=True).totals[0]
         cost_weights = list(_FADING_COST_WEIGHTS) if cheapest else []
         while True:
             totals = self._snapped(limits)
@@ -136,7 +140,7 @@ class OccupationLP:
             if excess.max() <= (0 if len(limits) == 1 else _EXCESS_ROUNDING):
                 return excess
             weight = cost_weights.pop(0) / abs(cheapest) if cost_weights else 0.0
-            found = self.add_corner(np.append(weight, mix.prices), check=not weight)
+            found = self.add_corner(np.append(weight, mix.prices), check=not weight, rough=bool(weight))
             # A known corner can seem to improve on the mixture, which HiGHS finds only to within its tolerance.
             is_known = len(self.corners) == len(totals)
             is_no_better = mix.prices @ (found.totals[1:] - limits) >= mix.prices @ excess - _EXCESS_ROUNDING
