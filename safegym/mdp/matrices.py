@@ -16,12 +16,13 @@ _PART_TOLERANCE = 1e-6
 _FORM = "Give a dense array (S, A, S), or a matrix (S * A, S) with row s * A + a."
 
 
-def as_matrix(table: Any, what: str) -> sparse.csr_array:
+def as_matrix(table: Any, what: str, *, rows: int | None = None) -> sparse.csr_array:
     """Copy a transition table into the sparse form of ``MDP.P``.
 
     Args:
         table: Dense ``(S, A, S)``, or ``(S * A, S)``, which may be sparse.
         what: The argument's name, for messages.
+        rows: A number of rows that is allowed although it is no multiple of S.
 
     Returns:
         A new ``(S * A, S)`` matrix of floats, with repeated entries added and zeros dropped.
@@ -36,7 +37,7 @@ def as_matrix(table: Any, what: str) -> sparse.csr_array:
         raise DataError(f"{what} is not an array of numbers: {error}. {_FORM}") from None
     shape = array.shape
     is_3d = len(shape) == 3 and shape[0] == shape[2]
-    if 0 in shape or not (is_3d or (len(shape) == 2 and shape[0] % shape[1] == 0)):
+    if 0 in shape or not (is_3d or (len(shape) == 2 and (shape[0] % shape[1] == 0 or shape[0] == rows))):
         actions_first = len(shape) == 3 and shape[1] == shape[2]
         hint = " For (A, S, S), use P.transpose(1, 0, 2)." if actions_first else ""
         raise DataError(f"{what} has shape {shape}. {_FORM}{hint}")
@@ -53,6 +54,21 @@ def as_matrix(table: Any, what: str) -> sparse.csr_array:
 def entry_rows(matrix: sparse.csr_array) -> np.ndarray:
     """``(nnz,)``: the row of each stored entry of a CSR matrix, to go with its ``indices`` and ``data``."""
     return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+
+
+def with_self_loops(matrix: sparse.csr_array, rows: np.ndarray, states: np.ndarray) -> sparse.csr_array:
+    """``matrix`` with each of its empty ``rows``, which ascend, leading surely to the matching one of ``states``."""
+    if not rows.size:
+        return matrix
+    if matrix.nnz + len(rows) > MAX_ENTRIES:
+        raise LimitError(
+            f"P has over {MAX_ENTRIES:,} entries, with one for each unavailable action. Use fewer actions."
+        )
+    added = np.zeros(len(matrix.indptr), np.int32)
+    added[rows + 1] = 1
+    np.cumsum(added, out=added)
+    loops = sparse.csr_array((np.ones(len(rows)), states.astype(np.int32), added), shape=matrix.shape)
+    return matrix + loops
 
 
 def unsafe_part(transitions: Any, P: sparse.csr_array) -> sparse.csr_array:

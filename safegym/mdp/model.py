@@ -13,9 +13,11 @@ from scipy import sparse
 from safegym.errors import ArgumentError, DataError
 from safegym.mdp.csv_file import read_mdp_arguments
 from safegym.mdp.grid import Grid
-from safegym.mdp.matrices import as_matrix, entry_rows, unsafe_part
+from safegym.mdp.matrices import as_matrix, entry_rows, unsafe_part, with_self_loops
 from safegym.mdp.states import SUM_TOLERANCE, States
+from safegym.mdp.storm import Constants, read_symbolic
 from safegym.mdp.toy_text import read_env
+from safegym.storage import kinds
 from safegym.storage.files import PathLike
 
 
@@ -45,17 +47,18 @@ class MDP:
         unsafe_transitions: ``(state, action, next state)`` triples, ``(state, action)`` pairs, booleans shaped like
             P, or the unsafe part of P's probabilities.
         unsafe_reward: A step of the environment with at most this reward took an unsafe transition.
-        available: ``(S, A)`` booleans, where states differ in their actions. The other rows of P are ignored.
+        available: ``(S, A)`` booleans, where states differ in their actions. The other rows of P are ignored, and
+            may be left out.
         state_names: S distinct names, which arguments and printed results can use in place of indices.
         action_names: A names; by default the indices.
         grid: The map of a gridworld, on which results are drawn.
         notes: Remarks that are printed with every result.
 
     Attributes:
-        P: Sparse ``(S * A, S)``, with each row divided by its sum.
+        choices: Sparse ``(C, S)``: the rows of P for the C available actions, each divided by its sum.
+        choice_rows: ``(C,)``: the row ``s * A + a`` of each choice, ascending.
         unsafe: ``(S,)`` booleans.
         goal: ``(S,)`` booleans.
-        cost: ``(S, A)``.
         initial: ``(S,)`` probabilities, or ``None``.
 
     Raises:
@@ -79,9 +82,12 @@ class MDP:
         grid: Grid | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        matrix = as_matrix(P, "P")
+        n_choices = np.count_nonzero(available) if available is not None and np.ndim(available) == 2 else None
+        matrix = as_matrix(P, "P", rows=n_choices)
         self.n_states: int = matrix.shape[1]
         self.n_actions: int = matrix.shape[0] // self.n_states
+        if available is not None and matrix.shape[0] == n_choices:  # P has only the available rows
+            self.n_actions = np.shape(available)[1]
         self.states = States(self.n_states, state_names)
         self.action_names = tuple(map(str, range(self.n_actions)) if action_names is None else action_names)
         if len(self.action_names) != self.n_actions:
@@ -90,12 +96,13 @@ class MDP:
         self.goal = self.states.mask(goal, "goal")
         if (both := np.flatnonzero(self.unsafe & self.goal)).size:
             raise DataError(f"State {self.states.listing(both)} is both unsafe and a goal. Take it out of one set.")
-        self.available = self.per_action(True if available is None else available, "available") > 0
+        self.available = self._available(True if available is None else available)
         if (without_action := np.flatnonzero(~self.available.any(axis=1))).size:
             raise DataError(
                 f"State {self.states.listing(without_action)} has no available action. Give it one that stays put."
             )
-        self.cost = self.per_action(1.0 if cost is None else cost, "cost")
+        self.choice_rows = np.flatnonzero(self.available)
+        self._cost = None if cost is None else self.per_action(cost, "cost")
         self.unsafe_reward = unsafe_reward
         self.grid = grid
         self.notes = tuple(notes)
@@ -103,14 +110,16 @@ class MDP:
         self.source: Any = None
         """The ``Outcomes`` of the toy-text environment that it was read from, which hold its rewards."""
 
-        self.P = self._with_self_loops(matrix)
-        unsafe_moves = None if unsafe_transitions is None else unsafe_part(unsafe_transitions, self.P)
+        self.choices = self._with_self_loops(matrix)
+        unsafe_moves = None if unsafe_transitions is None else unsafe_part(unsafe_transitions, self._padded())
         self.unsafe_transitions = unsafe_moves if unsafe_moves is not None and unsafe_moves.nnz else None
         """The unsafe part of ``P``, or ``None``."""
         totals = self._checked_row_sums()
-        for part in (self.P, self.unsafe_transitions):
-            if part is not None:
-                part.data /= np.repeat(totals, np.diff(part.indptr))
+        self.choices.data /= np.repeat(totals, np.diff(self.choices.indptr))
+        if (part := self.unsafe_transitions) is not None:
+            row_totals = np.ones(self.available.size)
+            row_totals[self.choice_rows] = totals
+            part.data /= np.repeat(row_totals, np.diff(part.indptr))
 
     @classmethod
     def from_env(
@@ -200,6 +209,66 @@ class MDP:
         """
         return MDP(**read_mdp_arguments(path, unsafe, goal, initial))
 
+    @classmethod
+    def from_prism(
+        cls,
+        path: PathLike,
+        *,
+        constants: Constants = None,
+        unsafe: str | None = None,
+        goal: str | None = None,
+        cost: str | None = None,
+    ) -> MDP:
+        """Build a DTMC or an MDP that is written in the PRISM language. It needs stormpy, from the extra ``storm``.
+
+        Goals end the episode, and nothing beyond them is explored. So do unsafe states, unless ``cost`` is given.
+
+        Args:
+            path: The model's file.
+            constants: Values for its undefined constants, as a dict or as text such as ``"N=3,p=0.5"``.
+            unsafe: The unsafe states: an expression, which may hold labels in double quotes, as ``'"lost" | x>3'``.
+            goal: The goal states, in the same form. A state that is both counts as unsafe.
+            cost: The name of a reward structure, or ``""`` for one with no name. By default each step costs 1.
+
+        Returns:
+            The model, whose states are named by their variables, as ``x=2 & done=false``. Its initial states are
+            equally likely, and a deadlock stays put.
+
+        Raises:
+            DataError: If stormpy is missing, the model is wrong or of another type, a constant has no value, or a
+                label, a variable or a reward structure is unknown.
+            LimitError: If there are too many pairs of a state and an action.
+        """
+        return MDP(**read_symbolic(path, kinds.PRISM, constants, unsafe, goal, cost))
+
+    @classmethod
+    def from_jani(
+        cls,
+        path: PathLike,
+        *,
+        constants: Constants = None,
+        unsafe: str | None = None,
+        goal: str | None = None,
+        cost: str | None = None,
+    ) -> MDP:
+        """Build a DTMC or an MDP from a JANI file, as ``from_prism`` does. The file's properties are not read.
+
+        Args:
+            path: The model's file.
+            constants: Values for its undefined constants, as a dict or as text such as ``"N=3,p=0.5"``.
+            unsafe: The unsafe states: an expression in PRISM's syntax. Transient Boolean variables are the labels.
+            goal: The goal states, in the same form. A state that is both counts as unsafe.
+            cost: The name of a transient numeric variable. By default each step costs 1.
+
+        Returns:
+            The model.
+
+        Raises:
+            DataError: As ``from_prism`` does.
+            LimitError: If there are too many pairs of a state and an action.
+        """
+        return MDP(**read_symbolic(path, kinds.JANI, constants, unsafe, goal, cost))
+
     def replace(
         self,
         *,
@@ -229,10 +298,10 @@ class MDP:
             return current if given is _UNCHANGED else given
 
         changed = MDP(
-            given_or(P, self.P),
+            given_or(P, self.choices if available is _UNCHANGED else self.P),
             given_or(unsafe, self.unsafe),
             given_or(goal, self.goal),
-            given_or(cost, self.cost),
+            given_or(cost, self._cost),
             given_or(initial, self.initial),
             unsafe_transitions=given_or(unsafe_transitions, self.unsafe_transitions),
             unsafe_reward=given_or(unsafe_reward, self.unsafe_reward),
@@ -246,6 +315,21 @@ class MDP:
         return changed
 
     @cached_property
+    def P(self) -> sparse.csr_array:
+        """Sparse ``(S * A, S)``, with row ``s * A + a``. An unavailable action stays put, for a simulator's sake."""
+        return self._padded()
+
+    @cached_property
+    def cost(self) -> np.ndarray:
+        """``(S, A)``: the expected cost of each action."""
+        return np.ones(self.available.shape) if self._cost is None else self._cost
+
+    @cached_property
+    def first_choice(self) -> np.ndarray:
+        """``(S + 1,)``: the first row of each state in ``choices``, and then the number of rows."""
+        return np.searchsorted(self.choice_rows, np.arange(self.n_states + 1) * self.n_actions)
+
+    @cached_property
     def safe_transitions(self) -> sparse.csr_array:
         """``P`` without its unsafe transitions."""
         return self.P if self.unsafe_transitions is None else as_matrix(self.P - self.unsafe_transitions, "P")
@@ -254,17 +338,17 @@ class MDP:
     def transition_risk(self) -> np.ndarray:
         """``(S * A,)``: the probability of taking an unsafe transition."""
         part = self.unsafe_transitions
-        return np.zeros(self.P.shape[0]) if part is None else part @ np.ones(self.n_states)
+        return np.zeros(self.available.size) if part is None else part @ np.ones(self.n_states)
 
     @cached_property
     def ends(self) -> np.ndarray:
         """``(S,)`` booleans: the goals, and the states that no action leaves, unless they can still turn unsafe."""
-        shape = self.cost.shape
-        first_successor = self.P.indices[self.P.indptr[:-1]].reshape(shape)
-        has_one_successor = np.diff(self.P.indptr).reshape(shape) == 1
-        is_self_loop = has_one_successor & (first_successor == np.arange(self.n_states)[:, None])
-        is_self_loop &= (self.transition_risk.reshape(shape) == 0) | self.unsafe[:, None]
-        return self.goal | (is_self_loop | ~self.available).all(axis=1)
+        choices = self.choices
+        state = self.choice_rows // self.n_actions
+        is_self_loop = (np.diff(choices.indptr) == 1) & (choices.indices[choices.indptr[:-1]] == state)
+        if self.unsafe_transitions is not None:
+            is_self_loop &= (self.transition_risk[self.choice_rows] == 0) | self.unsafe[state]
+        return self.goal | np.logical_and.reduceat(is_self_loop, self.first_choice[:-1])
 
     def start(self, initial: Any = None) -> np.ndarray:
         """Resolve the start distribution of a question.
@@ -330,34 +414,49 @@ class MDP:
         state, action = divmod(int(row), self.n_actions)
         return f"state {self.states.name(state)}, action {self.action_names[action]}"
 
-    def _with_self_loops(self, matrix: sparse.csr_array) -> sparse.csr_array:
-        """Add a self-loop to each empty row of a goal or an unsafe state, and to each unavailable action.
+    def _available(self, available: ArrayLike) -> np.ndarray:
+        """``(S, A)`` booleans. A mask is copied as it is, since floats would take eight times its memory."""
+        shape = self.n_states, self.n_actions
+        if isinstance(available, np.ndarray) and available.dtype == bool and available.shape == shape:
+            return available.copy()
+        return self.per_action(available, "available") > 0
 
-        A simulator can then take any action in any state.
-        """
-        allowed = self.available.ravel()
-        needs_loop = ~allowed | ((np.diff(matrix.indptr) == 0) & np.repeat(self.unsafe | self.goal, self.n_actions))
-        if not needs_loop.any():
-            return matrix
-        matrix.data[~allowed[entry_rows(matrix)]] = 0
-        rows = np.flatnonzero(needs_loop)
-        loops = sparse.csr_array((np.ones(len(rows)), (rows, rows // self.n_actions)), shape=matrix.shape)
-        return as_matrix(matrix + loops, "P")
+    def _with_self_loops(self, matrix: sparse.csr_array) -> sparse.csr_array:
+        """The rows of the available actions, with a self-loop in each empty row of a goal or an unsafe state."""
+        if matrix.shape[0] > len(self.choice_rows):
+            matrix = matrix[self.choice_rows]
+        empty = np.flatnonzero(np.diff(matrix.indptr) == 0)
+        state = self.choice_rows[empty] // self.n_actions
+        needs_loop = (self.unsafe | self.goal)[state]
+        return with_self_loops(matrix, empty[needs_loop], state[needs_loop])
+
+    def _padded(self) -> sparse.csr_array:
+        """``choices`` as ``(S * A, S)``, with a self-loop for each unavailable action."""
+        choices = self.choices
+        if self.available.all():
+            return choices
+        indptr = np.zeros(self.available.size + 1, np.int32)
+        indptr[self.choice_rows + 1] = np.diff(choices.indptr)
+        np.cumsum(indptr, out=indptr)
+        spread = sparse.csr_array((choices.data, choices.indices, indptr), shape=(self.available.size, self.n_states))
+        unavailable = np.flatnonzero(~self.available)
+        return with_self_loops(spread, unavailable, unavailable // self.n_actions)
 
     def _checked_row_sums(self) -> np.ndarray:
-        """``(S * A,)`` sums of the rows of P. Raises ``DataError`` unless each row is nearly a distribution."""
-        P = self.P
-        if (wrong := np.flatnonzero(~((P.data > 0) & np.isfinite(P.data)))).size:
-            row = entry_rows(P)[wrong[0]]
-            value = P.data[wrong[0]]
+        """``(C,)`` sums of the rows of ``choices``. Raises ``DataError`` unless each is nearly a distribution."""
+        choices = self.choices
+        if (wrong := np.flatnonzero(~((choices.data > 0) & np.isfinite(choices.data)))).size:
+            row = self.choice_rows[entry_rows(choices)[wrong[0]]]
+            value = choices.data[wrong[0]]
             raise DataError(
                 f"Row {row} of P ({self._row(row)}) has the {'negative ' * bool(value < 0)}probability {value:.6g} "
-                f"for next state {self.states.name(P.indices[wrong[0]])}. Give numbers from 0 to 1."
+                f"for next state {self.states.name(choices.indices[wrong[0]])}. Give numbers from 0 to 1."
             )
-        totals = P @ np.ones(self.n_states)
+        totals = choices @ np.ones(self.n_states)
         if (wrong := np.flatnonzero(np.abs(totals - 1) > SUM_TOLERANCE)).size:
+            row = self.choice_rows[wrong[0]]
             raise DataError(
-                f"Row {wrong[0]} of P ({self._row(wrong[0])}) sums to {totals[wrong[0]]:.9g}, not to 1. Correct it; "
+                f"Row {row} of P ({self._row(row)}) sums to {totals[wrong[0]]:.9g}, not to 1. Correct it; "
                 "if the state lacks that action, say so with available=."
             )
         return totals

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import DataError
+from safegym.mdp.valuations import Valuations
 
 SUM_TOLERANCE = 1e-6
 """A distribution may miss 1 by this much, as float32 does. It is then divided by its sum."""
@@ -23,7 +24,10 @@ class States:
     names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.names is not None and not len(self.names) == len(set(self.names)) == self.count:
+        if self.names is None:
+            return
+        distinct = self.names if isinstance(self.names, Valuations) else set(self.names)
+        if not len(self.names) == len(distinct) == self.count:
             raise DataError(f"There are {self.count} states. Give that many names, all different.")
 
     def name(self, state: int) -> str:

@@ -35,6 +35,9 @@ ONNX = "an ONNX network"
 KERAS = "a Keras model"
 TFLITE = "a TensorFlow Lite model"
 SAFETENSORS = "a safetensors file"
+PRISM = "a PRISM model"
+JANI = "a JANI model"
+DRN = "a DRN model"
 ZIP_SIGNATURES = (b"PK\3\4", b"PK\5\6")
 
 _COMMENTS = rb"(?:\s*//[^\n]*\n)*+\s*"
@@ -59,22 +62,22 @@ _BY_CONTENT = {
     SAFETENSORS: rb'(?s:....)\0\0\0\0\{\s*["}]',
     # ModelProto: ir_version, and then the producer, the domain, the version, the doc string or the graph.
     ONNX: rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]",
-    "a JANI model": rb'\s*\{(?s:.*)"jani-version"',
+    JANI: rb'\s*\{(?s:.*)"jani-version"',
     JSON: rb'\s*(?:\[\s*)*\{\s*["}]',
     MARKUP: rb"\s*<(?i:\?xml|!doctype|html)",
-    "a DRN model": _COMMENTS + rb"@type:",
-    "a PRISM model": _COMMENTS + rb"(?:mdp|dtmc|ctmc|pomdp|pta|smg)\s(?s:.*)\b(?:module|const|formula|global)\s"
+    DRN: _COMMENTS + rb"@type:",
+    PRISM: _COMMENTS + rb"(?:mdp|dtmc|ctmc|pomdp|pta|smg)\s(?s:.*)\b(?:module|const|formula|global)\s"
     rb"|(?s:.*)endmodule(?:\s|$)",
 }
 """A regular expression for the first bytes ("magic number") of each kind. The first match counts."""
 _BY_SUFFIX = {
-    ".prism": "a PRISM model",
-    ".nm": "a PRISM model",
-    ".pm": "a PRISM model",
+    ".prism": PRISM,
+    ".nm": PRISM,
+    ".pm": PRISM,
     ".tra": "a model in PRISM's explicit format",
     ".lab": "a model in PRISM's explicit format",
-    ".jani": "a JANI model",
-    ".drn": "a DRN model",
+    ".jani": JANI,
+    ".drn": DRN,
     ".json": JSON,
     ".jsonl": JSON,
     ".onnx": ONNX,

@@ -1,0 +1,55 @@
+"""The names of a PRISM or JANI model's states, made on demand since there may be millions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_DEFAULT_BITS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Valuations(Sequence[str]):
+    """Distinct names such as ``x=2 & done=false``.
+
+    Attributes:
+        packed: ``(S, n)`` bytes: the bits of each state's variables, least significant first.
+        variables: UMB's description of each field of those bits.
+    """
+
+    packed: np.ndarray
+    variables: list[dict[str, Any]]
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def __getitem__(self, state: Any) -> Any:
+        if isinstance(state, slice):
+            return [self[index] for index in range(len(self))[state]]
+        bits = int.from_bytes(self.packed[state].tobytes(), "little")
+        parts = []
+        for variable in self.variables:
+            size = variable["padding"] if "padding" in variable else variable["type"].get("size", _DEFAULT_BITS)
+            if _tells_states_apart(variable):
+                parts.append(f"{variable['name']}={_value(variable, bits & ((1 << size) - 1), size)}")
+            bits >>= size
+        return " & ".join(parts) or "0"
+
+
+def _tells_states_apart(variable: dict[str, Any]) -> bool:
+    """Padding does not, nor a variable with one value, nor a real one, which Storm allows only as a reward."""
+    if "padding" in variable or variable["type"]["type"] == "double":
+        return False
+    return "lower" not in variable or variable["lower"] != variable.get("upper")
+
+
+def _value(variable: dict[str, Any], bits: int, size: int) -> str:
+    kind = variable["type"]["type"]
+    if kind == "bool":
+        return "true" if bits else "false"
+    if kind == "int" and bits >> (size - 1):
+        bits -= 1 << size
+    return str(bits + variable.get("offset", 0))
