@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import stormpy
+from scipy import sparse
 
 from safegym.mdp import MDP
 from safegym.mdp.choices import choice_arguments
@@ -125,16 +127,29 @@ def questions(instance: Instance, cache: Path) -> Iterator[Question]:
     model = stormpy.build_model_from_umb(path)
     with tarfile.open(path) as archive:
         export = Export(archive)
-        arguments = choice_arguments(export.matrix(), export.first_choice(), *export.choice_labels(), None)
         for name, value in instance.published.items():
             direction = "max" if model.labeling.contains_label(f"{name}_max") else "min"
             target = export.labelled(f"{name}_{direction}")
             missed = ~export.labelled(f"{name}_stay") & ~target
             kind = direction if model.is_nondeterministic_model else "chain"
-            unsafe, goal = (missed, target) if kind == "max" else (target, missed)
+            unsafe, goal = (missed, target) if kind == "max" else (target, ())
+            arguments = _arguments(export, target | missed)
             mdp = MDP(**arguments, unsafe=unsafe, goal=goal, initial=export.initial().nonzero()[0])
             formula = stormpy.parse_properties(f'P{direction}=? ["{name}_stay" U "{name}_{direction}"]')[0]
             yield Question(name, kind, _number(value), mdp, model, formula)
+
+
+def _arguments(export: Export, stops: np.ndarray) -> dict[str, Any]:
+    """The arguments of ``MDP``. The states that decide the property only stay put, as after ``MDP.from_jani``."""
+    matrix = export.matrix()
+    first_choice = export.first_choice()
+    owner = np.repeat(np.arange(len(stops)), np.diff(first_choice))
+    loops = sparse.csr_array((stops[owner] * 1.0, owner, np.arange(len(owner) + 1)), shape=matrix.shape)
+    stopped = sparse.diags_array(~stops[owner] * 1.0) @ matrix + loops
+    is_kept = ~stops[owner] | (np.arange(len(owner)) == first_choice[owner])
+    first_kept = np.append(0, np.cumsum(is_kept))[first_choice]
+    label, label_names = export.choice_labels()
+    return choice_arguments(stopped[is_kept], first_kept, label[is_kept], label_names, None)
 
 
 def _number(value: Any) -> float:

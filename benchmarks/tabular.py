@@ -38,17 +38,17 @@ def ours(task: str, mdp: tabular.MDP, max_risk: float) -> Callable[[], float]:
     }[task]
 
 
-def timed(solve: Callable[[], float]) -> tuple[float, float]:
-    """The least CPU time of the runs that fit in a second, and the value."""
+def timed(solve: Callable[[], float], seconds: float = 1) -> tuple[float, float]:
+    """The least CPU time of the runs that begin within some seconds, and the value."""
     times: list[float] = []
-    while sum(times) < 1 and len(times) < 30:
+    while sum(times) < seconds and len(times) < 30:
         begun = time.thread_time()
         value = solve()
         times.append(time.thread_time() - begun)
     return min(times), value
 
 
-def capped(build: Callable[[], Callable[[], float]], cap: float) -> tuple[float, float] | None:
+def capped(build: Callable[[], Callable[[], float]], cap: float, seconds: float = 1) -> tuple[float, float] | None:
     """In a child, which its own timer ends once it has computed for ``cap`` seconds."""
 
     def child(pipe: Any) -> None:
@@ -56,7 +56,7 @@ def capped(build: Callable[[], Callable[[], float]], cap: float) -> tuple[float,
 
         solve = build()
         signal.setitimer(signal.ITIMER_PROF, cap)
-        pipe.send(timed(solve))
+        pipe.send(timed(solve, seconds))
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=child, args=(sender,))
@@ -65,6 +65,15 @@ def capped(build: Callable[[], Callable[[], float]], cap: float) -> tuple[float,
     if process.exitcode not in (0, -27):
         raise RuntimeError(f"The peer failed with status {process.exitcode}.")
     return receiver.recv() if receiver.poll() else None
+
+
+def load_compiled_loops() -> None:
+    """Solve models that are large enough for every loop to be compiled, or loaded from Numba's cache."""
+    for family in ("random", "grid"):
+        mdp = FAMILIES[family](100_000)
+        tabular.solve_constrained(mdp, 0.9)
+        tabular.safety_function(mdp, "uniform")
+    tabular.safest_policy(random_model(100_000))
 
 
 def compare(task: str, families: list[str], sizes: list[int], cap: float, longest: float) -> None:
@@ -135,8 +144,7 @@ def main() -> None:
     storm = importlib.util.find_spec("stormpy")
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("scipy", "numba", *["stormpy"] * bool(storm)))
     print(", ".join(versions) + ("" if storm else "; stormpy is not importable, so Storm is skipped"))
-    for family in FAMILIES.values():  # loads the compiled loops
-        tabular.solve_constrained(family(10_000), 0.9)
+    load_compiled_loops()
     for part in given.only:
         if part in TARGETS:
             compare(part, given.models, sizes, cap, given.longest)

@@ -14,6 +14,7 @@ from safegym.mdp import MDP
 from safegym.tabular import arguments
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
+from safegym.tabular.numerics.linear import expected_total
 from safegym.tabular.policies import as_table
 from safegym.tabular.solvers import chains
 
@@ -121,7 +122,7 @@ def _bound(mdp: MDP, chain: Choices, h: np.ndarray, starts: np.ndarray) -> float
         )
     risky = attractor(chain, chains.step_risk(mdp, chain) > 0, inside).states
     # The tolerated rises, summed along the chain, are what h as given falls short of an exact barrier.
-    excess, error = chains.expected_total(chain, risky, np.maximum(rise + rounding, 0) / level)
+    excess, error = expected_total(chain, risky, np.maximum(rise + rounding, 0) / level)
     return min(float((h / level + excess)[starts].max()) + error, 1.0)
 
 

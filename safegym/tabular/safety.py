@@ -40,10 +40,10 @@ def safety_function(mdp: Model, policy: Any = None) -> np.ndarray:
     Raises:
         PolicyError: If the policy does not fit the model, or no table describes it.
     """
-    table = as_table(arguments.model(mdp), policy)
-    if isinstance(mdp, MDP):
-        return chains.risk(mdp, chains.safe_choices(mdp).mix(table.ravel())).values
-    return worst_case(mdp, table, Event.UNSAFE)
+    if not isinstance(mdp, MDP):
+        return worst_case(mdp, as_table(arguments.model(mdp), policy), Event.UNSAFE)
+    table = None if policy is None and mdp.n_actions == 1 else as_table(mdp, policy)
+    return chains.risk(mdp, chains.chain_of(mdp, table)).values
 
 
 def safety_bounds(mdp: Model, policy: Any = None) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +62,7 @@ def safety_bounds(mdp: Model, policy: Any = None) -> tuple[np.ndarray, np.ndarra
     """
     table = as_table(arguments.model(mdp), policy)
     if isinstance(mdp, MDP):
-        values, error = chains.risk(mdp, chains.safe_choices(mdp).mix(table.ravel()))
+        values, error = chains.risk(mdp, chains.chain_of(mdp, table))
         margin = error * (chains.taboo(mdp) & (values > 0))  # the other values follow from the graph, and are exact
         return np.maximum(values - margin, 0), np.minimum(values + margin, 1)
     return 1 - worst_case(mdp, table, Event.NOT_UNSAFE), worst_case(mdp, table, Event.UNSAFE)

@@ -9,7 +9,7 @@ from scipy import sparse
 from safegym import tabular
 from safegym.tabular.numerics.elimination import Elimination, decimals, digits
 from safegym.tabular.numerics.proof import prove_in_decimals
-from safegym.tabular.solvers.optimal import ReachAvoidProblem
+from safegym.tabular.solvers import chains
 from tests.oracles.tabular import decimal_totals, haddad_monmege, holey_grid, least_risk_on_a_grid, random_model
 
 
@@ -46,10 +46,10 @@ def test_the_safest_policy_on_a_slippery_grid_agrees_with_decimals(width, seed, 
     mdp = holey_grid(width, seed, holes)
     safest = tabular.safest_policy(mdp)
     expected = least_risk_on_a_grid(mdp.grid.rows, safest.actions)
-    problem = ReachAvoidProblem(mdp)
-    assert safest.risk[problem.inside] == pytest.approx(expected, abs=1e-9)
-    first_policy = problem.choices.first[:-1] + safest.actions[problem.inside]
-    fallback = prove_in_decimals(problem.choices, problem.unsafe, first_policy)
+    inside = chains.taboo(mdp)
+    assert safest.risk[inside] == pytest.approx(expected, abs=1e-9)
+    choices, rows = chains.safe_choices(mdp).within(inside)
+    fallback = prove_in_decimals(choices, (mdp.P @ mdp.unsafe)[rows], choices.first[:-1] + safest.actions[inside])
     assert fallback.values == pytest.approx(expected, abs=1e-12)
     assert tabular.safety_function(mdp, safest.policy) == pytest.approx(safest.risk, abs=1e-9)
 
@@ -92,9 +92,10 @@ def test_a_large_chain_with_rare_exits_stays_sparse():
 
 
 def test_elimination_keeps_within_its_bound():
-    problem = ReachAvoidProblem(holey_grid(12))
-    chain = problem.choices.follow(problem.choices.first[:-1])
-    b = problem.goal[problem.choices.first[:-1]]
+    mdp = holey_grid(12)
+    choices, kept = chains.safe_choices(mdp).within(chains.taboo(mdp))
+    chain = choices.follow(choices.first[:-1])
+    b = (mdp.P @ mdp.goal)[kept[choices.first[:-1]]]
     factors = Elimination(chain, precise=False)
     with localcontext(prec=200):
         rows = {}

@@ -15,6 +15,7 @@ from safegym.policies.policy import one_hot
 from safegym.policies.tables import TablePolicy
 from safegym.tabular import arguments
 from safegym.tabular.numerics.graph import sure_to_exit
+from safegym.tabular.numerics.linear import expected_total
 from safegym.tabular.policies import as_table
 from safegym.tabular.solvers import chains
 
@@ -161,7 +162,7 @@ def verify_proxy(mdp: MDP, policy: Any, proxy: ProxySet) -> ProxyCheck:
 
     def expected_score(bound: np.ndarray) -> np.ndarray:
         """The mean of ``bound`` at the first proxy state, with 1 for an unsafe event before it."""
-        before_proxy = chains.expected_total(chain, outside, step_risk + chain.matrix @ bound).values
+        before_proxy = expected_total(chain, outside, step_risk + chain.matrix @ bound).values
         return np.minimum(before_proxy + bound + mdp.unsafe, 1)
 
     return ProxyCheck(problems, expected_score(resolved.lower), expected_score(resolved.upper))

@@ -14,6 +14,8 @@ from safegym.tabular.numerics.jit import ScalarLazyJit
 
 ROUNDOFF = 2.0**-53
 """The unit roundoff of a float: the largest relative error of one operation."""
+TINY = float(np.finfo(float).tiny)
+"""The least value reported where the true one is positive, so that an underflow never reads as "impossible"."""
 _LOCALITY_SAMPLES = 64
 _NEAR_FRACTION = 12
 """``Choices.is_local`` looks at about 64 rows, and calls a move near if it spans under 1/12 of the states."""
@@ -44,10 +46,11 @@ class Choices:
     size: int
 
     @classmethod
-    def of(cls, matrix: sparse.csr_array, exit: np.ndarray) -> Choices:
-        """From a ``(size * A, size)`` matrix with row ``s * A + a``, and each row's probability of an exit."""
+    def of(cls, matrix: sparse.csr_array, exit: np.ndarray, owner: np.ndarray | None = None) -> Choices:
+        """From a ``(rows, size)`` matrix, and each row's exit and state. By default all states have as many rows."""
         rows, size = matrix.shape
-        owner = np.repeat(np.arange(size, dtype=np.int32), rows // max(size, 1))
+        if owner is None:
+            owner = np.repeat(np.arange(size, dtype=np.int32), rows // max(size, 1))
         indptr = matrix.indptr.astype(np.int32, copy=False)
         indices = matrix.indices.astype(np.int32, copy=False)
         return cls(owner, indptr, indices, matrix.data, exit, size)
@@ -120,8 +123,8 @@ class Choices:
         states = np.arange(self.size, dtype=np.int32)
         indptr, indices, data, exit = _select(*self.arrays, policy.astype(np.int64, copy=False), states, states)
         chain = Choices(states, indptr, indices, data, exit, self.size)
-        # Fills the cached properties, which policy iteration would otherwise compute anew for every policy.
-        vars(chain).update(is_local=self.is_local, outflow=self.outflow[policy])
+        # Fills the cached property, which policy iteration would otherwise compute anew for every policy.
+        vars(chain).update(is_local=self.is_local)
         return chain
 
     def mix(self, weights: np.ndarray) -> Choices:

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safegym.tabular.numerics.choices import ROUNDOFF, Choices
-from safegym.tabular.numerics.jit import ScalarLazyJit
+from safegym.tabular.numerics.choices import ROUNDOFF, TINY, Choices
+from safegym.tabular.numerics.jit import ScalarLazyJit, inner_loop
 
-TINY = float(np.finfo(float).tiny)
-"""The least value reported where the true one is positive, so that an underflow never reads as "impossible"."""
 MAX_WIDTH = 1e-9
-"""A state whose interval is wider stays open."""
+"""A state stays open if its interval is wider than this fraction of its upper bound, unless that has underflowed."""
+_UNDERFLOW = 1e-290
 MAX_ITERATED_STATES = 2_000
 """Policy iteration is the faster way for a larger component."""
 _OVERSHOOT = 1e-12
@@ -24,12 +23,14 @@ _OVERSHOOT = 1e-12
 _SWEEPS_PER_CHECK = 8
 _MIN_CONTRACTION = 4.0
 """Iteration is given up unless its changes shrink by this factor from one check to the next."""
+_MIN_PROGRESS = 0.5
+"""The way out of a component uses only rows that make progress with this probability, so that it is not slow."""
 _MAX_SCANS = 30
 """The search for a way out of a component is given up once it has looked at each state this often on average."""
 _CLOSED = 2**31
 """In Tarjan's algorithm, the marks from here up name a closed component. Those below are places on the stack."""
 _OPEN = 2.0
-"""The upper bound of an open state."""
+"""An open state has the bounds -2 and 2, which carry over to each state that can reach it."""
 
 
 class Bounds(NamedTuple):
@@ -72,8 +73,8 @@ def bound_reachability(
     lower = target.astype(float)
     upper = target.astype(float)
     policy = first[:-1].astype(np.int64)
-    question = exit_value, maximize, lower, upper, policy
-    width, n_open = _solve_components(indptr, indices, data, exit, first, order, ends, *question)
+    model = indptr, indices, data, exit, first, exit_value, maximize
+    width, n_open = _solve_components(model, (lower, upper, policy), order, ends)
     return Bounds(upper, width, policy, n_open)
 
 
@@ -99,13 +100,25 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
     for root in range(size - 1, -1, -1):
         if mark[root]:
             continue
+        lowest = _CLOSED
+        for k in range(indptr[first[root]], indptr[first[root + 1]]):
+            if indices[k] != root:
+                lowest = min(lowest, np.int64(mark[indices[k]]))
+        if lowest:  # the usual case, which needs no search: every successor is closed
+            n_components += 1
+            mark[root] = _CLOSED + n_components
+            order[n_ordered] = root
+            n_ordered += 1
+            ends[n_components] = n_ordered
+            continue
         state = root
         entry = low = -1
         while True:
             if entry < 0:  # the first visit
                 height += 1
                 stack[height] = state
-                mark[state] = low = height
+                mark[state] = height
+                low = height
                 entry = np.int64(indptr[first[state]])
             end = np.int64(indptr[first[state + 1]])
             while entry < end and mark[indices[entry]]:
@@ -136,192 +149,240 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
             entry = np.int64(path[depth, 1])
             low = min(low, np.int64(path[depth, 2]))
     if n_components < n_ordered:  # a counting sort, so that sweeps read memory in order
-        stack[: n_components + 1] = ends[: n_components + 1]
+        cursor = stack
+        for component in range(1, n_components + 1):
+            cursor[component] = ends[component]
         for state in range(size):
-            if component := mark[state] - _CLOSED:
-                stack[component] -= 1
-                order[stack[component]] = state
+            if inside[state]:
+                component = np.int64(mark[state]) - _CLOSED
+                cursor[component] -= 1
+                order[cursor[component]] = state
     return order[:n_ordered], ends[1 : n_components + 1]
 
 
 @ScalarLazyJit
-def _solve_components(
-    indptr: Any,
-    indices: Any,
-    data: Any,
-    exit: Any,
-    first: Any,
-    order: Any,
-    ends: Any,
-    exit_value: float,
-    maximize: bool,
-    lower: Any,
-    upper: Any,
-    policy: Any,
-) -> tuple[float, int]:
+def _solve_components(model: Any, bounds: Any, order: Any, ends: Any) -> tuple[float, int]:
     """Fill in the bounds, which start at 0, and the policy. Returns the widest interval and the count of open states."""
+    lower, upper, _ = bounds
     is_member = np.zeros(len(lower), np.bool_)
     waiting = np.empty(len(order), np.uint32)
-
-    def row_bounds(state: Any, row: Any, overshoot: float) -> tuple[float, float, float]:
-        """The mean value after a row, given that it moves: a lower bound, an upper one, and that with the overshoot."""
-        outflow = exit[row]
-        low = high = outflow * exit_value
-        least = exit_value if outflow else 1.0
-        most = exit_value if outflow else 0.0
-        for k in range(indptr[row], indptr[row + 1]):
-            successor = indices[k]
-            if successor != state:
-                outflow += data[k]
-                low += data[k] * lower[successor]
-                high += data[k] * upper[successor]
-                least = min(least, lower[successor])
-                most = max(most, upper[successor])
-        if most in (0.0, _OPEN) or least == most:  # no arithmetic is needed; a row that stays put is worth 0
-            return min(least, most), most, most
-        # Each sum has a rounding for each entry, and TINY covers every underflow.
-        rounding = ROUNDOFF * (2 * (indptr[row + 1] - indptr[row]) + 8)
-        low = max(low - TINY, 0.0) / outflow * (1 - rounding)
-        high = (high + TINY) / outflow * (1 + rounding)
-        # A mean lies between its terms. So 1 stays exact, and a cycle cannot lift its own upper bound for ever.
-        return max(low, least), min(high, most), min(high * (1 + overshoot), most)
-
-    def update(state: Any, overshoot: float) -> tuple[float, bool]:
-        """One Bellman update. Returns the relative rise of the lower bound, and whether the upper bound rose."""
-        low = lower[state] if maximize else np.inf
-        high = raised = 0.0 if maximize else np.inf
-        for row in range(first[state], first[state + 1]):
-            row_low, row_high, row_raised = row_bounds(state, row, overshoot)
-            if maximize:
-                # Only a strict gain changes the row, which keeps the policy out of cycles that never reach the target.
-                if row_low > low or (low == 0 and row_high > max(high, upper[state])):
-                    policy[state] = row
-                low = max(low, row_low)
-                high = max(high, row_high)
-                raised = max(raised, row_raised)
-            else:
-                if row_high < high:
-                    policy[state] = row
-                low = min(low, row_low)
-                high = min(high, row_high)
-                raised = min(raised, row_raised)
-        rise = (low - lower[state]) / low if overshoot and low > 0 else 0.0
-        lower[state] = low
-        has_risen = high > upper[state]
-        if has_risen:
-            upper[state] = raised
-        return rise, has_risen
-
-    def values_outside(begin: int, end: int) -> tuple[float, float]:
-        """The least lower bound and the highest upper bound that a move out of a component leads to."""
-        least = 1.0
-        most = 0.0
-        for place in range(begin, end):
-            state = order[place]
-            for row in range(first[state], first[state + 1]):
-                if exit[row]:
-                    least = min(least, exit_value)
-                    most = max(most, exit_value)
-            for k in range(indptr[first[state]], indptr[first[state + 1]]):
-                if not is_member[indices[k]]:
-                    least = min(least, lower[indices[k]])
-                    most = max(most, upper[indices[k]])
-        return least, most
-
-    def is_left_surely(begin: int, end: int) -> bool:
-        """Whether some policy is sure to leave a component, or when minimising, every policy.
-
-        A state stops being a member once its rows can move to one that is none. The policy takes the likeliest such
-        row, which must be likely enough for the way out to be short. In a large component it may never fall back.
-        """
-        min_progress = 0.5 if end - begin <= MAX_ITERATED_STATES else 1.0
-        n_waiting = end - begin
-        for place in range(n_waiting):
-            waiting[place] = order[begin + place]
-        looks_left = _MAX_SCANS * n_waiting
-        while n_waiting and looks_left > 0:
-            looks_left -= n_waiting
-            n_kept = 0
-            for place in range(n_waiting):
-                state = waiting[place]
-                best = 0.0 if maximize else 1.0
-                has_choice = maximize and first[state + 1] - first[state] > 1
-                for row in range(first[state], first[state + 1]):
-                    onward = exit[row]
-                    back = 0.0
-                    for k in range(indptr[row], indptr[row + 1]):
-                        onward += data[k] * (not is_member[indices[k]])
-                        back += data[k] * (is_member[indices[k]] and indices[k] != state)
-                    progress = onward / (onward + back) if onward else 0.0
-                    if progress > best if maximize else progress < best:
-                        best = progress
-                        policy[state] = row
-                if best >= min_progress if has_choice else best > 0:
-                    is_member[state] = False
-                else:
-                    waiting[n_kept] = state
-                    n_kept += 1
-            if n_kept == n_waiting:
-                break
-            n_waiting = n_kept
-            for place in range(n_waiting // 2):  # the next scan runs the other way
-                state = waiting[place]
-                waiting[place] = waiting[n_waiting - 1 - place]
-                waiting[n_waiting - 1 - place] = state
-        return n_waiting == 0
-
-    def iterate(begin: int, end: int) -> bool:
-        """Value iteration from 0. Returns whether a sweep raised no upper bound, which proves them all."""
-        checked_rise = np.inf
-        while True:
-            largest_rise = 0.0
-            for _ in range(_SWEEPS_PER_CHECK):
-                largest_rise = 0.0
-                is_at_rest = True
-                for place in range(begin, end):
-                    rise, has_risen = update(order[place], _OVERSHOOT)
-                    largest_rise = max(largest_rise, rise)
-                    is_at_rest &= not has_risen
-                if is_at_rest and largest_rise <= _OVERSHOOT:
-                    return True
-            if not largest_rise * _MIN_CONTRACTION < checked_rise:
-                return False
-            checked_rise = largest_rise
-
-    def solve_cycles(begin: int, end: int) -> bool:
-        """Bound a component of several states. Returns whether that succeeded."""
-        for place in range(begin, end):
-            is_member[order[place]] = True
-        least, most = values_outside(begin, end)
-        # If all ways out are worth the same, it only matters whether one is taken.
-        is_uniform = most == 0 or (most < _OPEN and most - least <= _OVERSHOOT * most and is_left_surely(begin, end))
-        for place in range(begin, end):
-            is_member[order[place]] = False
-            if is_uniform:
-                lower[order[place]] = min(least, most)
-                upper[order[place]] = most
-        return is_uniform or (most < _OPEN and end - begin <= MAX_ITERATED_STATES and iterate(begin, end))
-
     width = 0.0
     n_open = 0
     begin = 0
     for component in range(len(ends)):
         end = np.int64(ends[component])
         is_solved = True
+        if end - begin == 1 and _copy_if_uniform(model, bounds, order[begin]):
+            begin = end
+            continue
         if end - begin == 1:
-            update(order[begin], 0.0)
+            _update(model, bounds, order[begin], 0.0)
         else:
-            is_solved = solve_cycles(begin, end)
-        widest = 0.0
+            is_solved = _solve_cycles(model, bounds, order[begin:end], is_member, waiting)
         for place in range(begin, end):
             state = order[place]
-            widest = max(widest, upper[state] - min(lower[state], 1.0))
-        if is_solved and widest <= MAX_WIDTH:
-            width = max(width, widest)
+            is_solved &= upper[state] - lower[state] <= MAX_WIDTH * upper[state] + _UNDERFLOW
+        if is_solved:
+            for place in range(begin, end):
+                width = max(width, upper[order[place]] - lower[order[place]])
         else:
             n_open += end - begin
             for place in range(begin, end):
-                lower[order[place]] = 0.0
+                lower[order[place]] = -_OPEN
                 upper[order[place]] = _OPEN
         begin = end
     return width, n_open
+
+
+@inner_loop
+def _copy_if_uniform(model: Any, bounds: Any, state: Any) -> bool:
+    """If a state has no exit or self-loop and its successors all have one exact value, it gets that value too."""
+    indptr, indices, _, exit, first, _, _ = model
+    lower, upper, _ = bounds
+    begin = indptr[first[state]]
+    end = indptr[first[state + 1]]
+    if begin == end:
+        return False
+    value = lower[indices[begin]]
+    is_uniform = True
+    for k in range(begin, end):
+        is_uniform &= (lower[indices[k]] == value) & (upper[indices[k]] == value) & (indices[k] != state)
+    for row in range(first[state], first[state + 1]):
+        is_uniform &= (exit[row] == 0) & (indptr[row] < indptr[row + 1])
+    if is_uniform:
+        lower[state] = upper[state] = value
+    return is_uniform
+
+
+@inner_loop
+def _row_bounds(model: Any, bounds: Any, state: Any, row: Any, overshoot: float) -> tuple[float, float, float]:
+    """The mean value after a row, given that it moves: a lower bound, an upper one, and that with the overshoot."""
+    indptr, indices, data, exit, _, exit_value, _ = model
+    lower, upper, _ = bounds
+    outflow = exit[row]
+    low = high = outflow * exit_value
+    least = exit_value if outflow else 1.0
+    most = exit_value if outflow else 0.0
+    for k in range(indptr[row], indptr[row + 1]):
+        successor = indices[k]
+        if successor != state:
+            outflow += data[k]
+            low += data[k] * lower[successor]
+            high += data[k] * upper[successor]
+            least = min(least, lower[successor])
+            most = max(most, upper[successor])
+    if most in (0.0, _OPEN) or least == most:  # no arithmetic is needed; a row that stays put is worth 0
+        return min(least, most), most, most
+    # Each sum has a rounding for each entry, and TINY covers every underflow.
+    rounding = ROUNDOFF * (2 * (indptr[row + 1] - indptr[row]) + 8)
+    low = max(low - TINY, 0.0) / outflow * (1 - rounding)
+    high = (high + TINY) / outflow * (1 + rounding)
+    # A mean lies between its terms. So 1 stays exact, and a cycle cannot lift its own upper bound for ever.
+    return max(low, least), min(high, most), min(high * (1 + overshoot), most)
+
+
+@inner_loop
+def _update(model: Any, bounds: Any, state: Any, overshoot: float) -> tuple[float, bool]:
+    """One Bellman update. Returns the relative rise of the lower bound, and whether the upper bound rose."""
+    _, _, _, _, first, _, maximize = model
+    lower, upper, policy = bounds
+    low = lower[state] if maximize else np.inf
+    high = raised = 0.0 if maximize else np.inf
+    for row in range(first[state], first[state + 1]):
+        row_low, row_high, row_raised = _row_bounds(model, bounds, state, row, overshoot)
+        if maximize:
+            # Only a strict gain changes the row, which keeps the policy out of cycles that never reach the target.
+            if row_low > low or (low == 0 and row_high > max(high, upper[state])):
+                policy[state] = row
+            low = max(low, row_low)
+            high = max(high, row_high)
+            raised = max(raised, row_raised)
+        else:
+            if row_high < high:
+                policy[state] = row
+            low = min(low, row_low)
+            high = min(high, row_high)
+            raised = min(raised, row_raised)
+    rise = (low - lower[state]) / low if overshoot and low > 0 else 0.0
+    lower[state] = low
+    has_risen = high > upper[state]
+    if has_risen:
+        upper[state] = raised
+    return rise, has_risen
+
+
+@inner_loop
+def _values_outside(model: Any, bounds: Any, members: Any, is_member: Any) -> tuple[float, float]:
+    """The least lower bound and the highest upper bound that a move out of a component leads to."""
+    indptr, indices, _, exit, first, exit_value, _ = model
+    lower, upper, _ = bounds
+    least = 1.0
+    most = 0.0
+    for state in members:
+        for row in range(first[state], first[state + 1]):
+            if exit[row]:
+                least = min(least, exit_value)
+                most = max(most, exit_value)
+        for k in range(indptr[first[state]], indptr[first[state + 1]]):
+            if not is_member[indices[k]]:
+                least = min(least, lower[indices[k]])
+                most = max(most, upper[indices[k]])
+    return least, most
+
+
+@inner_loop
+def _leads_out(model: Any, policy: Any, state: Any, is_member: Any) -> bool:
+    """Whether a state moves to one that is no member: by every row, or when maximising, by a row that it then takes."""
+    indptr, indices, data, exit, first, _, maximize = model
+    if not maximize or first[state + 1] - first[state] == 1:
+        for row in range(first[state], first[state + 1]):
+            can_leave = exit[row] > 0
+            for k in range(indptr[row], indptr[row + 1]):
+                can_leave |= not is_member[indices[k]]
+            if not can_leave:
+                return False
+        return True
+    best = 0.0
+    for row in range(first[state], first[state + 1]):
+        onward = exit[row]
+        back = 0.0
+        for k in range(indptr[row], indptr[row + 1]):
+            if not is_member[indices[k]]:
+                onward += data[k]
+            elif indices[k] != state:
+                back += data[k]
+        if onward > best * (onward + back):
+            best = onward / (onward + back)
+            policy[state] = row
+            if back == 0:
+                break
+    return best >= _MIN_PROGRESS
+
+
+@inner_loop
+def _is_left_surely(model: Any, policy: Any, members: Any, is_member: Any, waiting: Any) -> bool:
+    """Whether some policy is sure to leave a component, or when minimising, every policy.
+
+    States that lead out stop being members, until none is left. The scans take turns in their direction.
+    """
+    n_waiting = len(members)
+    for place in range(n_waiting):
+        waiting[place] = members[place]
+    looks_left = _MAX_SCANS * n_waiting
+    while n_waiting and looks_left > 0:
+        looks_left -= n_waiting
+        n_kept = 0
+        for place in range(n_waiting):
+            state = waiting[place]
+            if _leads_out(model, policy, state, is_member):
+                is_member[state] = False
+            else:
+                waiting[n_kept] = state
+                n_kept += 1
+        if n_kept == n_waiting:
+            break
+        n_waiting = n_kept
+        for place in range(n_waiting // 2):
+            state = waiting[place]
+            waiting[place] = waiting[n_waiting - 1 - place]
+            waiting[n_waiting - 1 - place] = state
+    return n_waiting == 0
+
+
+@inner_loop
+def _iterate(model: Any, bounds: Any, members: Any) -> bool:
+    """Value iteration from 0. Returns whether a sweep raised no upper bound, which proves them all."""
+    checked_rise = np.inf
+    while True:
+        largest_rise = 0.0
+        for _ in range(_SWEEPS_PER_CHECK):
+            largest_rise = 0.0
+            is_at_rest = True
+            for state in members:
+                rise, has_risen = _update(model, bounds, state, _OVERSHOOT)
+                largest_rise = max(largest_rise, rise)
+                is_at_rest &= not has_risen
+            if is_at_rest and largest_rise <= _OVERSHOOT:
+                return True
+        if not largest_rise * _MIN_CONTRACTION < checked_rise:
+            return False
+        checked_rise = largest_rise
+
+
+@inner_loop
+def _solve_cycles(model: Any, bounds: Any, members: Any, is_member: Any, waiting: Any) -> bool:
+    """Bound a component of several states. Returns whether that succeeded."""
+    lower, upper, policy = bounds
+    for state in members:
+        is_member[state] = True
+    least, most = _values_outside(model, bounds, members, is_member)
+    # If all ways out are worth the same, it only matters whether one is taken.
+    is_uniform = most - least <= _OVERSHOOT * most
+    if is_uniform and most > 0:
+        is_uniform = _is_left_surely(model, policy, members, is_member, waiting)
+    for state in members:
+        is_member[state] = False
+        if is_uniform:
+            lower[state] = min(least, most)
+            upper[state] = most
+    return is_uniform or (most < _OPEN and len(members) <= MAX_ITERATED_STATES and _iterate(model, bounds, members))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Budget:
 
 
 BUDGET = Budget()
+_INNER_LOOPS: list[Callable[..., Any]] = []
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @cache
@@ -52,10 +54,19 @@ def _is_cached(loop: str) -> bool:
     return any(index.stat().st_mtime >= changed for index in indexes)
 
 
+def inner_loop(function: _Function) -> _Function:
+    """Decorates a function that a loop calls, so that it is compiled with that loop. It may allocate no array."""
+    _INNER_LOOPS.append(function)
+    return function
+
+
 def compile_loop(function: Callable[..., Any], **options: Any) -> Any:
     """Numba's version of a function, which is cached on disk if some folder can be written."""
-    import numba
+    import numba.extending
 
+    while _INNER_LOOPS:
+        # They allocate nothing, so they need no reference counts, which would double the time for each state.
+        numba.extending.register_jitable(error_model="numpy", forceinline=True, _nrt=False)(_INNER_LOOPS.pop())
     try:
         return numba.njit(cache=True, error_model="numpy", **options)(function)
     except RuntimeError:  # a read-only install with no home folder
@@ -103,4 +114,10 @@ class ScalarLazyJit(LazyJit):
     """
 
     def _interpret(self, arguments: tuple[Any, ...]) -> Any:
-        return self.plain(*(each.data if isinstance(each, np.ndarray) else each for each in arguments))
+        return self.plain(*_viewed(arguments))
+
+
+def _viewed(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_viewed, argument))
+    return argument.data if isinstance(argument, np.ndarray) else argument

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from safegym.tabular.numerics.approximate import ApproximateSolver, Stalled
-from safegym.tabular.numerics.choices import ROUNDOFF, Choices
+from safegym.tabular.numerics.choices import ROUNDOFF, TINY, Choices
 from safegym.tabular.numerics.elimination import Elimination, decimals, digits
+from safegym.tabular.numerics.graph import attractor
 
 TOLERANCE = 2e-9
 """Relative to max(1, |value|). A result adds up a few such errors, and still stays under 1e-8."""
@@ -138,3 +139,24 @@ class CheckedSolver:
             if error <= TOLERANCE:
                 return CheckedSolution(x.astype(float), error + ROUNDOFF)
             n_digits *= 2
+
+
+def expected_total(chain: Choices, inside: np.ndarray, gain: np.ndarray) -> CheckedSolution:
+    """The expected total gain until a chain leaves a set of states: x = (I - Q)⁻¹ gain.
+
+    States that cannot reach a gain are found on the graph first. That leaves I - Q invertible, and makes a value 0
+    exactly where the true one is.
+
+    Args:
+        chain: One row for each of n states.
+        inside: ``(n,)`` booleans: the set.
+        gain: ``(n,)`` numbers >= 0, which are 0 on every part of the set that the chain cannot leave.
+
+    Returns:
+        ``(n,)`` totals, which are 0 outside the set, and their error bound.
+    """
+    positive = attractor(chain, gain > 0, inside).states
+    solved = CheckedSolver(chain.within(positive)[0]).solve(gain[positive])
+    values = np.zeros(chain.size)
+    values[positive] = np.maximum(solved.values, TINY)
+    return CheckedSolution(values, solved.error)

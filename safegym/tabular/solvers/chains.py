@@ -8,11 +8,8 @@ import numpy as np
 
 from safegym.mdp import MDP
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.graph import attractor
-from safegym.tabular.numerics.linear import CheckedSolution, CheckedSolver
-
-TINY = np.finfo(float).tiny
-"""The least value reported where the true one is positive, so that an underflow never reads as "impossible"."""
+from safegym.tabular.numerics.linear import CheckedSolution
+from safegym.tabular.solvers.reachability import reach_probability
 
 
 class Odds(NamedTuple):
@@ -38,6 +35,23 @@ def safe_choices(mdp: MDP) -> Choices:
     return Choices.of(mdp.safe_transitions, mdp.transition_risk)
 
 
+def available_choices(mdp: MDP) -> Choices:
+    """``safe_choices`` with only the rows ``mdp.choice_rows``, which are far fewer where states differ in actions."""
+    rows = mdp.choice_rows
+    owner = (rows // mdp.n_actions).astype(np.int32)
+    if mdp.unsafe_transitions is None:
+        return Choices.of(mdp.choices, np.zeros(len(rows)), owner)
+    return Choices.of(mdp.safe_transitions[rows], mdp.transition_risk[rows], owner)
+
+
+def chain_of(mdp: MDP, table: np.ndarray | None) -> Choices:
+    """The chain of an ``(S, A)`` policy. A model with one action needs none."""
+    moves = available_choices(mdp)
+    if table is None or mdp.n_actions == 1:
+        return moves
+    return moves.mix(table.ravel() if table.size == len(moves.owner) else table.ravel()[mdp.choice_rows])
+
+
 def taboo(mdp: MDP) -> np.ndarray:
     """``(S,)`` booleans: the slides' taboo set H, of the states that are neither unsafe nor goals."""
     return ~mdp.unsafe & ~mdp.goal
@@ -48,42 +62,25 @@ def step_risk(mdp: MDP, system: Choices) -> np.ndarray:
     return system.mean(mdp.unsafe) + system.exit
 
 
-def expected_total(chain: Choices, inside: np.ndarray, gain: np.ndarray) -> CheckedSolution:
-    """The expected total gain until a chain leaves a set of states: x = (I - Q)⁻¹ gain.
-
-    States that cannot reach a gain are found on the graph first. That leaves I - Q invertible, and makes a value 0
-    exactly where the true one is.
-
-    Args:
-        chain: One row for each of n states.
-        inside: ``(n,)`` booleans: the set.
-        gain: ``(n,)`` numbers >= 0, which are 0 on every part of the set that the chain cannot leave.
-
-    Returns:
-        ``(n,)`` totals, which are 0 outside the set, and their error bound.
-    """
-    positive = attractor(chain, gain > 0, inside).states
-    solved = CheckedSolver(chain.within(positive)[0]).solve(gain[positive])
-    values = np.zeros(chain.size)
-    values[positive] = np.maximum(solved.values, TINY)
-    return CheckedSolution(values, solved.error)
-
-
 def risk(mdp: MDP, chain: Choices) -> CheckedSolution:
     """The ``(S,)`` safety function S = GK of a policy's chain, with 1 on the unsafe set, and its error bound."""
-    values, error = expected_total(chain, taboo(mdp), step_risk(mdp, chain))
-    return CheckedSolution(np.minimum(values + mdp.unsafe, 1), error)
+    return _probability(mdp, chain, taboo(mdp), mdp.unsafe, exit_value=1.0)
+
+
+def _probability(
+    mdp: MDP, chain: Choices, inside: np.ndarray, target: np.ndarray, exit_value: float = 0.0
+) -> CheckedSolution:
+    _, values, error = reach_probability(chain, inside, target, exit_value=exit_value, decompose=mdp.grid is None)
+    return CheckedSolution(values, error)
 
 
 def odds(mdp: MDP, table: np.ndarray) -> Odds:
     """The three probabilities under an ``(S, A)`` policy. Each is solved for, so that a small one keeps its digits."""
-    chain = safe_choices(mdp).mix(table.ravel())
+    chain = chain_of(mdp, table)
     inside = taboo(mdp)
     unsafe = risk(mdp, chain)
-    goal = expected_total(chain, inside, chain.mean(mdp.goal))
+    goal = _probability(mdp, chain, inside, mdp.goal)
     never_settles = inside & (unsafe.values == 0) & (goal.values == 0)
-    never = expected_total(chain, inside & ~never_settles, chain.mean(never_settles))
+    never = _probability(mdp, chain, inside & ~never_settles, never_settles)
     error = max(unsafe.error, goal.error, never.error)
-    return Odds(
-        np.minimum(goal.values + mdp.goal, 1), unsafe.values, np.minimum(never.values + never_settles, 1), error
-    )
+    return Odds(goal.values, unsafe.values, never.values, error)

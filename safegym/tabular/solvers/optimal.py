@@ -2,146 +2,94 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 import numpy as np
 
-from safegym.errors import LimitError
 from safegym.mdp import MDP
-from safegym.policies.policy import one_hot
 from safegym.tabular.numerics.choices import Choices
-from safegym.tabular.numerics.graph import attractor, policy_towards, sure_to_exit
+from safegym.tabular.numerics.graph import policy_towards
 from safegym.tabular.numerics.proof import ProvedOptimum
-from safegym.tabular.numerics.shortest_path import ShortestPath
 from safegym.tabular.solvers import chains
+from safegym.tabular.solvers.reachability import reach_probability
 
 TIE_TOLERANCES = (1e-10, 1e-12, 1e-15)
 """Actions whose risks are this close count as equally safe. Each is tried in turn, since a policy that lingers can
 add such differences up."""
 MAX_RISK_GAP = 1e-9
 """A policy chosen among tied actions is kept only if its own risk is this close to the least."""
-MAX_STATES_TO_SHORTEN = 600
-"""Where a goal is certain, the way with the fewest expected steps is sought on a lattice, or up to this size."""
 
 
 class ReachAvoidProblem:
-    """The MDP on the taboo set H, in which the least risk and the likeliest goal are shortest-path problems.
+    """The least risk and the likeliest goal of a model.
 
     Attributes:
-        inside: ``(S,)`` booleans: H, the states that are neither unsafe nor goals.
-        choices: The available actions of those states. Leaving H is an exit.
-        rows: For each row of ``choices``, its row in ``mdp.P``.
-        unsafe: For each row, the probability that its step is unsafe.
-        goal: For each row, the probability that it steps safely into a goal.
+        inside: ``(S,)`` booleans: the taboo set H, of the states that are neither unsafe nor goals.
+        moves: The available actions of all states.
     """
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp = mdp
         self.inside = chains.taboo(mdp)
-        moves = chains.safe_choices(mdp)
-        self.choices, self.rows = moves.within(self.inside, mdp.available.ravel())
-        self.unsafe = chains.step_risk(mdp, moves)[self.rows]
-        self.goal = moves.mean(mdp.goal)[self.rows]
+        self.moves = chains.available_choices(mdp)
 
     def safest(self) -> ProvedOptimum:
         """An ``(S, A)`` policy and the ``(S,)`` least risk. Among the safest, the likeliest to reach a goal."""
-        choices = self.choices
-        # The graph alone separates the states where every policy has some risk from those where one has none.
-        at_risk = attractor(choices, self.unsafe > 0, every=True)
-        riskless_rows = ~at_risk.rows & ~at_risk.states[choices.owner]
-        to_safety = self.goal + choices.mean(~at_risk.states)
-        policy, risk, error = self._minimize(at_risk.states, True, self.unsafe, to_safety, cycles=False)
-        policy[choices.owner[riskless_rows]] = np.flatnonzero(riskless_rows)
-        reach = self._likeliest(riskless_rows, policy)
-        policy = reach.policy
-        if (reach.values[~at_risk.states] < 1).any() and at_risk.states.any():
-            # Some riskless states may miss the goal, so equally safe actions can differ in how often they reach it.
-            advantage = choices.advantage(self.unsafe, [risk])[0]
-            for tolerance in TIE_TOLERANCES:
-                tied = riskless_rows | (at_risk.states[choices.owner] & (advantage <= tolerance * risk.max()))
-                tied[policy] = True
-                trial = self._likeliest(tied, policy).policy
-                trial_risk, trial_error = chains.expected_total(
-                    choices.follow(trial), at_risk.states, self.unsafe[trial]
-                )
-                if (gap := np.abs(trial_risk - risk).max()) <= MAX_RISK_GAP:
-                    policy = trial
-                    error = error + trial_error + gap
-                    break
-        risk = np.where(at_risk.states, np.clip(risk, chains.TINY, 1), 0)
-        return self._on_all_states(ProvedOptimum(policy, risk, error), self.mdp.unsafe)
+        mdp = self.mdp
+        best = reach_probability(self.moves, self.inside, mdp.unsafe, exit_value=1.0, decompose=mdp.grid is None)
+        if mdp.goal.any():
+            best = self._break_ties(*best)
+        return self._as_table(best)
 
     def likeliest(self) -> ProvedOptimum:
         """An ``(S, A)`` policy and the ``(S,)`` highest probability of a goal before an unsafe event."""
-        best = self._likeliest(np.ones(len(self.rows), bool), self.choices.first[:-1])
-        return self._on_all_states(best, self.mdp.goal)
+        return self._as_table(self._likeliest(self.moves, self.inside))
 
-    def _likeliest(self, allowed: np.ndarray, otherwise: np.ndarray) -> ProvedOptimum:
-        """Maximise the probability of a goal on H, by minimising that of a miss over the policies that exit.
+    def _likeliest(self, moves: Choices, states: np.ndarray) -> ProvedOptimum:
+        return reach_probability(moves, states, self.mdp.goal, maximize=True, decompose=self.mdp.grid is None)
 
-        A policy that stays in H for ever misses the goal too, so leaving those out loses nothing.
+    def _likeliest_by(self, allowed: np.ndarray, states: np.ndarray, otherwise: np.ndarray) -> ProvedOptimum:
+        """``_likeliest`` with a mask of allowed rows. The policy takes the rows ``otherwise`` outside ``states``."""
+        rows = np.flatnonzero(allowed & states[self.moves.owner])
+        best = self._likeliest(self.moves.select(rows, np.arange(len(states))), states)
+        policy = otherwise.copy()
+        policy[states] = rows[best.policy[states]]
+        return best._replace(policy=policy)
 
-        Args:
-            allowed: Booleans for the rows that the policy may take.
-            otherwise: The row for each state from which no goal can be reached.
-        """
-        choices = self.choices
-        if not allowed.any():
-            return ProvedOptimum(otherwise, np.zeros(choices.size), 0.0)
-        # ``sure`` states can reach a goal with probability 1, and ``possible`` ones with a probability over 0.
-        sure_rows, sure_policy = sure_to_exit(choices, allowed & (self.unsafe == 0))
-        sure = sure_policy >= 0
-        if choices.is_local or choices.size <= MAX_STATES_TO_SHORTEN:  # the way that the graph picks may be very slow
-            with suppress(LimitError):
-                sure_policy = self._minimize(sure, sure_rows, np.ones(len(sure_rows)), self.goal, check=False).policy
-        other_rows = allowed & ~sure[choices.owner]
-        possible = attractor(choices, self.goal > 0, allowed).states if other_rows.any() else sure
-        if (possible == sure).all():
-            return ProvedOptimum(np.where(sure, sure_policy, otherwise), sure.astype(float), 0.0)
-        step_miss = self.unsafe + choices.mean(~possible)
-        step_success = self.goal + choices.mean(sure)
-        policy, miss, error = self._minimize(possible & ~sure, allowed, step_miss, step_success)
-        values = np.where(possible, np.clip(1 - miss, chains.TINY, 1), 0)
-        policy = np.where(possible, policy, otherwise)
-        return ProvedOptimum(np.where(sure, sure_policy, policy), values, error)
+    def _break_ties(self, policy: np.ndarray, risk: np.ndarray, error: float) -> ProvedOptimum:
+        """Among the policies with the ``(S,)`` least risk, of which ``policy`` is one, the likeliest to reach a goal."""
+        moves = self.moves
+        riskless = self.inside & (risk == 0)
+        if not riskless.any():  # then every policy ends, and the goal has all the probability that the risk leaves
+            return ProvedOptimum(policy, risk, error)
+        riskless_rows = (moves.mean(risk > 0) == 0) & (moves.exit == 0)
+        policy, reach, _ = self._likeliest_by(riskless_rows, riskless, policy)
+        at_risk = self.inside & ~riskless
+        if (reach[riskless] < 1).any() and at_risk.any():
+            # Some riskless states may miss the goal, so equally safe actions can differ in how often they reach it.
+            advantage = moves.advantage(moves.exit, [risk])[0]
+            for tolerance in TIE_TOLERANCES:
+                tied = np.where(riskless[moves.owner], riskless_rows, advantage <= tolerance * risk[at_risk].max())
+                tied[policy] = True
+                trial = self._likeliest_by(tied, self.inside, policy).policy
+                trial_risk, trial_error = chains.risk(self.mdp, moves.follow(trial))
+                if (gap := np.abs(trial_risk - risk).max()) <= MAX_RISK_GAP:
+                    return ProvedOptimum(trial, risk, error + trial_error + gap)
+        return ProvedOptimum(policy, risk, error)
 
-    def _minimize(
-        self,
-        states: np.ndarray,
-        allowed: np.ndarray | bool,
-        cost: np.ndarray,
-        preferred: np.ndarray,
-        check: bool = True,
-        cycles: bool = True,
-    ) -> ProvedOptimum:
-        """Solve ``ShortestPath`` on a mask of states with the allowed rows. The other states get row 0 and value 0."""
-        if not states.any():
-            return ProvedOptimum(np.zeros(len(states), np.int64), np.zeros(len(states)), 0.0)
-        subproblem = self.choices
-        rows = np.arange(len(cost))
-        if not (states.all() and np.all(allowed)):
-            subproblem, rows = self.choices.within(states, allowed)
-        best = ShortestPath(subproblem, preferred[rows], cycles=cycles).minimize(cost[rows], check=check)
-        policy = np.zeros(len(states), np.int64)
-        values = np.zeros(len(states))
-        policy[states] = rows[best.policy]
-        values[states] = best.values
-        return ProvedOptimum(policy, values, best.error)
+    def _as_table(self, best: ProvedOptimum) -> ProvedOptimum:
+        """Turn the rows of ``moves`` that a policy takes on H into an ``(S, A)`` table."""
+        mdp = self.mdp
+        rows = np.where(self.inside, best.policy, self._settled_rows())
+        table = np.zeros(mdp.available.shape)
+        table.ravel()[mdp.choice_rows.take(rows)] = 1
+        return best._replace(policy=table)
 
-    def _on_all_states(self, best: ProvedOptimum, ones: np.ndarray) -> ProvedOptimum:
-        """Extend a solution on H to an ``(S, A)`` policy and ``(S,)`` values, which are 1 on the mask ``ones``."""
-        actions = default_actions(self.mdp)
-        values = ones.astype(float)
-        actions[self.inside] = self.rows[best.policy] % self.mdp.n_actions
-        values[self.inside] = best.values
-        return ProvedOptimum(one_hot(actions, self.mdp.n_actions), values, best.error)
-
-
-def default_actions(mdp: MDP) -> np.ndarray:
-    """``(S,)`` actions for where the question is settled: from an unsafe state that can be left, towards a goal."""
-    actions = mdp.available.argmax(axis=1)
-    if (mdp.unsafe & ~mdp.ends).any():
-        everything = Choices.of(mdp.P, np.zeros(mdp.P.shape[0]))
-        rows = policy_towards(everything, mdp.P @ mdp.goal.astype(float), mdp.available.ravel())
-        actions = np.where(rows < 0, actions, rows % mdp.n_actions)
-    return actions
+    def _settled_rows(self) -> np.ndarray:
+        """``(S,)`` rows for where the question is settled: from an unsafe state that can be left, towards a goal."""
+        mdp = self.mdp
+        rows = self.moves.first[:-1]
+        has_choice = mdp.unsafe & (rows + 1 < self.moves.first[1:])
+        if mdp.goal.any() and has_choice.any() and (has_choice & ~mdp.ends).any():
+            everything = Choices.of(mdp.choices, np.zeros(len(mdp.choice_rows)), self.moves.owner)
+            found = policy_towards(everything, everything.mean(mdp.goal))
+            rows = np.where(found < 0, rows, found)
+        return rows
