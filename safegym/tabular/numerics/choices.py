@@ -73,15 +73,12 @@ class Choices:
     @cached_property
     def sources(self) -> tuple[np.ndarray, np.ndarray]:
         """For each state, the rows that can move to it, as pointers and indices."""
-        return _transpose(*self.arrays[:2], self.size)
+        return _transpose(self.indptr, self.indices, self.size)
 
     @cached_property
     def predecessors(self) -> tuple[np.ndarray, np.ndarray]:
         """For each state, the states that can move to it, as pointers and indices."""
-        moves = sparse.csr_array((np.ones(len(self.data), bool), self.indices, self.indptr[self.first]), (self.size,) * 2)
-        backward = moves.tocsc()
-        backward.sum_duplicates()
-        return backward.indptr.astype(np.uint32), backward.indices.astype(np.uint32)
+        return _transpose(self.indptr[self.first], self.indices, self.size)
 
     @cached_property
     def outflow(self) -> np.ndarray:
@@ -104,14 +101,18 @@ class Choices:
         """Keep some rows and renumber the states. Self-loops are dropped.
 
         Args:
-            rows: The indices of the rows to keep, ordered so that the labels of their states ascend.
+            rows: The distinct indices of the rows to keep, ordered so that the labels of their states ascend.
             label: ``(size,)``: the new number of each state. States that share one merge, and a move to a state
                 labelled -1 becomes an exit.
         """
         label = label.astype(np.int32, copy=False)
         owner = label[self.owner[rows]]
-        indptr, indices, data, exit = _select(*self.arrays, rows.astype(np.int64, copy=False), owner, label)
-        return Choices(owner, indptr, indices, data, exit, int(label.max(initial=-1)) + 1)
+        indptr = np.zeros(len(rows) + 1, np.int32)
+        indices = np.empty(len(self.indices), np.int32)
+        data = np.empty(len(self.data))
+        exit = np.empty(len(rows))
+        _select(*self.arrays, rows.astype(np.int64, copy=False), owner, label, (indptr, indices, data, exit))
+        return Choices(owner, indptr, indices[: indptr[-1]], data[: indptr[-1]], exit, int(label.max(initial=-1)) + 1)
 
     def within(self, states: np.ndarray, allowed: np.ndarray | bool = True) -> tuple[Choices, np.ndarray]:
         """The system on a mask of states, and the indices of the allowed rows that it keeps."""
@@ -120,11 +121,10 @@ class Choices:
 
     def follow(self, policy: np.ndarray) -> Choices:
         """The chain of a policy, given as one row for each state."""
-        states = np.arange(self.size, dtype=np.int32)
-        indptr, indices, data, exit = _select(*self.arrays, policy.astype(np.int64, copy=False), states, states)
-        chain = Choices(states, indptr, indices, data, exit, self.size)
-        # Fills the cached property, which policy iteration would otherwise compute anew for every policy.
-        vars(chain).update(is_local=self.is_local)
+        matrix = self.matrix[policy]
+        chain = Choices.of(matrix, self.exit[policy], np.arange(self.size, dtype=np.int32))
+        # Fills the cached properties, which policy iteration would otherwise compute anew for every policy.
+        vars(chain).update(matrix=matrix, is_local=self.is_local, outflow=self.outflow[policy])
         return chain
 
     def mix(self, weights: np.ndarray) -> Choices:
@@ -199,18 +199,13 @@ def _first_rows(owner: Any, size: int) -> Any:
 
 
 @ScalarLazyJit
-def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: Any, label: Any) -> Any:
-    """The arrays of ``Choices.select``. ``owner`` holds the new state of each row that is kept."""
-    capacity = 0
-    for row in rows:
-        capacity += int(indptr[row + 1]) - int(indptr[row])
-    new_indptr = np.empty(len(rows) + 1, np.int32)
-    new_indices = np.empty(capacity, np.int32)
-    new_data = np.empty(capacity, np.float64)
-    new_exit = np.empty(len(rows), np.float64)
-    new_indptr[0] = count = 0
+def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: Any, label: Any, out: Any) -> None:
+    """Write the arrays of ``Choices.select`` to ``out``. ``owner`` holds the new state of each row that is kept."""
+    new_indptr, new_indices, new_data, new_exit = out
+    count = 0
     for new_row in range(len(rows)):
         row = rows[new_row]
+        state = owner[new_row]
         row_exit = exit[row]
         for k in range(indptr[row], indptr[row + 1]):
             target = label[indices[k]]
@@ -218,26 +213,16 @@ def _select(indptr: Any, indices: Any, data: Any, exit: Any, rows: Any, owner: A
             new_indices[count] = target
             new_data[count] = data[k]
             row_exit += data[k] * (target < 0)
-            count += int((target >= 0) & (target != owner[new_row]))
+            count += (target >= 0) & (target != state)
         new_indptr[new_row + 1] = count
         new_exit[new_row] = row_exit
-    return new_indptr, new_indices[:count], new_data[:count], new_exit
 
 
-@ScalarLazyJit
-def _transpose(indptr: Any, indices: Any, size: int) -> Any:
-    """The sparsity pattern of the transpose, by a counting sort. Unlike SciPy's, it copies no probabilities."""
-    pointers = np.zeros(size + 2, np.uint32)
-    rows = np.empty(len(indices), np.uint32)
-    for column in indices:
-        pointers[column + 2] += 1
-    for column in range(size):
-        pointers[column + 2] += pointers[column + 1]
-    for row in range(len(indptr) - 1):
-        for k in range(indptr[row], indptr[row + 1]):
-            rows[pointers[indices[k] + 1]] = row
-            pointers[indices[k] + 1] += 1
-    return pointers[:-1], rows
+def _transpose(indptr: np.ndarray, indices: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sparsity pattern of the transpose, with no repeats, as unsigned pointers and indices."""
+    pattern = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), shape=(len(indptr) - 1, size)).tocsc()
+    pattern.sum_duplicates()
+    return pattern.indptr.astype(np.uint32), pattern.indices.astype(np.int32, copy=False).view(np.uint32)
 
 
 @ScalarLazyJit

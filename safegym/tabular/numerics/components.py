@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safegym.tabular.numerics.choices import ROUNDOFF, TINY, Choices
-from safegym.tabular.numerics.jit import ScalarLazyJit, inner_loop
+from safegym.tabular.numerics.jit import InPlaceLazyJit, inner_loop
 
 MAX_WIDTH = 1e-9
 """A state stays open if its interval is wider than this fraction of its upper bound, unless that has underflowed."""
@@ -67,44 +67,46 @@ def bound_reachability(
     """
     indptr, indices, data, exit = choices.arrays
     first = choices.first.view(np.uint32)
-    order, ends = _strong_components(indptr, indices, first, inside, max_component)
-    if not len(ends):
+    order, ends, *search = (np.empty(choices.size + 1, np.uint32) for _ in range(7))
+    n_components = _strong_components(indptr, indices, first, inside, max_component, order, ends, tuple(search))
+    if not n_components:
         return None
+    ends = ends[1 : n_components + 1]
     lower = target.astype(float)
     upper = target.astype(float)
-    policy = first[:-1].astype(np.int64)
+    policy = first[:-1].copy()
+    work = np.zeros(choices.size, bool), np.empty_like(order)
     model = indptr, indices, data, exit, first, exit_value, maximize
-    width, n_open = _solve_components(model, (lower, upper, policy), order, ends)
+    width, n_open = _solve_components(model, (lower, upper, policy), order, ends, *work)
     return Bounds(upper, width, policy, n_open)
 
 
-@ScalarLazyJit
-def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_component: int) -> Any:
+@InPlaceLazyJit
+def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_component: int, order: Any, ends: Any, search: Any) -> int:
     """Tarjan's algorithm (1972), without recursion, on the states inside.
 
     Roots are taken from the last state back. A model that was explored breadth first then needs only shallow searches.
 
+    It writes the states to ``order``, with each component after all that it can reach and in descending order within
+    it, and the end of the kth component to ``ends[k]``, from k = 1.
+
     Returns:
-        The states, with each component after all that it can reach and in descending order within it; and where each
-        component ends in that array. Both are empty if a component is too large.
+        The number of components, or 0 if one is too large.
     """
     size = len(inside)
-    mark = np.empty(size, np.uint32)  # 0 until the state is visited
+    # A mark is 0 until the state is visited. Each search that waits keeps its state, its next entry and its low link.
+    mark, stack, path_state, path_entry, path_low = search
     for state in range(size):
         mark[state] = 0 if inside[state] else _CLOSED
-    order = np.empty(size, np.uint32)
-    ends = np.empty(size + 1, np.uint32)
-    stack = np.empty(size + 1, np.uint32)
-    path = np.empty((size, 3), np.uint32)  # for each search that waits: its state, its next entry and its low link
     n_ordered = n_components = height = depth = 0
-    for root in range(size - 1, -1, -1):
+    for countdown in range(size - 1, -1, -1):
+        root = np.uint32(countdown)
         if mark[root]:
             continue
-        lowest = _CLOSED
         for k in range(indptr[first[root]], indptr[first[root + 1]]):
-            if indices[k] != root:
-                lowest = min(lowest, np.int64(mark[indices[k]]))
-        if lowest:  # the usual case, which needs no search: every successor is closed
+            if not mark[indices[k]] and indices[k] != root:
+                break
+        else:  # the usual case, which needs no search: every successor is closed
             n_components += 1
             mark[root] = _CLOSED + n_components
             order[n_ordered] = root
@@ -112,7 +114,8 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
             ends[n_components] = n_ordered
             continue
         state = root
-        entry = low = -1
+        entry = -1
+        low = 0
         while True:
             if entry < 0:  # the first visit
                 height += 1
@@ -125,13 +128,13 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
                 low = min(low, np.int64(mark[indices[entry]]))
                 entry += 1
             if height - low > max_component:  # every state above the low link is in one component with it
-                return order[:0], ends[:0]
+                return 0
             if entry < end:
-                path[depth, 0] = state
-                path[depth, 1] = entry + 1
-                path[depth, 2] = low
+                path_state[depth] = state
+                path_entry[depth] = entry + 1
+                path_low[depth] = low
                 depth += 1
-                state = np.int64(indices[entry])
+                state = indices[entry]
                 entry = -1
                 continue
             if low == mark[state]:  # the root of a component
@@ -145,9 +148,9 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
             if not depth:
                 break
             depth -= 1
-            state = np.int64(path[depth, 0])
-            entry = np.int64(path[depth, 1])
-            low = min(low, np.int64(path[depth, 2]))
+            state = path_state[depth]
+            entry = np.int64(path_entry[depth])
+            low = min(low, np.int64(path_low[depth]))
     if n_components < n_ordered:  # a counting sort, so that sweeps read memory in order
         cursor = stack
         for component in range(1, n_components + 1):
@@ -157,15 +160,13 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
                 component = np.int64(mark[state]) - _CLOSED
                 cursor[component] -= 1
                 order[cursor[component]] = state
-    return order[:n_ordered], ends[1 : n_components + 1]
+    return n_components
 
 
-@ScalarLazyJit
-def _solve_components(model: Any, bounds: Any, order: Any, ends: Any) -> tuple[float, int]:
+@InPlaceLazyJit
+def _solve_components(model: Any, bounds: Any, order: Any, ends: Any, is_member: Any, waiting: Any) -> Any:
     """Fill in the bounds, which start at 0, and the policy. Returns the widest interval and the count of open states."""
     lower, upper, _ = bounds
-    is_member = np.zeros(len(lower), np.bool_)
-    waiting = np.empty(len(order), np.uint32)
     width = 0.0
     n_open = 0
     begin = 0
@@ -204,14 +205,14 @@ def _copy_if_uniform(model: Any, bounds: Any, state: Any) -> bool:
     if begin == end:
         return False
     value = lower[indices[begin]]
-    is_uniform = True
     for k in range(begin, end):
-        is_uniform &= (lower[indices[k]] == value) & (upper[indices[k]] == value) & (indices[k] != state)
+        if upper[indices[k]] != value or lower[indices[k]] != value or indices[k] == state:
+            return False
     for row in range(first[state], first[state + 1]):
-        is_uniform &= (exit[row] == 0) & (indptr[row] < indptr[row + 1])
-    if is_uniform:
-        lower[state] = upper[state] = value
-    return is_uniform
+        if exit[row] or indptr[row] == indptr[row + 1]:
+            return False
+    lower[state] = upper[state] = value
+    return True
 
 
 @inner_loop
@@ -296,11 +297,12 @@ def _leads_out(model: Any, policy: Any, state: Any, is_member: Any) -> bool:
     indptr, indices, data, exit, first, _, maximize = model
     if not maximize or first[state + 1] - first[state] == 1:
         for row in range(first[state], first[state + 1]):
-            can_leave = exit[row] > 0
             for k in range(indptr[row], indptr[row + 1]):
-                can_leave |= not is_member[indices[k]]
-            if not can_leave:
-                return False
+                if not is_member[indices[k]]:
+                    break
+            else:
+                if not exit[row]:
+                    return False
         return True
     best = 0.0
     for row in range(first[state], first[state + 1]):
@@ -373,12 +375,15 @@ def _iterate(model: Any, bounds: Any, members: Any) -> bool:
 def _solve_cycles(model: Any, bounds: Any, members: Any, is_member: Any, waiting: Any) -> bool:
     """Bound a component of several states. Returns whether that succeeded."""
     lower, upper, policy = bounds
+    first = model[4]
+    has_choice = False
     for state in members:
         is_member[state] = True
+        has_choice |= first[state + 1] - first[state] > 1
     least, most = _values_outside(model, bounds, members, is_member)
     # If all ways out are worth the same, it only matters whether one is taken.
     is_uniform = most - least <= _OVERSHOOT * most
-    if is_uniform and most > 0:
+    if is_uniform and most > 0 and has_choice:  # a chain is sure to take one
         is_uniform = _is_left_surely(model, policy, members, is_member, waiting)
     for state in members:
         is_member[state] = False

@@ -49,8 +49,12 @@ def attractor(choices: Choices, seeds: np.ndarray, allowed: np.ndarray | None = 
             if every and not states.all():
                 hit = allowed & (seeds | (choices.mean(states) > 0))
             return Attractor(states, hit, rank)
-    rank, rows = _attract(*choices.sources, choices.owner, seeds, allowed, every)
-    return Attractor(rank < choices.size, rows, rank)
+    hit = seeds & allowed
+    hits_needed = np.bincount(choices.owner[allowed], minlength=choices.size) if every else 1
+    hits_needed = hits_needed - np.bincount(choices.owner[hit], minlength=choices.size)
+    rank = np.full(choices.size, choices.size, np.int32)
+    _attract(*choices.sources, choices.owner, allowed, hit, hits_needed, rank, np.empty_like(rank))
+    return Attractor(rank < choices.size, hit, rank)
 
 
 def policy_towards(choices: Choices, mass: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
@@ -65,7 +69,9 @@ def policy_towards(choices: Choices, mass: np.ndarray, allowed: np.ndarray | Non
 
 def reachable(choices: Choices, starts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """``(size,)`` booleans: where the allowed rows can lead from a mask of states."""
-    return _spread(*choices.arrays[:2], choices.first, starts, allowed)
+    seen = starts.copy()
+    _spread(*choices.arrays[:2], choices.first, allowed, seen, np.empty(len(seen), np.int32))
+    return seen
 
 
 def sure_to_exit(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,20 +118,11 @@ def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, n
 
 
 @ScalarLazyJit
-def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, every: bool) -> Any:
-    """``attractor`` by breadth-first search backwards. Returns the ranks, with ``size`` for none, and the rows hit."""
-    size = len(pointers) - 1
-    rank = np.empty(size, np.int32)
-    queue = np.empty(size, np.int32)
-    hits_needed = np.zeros(size, np.int32)
-    hit = np.zeros(len(owner), np.bool_)
-    for state in range(size):
-        rank[state] = size
-        hits_needed[state] = 0 if every else 1
-    for row in range(len(owner)):
-        if allowed[row]:
-            hit[row] = seeds[row]
-            hits_needed[owner[row]] += int(every) - int(seeds[row])
+def _attract(
+    pointers: Any, sources: Any, owner: Any, allowed: Any, hit: Any, hits_needed: Any, rank: Any, queue: Any
+) -> None:
+    """``attractor`` by breadth-first search backwards. It fills in ``rank`` and the mask of the rows that are ``hit``."""
+    size = len(rank)
     found = 0
     for state in range(size):
         if hits_needed[state] <= 0:
@@ -145,7 +142,6 @@ def _attract(pointers: Any, sources: Any, owner: Any, seeds: Any, allowed: Any, 
                     queue[found] = state
                     found += 1
         done += 1
-    return rank, hit
 
 
 @ScalarLazyJit
@@ -196,14 +192,11 @@ def _progress(indptr: Any, indices: Any, data: Any, owner: Any, mass: Any, allow
 
 
 @ScalarLazyJit
-def _spread(indptr: Any, indices: Any, first: Any, starts: Any, allowed: Any) -> Any:
-    """``reachable`` by depth-first search."""
-    seen = np.zeros(len(starts), np.bool_)
-    stack = np.empty(len(starts), np.int32)
+def _spread(indptr: Any, indices: Any, first: Any, allowed: Any, seen: Any, stack: Any) -> None:
+    """``reachable`` by depth-first search from the states that are ``seen``, which it adds to."""
     top = 0
-    for state in range(len(starts)):
-        if starts[state]:
-            seen[state] = True
+    for state in range(len(seen)):
+        if seen[state]:
             stack[top] = state
             top += 1
     while top:
@@ -216,4 +209,3 @@ def _spread(indptr: Any, indices: Any, first: Any, starts: Any, allowed: Any) ->
                         seen[indices[k]] = True
                         stack[top] = indices[k]
                         top += 1
-    return seen

@@ -10,17 +10,17 @@ import numpy as np
 from safegym.tabular.numerics.approximate import ApproximateSolver, Stalled
 from safegym.tabular.numerics.choices import Choices
 from safegym.tabular.numerics.graph import attractor
-from safegym.tabular.numerics.jit import ScalarLazyJit
+from safegym.tabular.numerics.jit import InPlaceLazyJit
 
 PRECISION = 1e-12
 """The precision that a proof starts from."""
-EVALUATION_TOLERANCE = 1e-4
+EVALUATION_TOLERANCE = 1e-5
 """While the policy still changes, it is evaluated only to this fraction of the last improvement."""
 MAX_ROUNDS = 2_000
-LATTICE_VISITS = 3
+LATTICE_VISITS = 2
 """Between evaluations, improvement visits about this many times the states of a lattice at most."""
-NOTABLE_CHANGE = 0.1
-"""A change is passed on if it is this fraction of the largest advantage. At 0.01, a grid takes 3 times the visits."""
+NOTABLE_CHANGE = 0.03
+"""A change is passed on if it is this fraction of the largest advantage. Grids are about as fast from 0.003 to 0.1."""
 
 
 class Unbounded(Exception):
@@ -111,18 +111,20 @@ def _improve(
     notable = max(threshold, -NOTABLE_CHANGE * advantage.min())
     trial = x.copy()
     worklist = queue, len(candidates), is_queued, notable
-    largest = _sweep(*choices.arrays, choices.first, *predecessors, *worklist, cost, trial, policy, threshold)
+    model = *choices.arrays, choices.outflow, choices.first
+    largest = _sweep(*model, *predecessors, *worklist, cost, trial, policy, threshold)
     if largest:
         x[:] = trial
     return largest
 
 
-@ScalarLazyJit
+@InPlaceLazyJit
 def _sweep(
     indptr: Any,
     indices: Any,
     data: Any,
     exit: Any,
+    outflow: Any,
     first: Any,
     pointers: Any,
     predecessors: Any,
@@ -151,29 +153,23 @@ def _sweep(
         current_row = policy[state]
         best_row = current_row
         best_advantage = np.inf
-        best_outflow = 1.0
         current_advantage = 0.0
-        current_outflow = 1.0
         for row in range(first[state], first[state + 1]):
-            outflow = exit[row]
             advantage = cost[row] - exit[row] * value
             for k in range(indptr[row], indptr[row + 1]):
-                outflow += data[k]
                 advantage += data[k] * (x[indices[k]] - value)
             if row == current_row:
                 current_advantage = advantage
-                current_outflow = outflow
             if advantage < best_advantage:
                 best_row = row
                 best_advantage = advantage
-                best_outflow = outflow
         # Dividing by the outflow solves the state's own equation, which accounts for its self-loop.
         if best_advantage < current_advantage - threshold:
             largest = max(largest, current_advantage - best_advantage)
             policy[state] = best_row
-            x[state] = value + best_advantage / best_outflow
+            x[state] = value + best_advantage / outflow[best_row]
         elif current_advantage < -threshold:
-            x[state] = value + current_advantage / current_outflow
+            x[state] = value + current_advantage / outflow[current_row]
         if value - x[state] > notable and end < room:
             for k in range(pointers[state], pointers[state + 1]):
                 if not is_queued[predecessors[k]]:

@@ -55,7 +55,7 @@ def _is_cached(loop: str) -> bool:
 
 
 def inner_loop(function: _Function) -> _Function:
-    """Decorates a function that a loop calls, so that it is compiled with that loop. It may allocate no array."""
+    """Decorates a function that an ``InPlaceLazyJit`` loop calls, so that it is compiled with that loop."""
     _INNER_LOOPS.append(function)
     return function
 
@@ -65,7 +65,6 @@ def compile_loop(function: Callable[..., Any], **options: Any) -> Any:
     import numba.extending
 
     while _INNER_LOOPS:
-        # They allocate nothing, so they need no reference counts, which would double the time for each state.
         numba.extending.register_jitable(error_model="numpy", forceinline=True, _nrt=False)(_INNER_LOOPS.pop())
     try:
         return numba.njit(cache=True, error_model="numpy", **options)(function)
@@ -81,6 +80,8 @@ class LazyJit:
     Attributes:
         plain: The Python function, which also works on decimals.
     """
+
+    _allocates = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.plain = function
@@ -103,7 +104,7 @@ class LazyJit:
     def compiled(self) -> Callable[..., Any]:
         """The Numba version. The first use imports Numba, and compiles the loop or loads it from the cache."""
         if self._compiled is None:
-            self._compiled = compile_loop(self.plain)
+            self._compiled = compile_loop(self.plain, _nrt=self._allocates)
         return self._compiled
 
 
@@ -115,6 +116,12 @@ class ScalarLazyJit(LazyJit):
 
     def _interpret(self, arguments: tuple[Any, ...]) -> Any:
         return self.plain(*_viewed(arguments))
+
+
+class InPlaceLazyJit(ScalarLazyJit):
+    """``ScalarLazyJit`` for a loop that allocates no array, so that Numba need count no references."""
+
+    _allocates = False
 
 
 def _viewed(argument: Any) -> Any:

@@ -84,11 +84,16 @@ def _flow_order(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
     From each state it walks along likely moves until it meets one already placed, and places the path backwards.
     """
     size = len(exit)
-    order = np.empty(size, np.int64)
+    order = np.empty(size, np.uint32)
     position = np.empty(size, np.int32)
     path = np.empty(size, np.int32)
+    successor = np.empty(size, np.int32)
     for state in range(size):
         position[state] = -1
+        likeliest = -1
+        for k in range(indptr[state], indptr[state + 1]):
+            likeliest = max(likeliest, (np.int64(indices[k]) + 1) * (data[k] > _LIKELY_MOVE) - 1)  # with no branch
+        successor[state] = likeliest
     count = 0
     for start in range(size):
         state = start
@@ -97,13 +102,7 @@ def _flow_order(indptr: Any, indices: Any, data: Any, exit: Any) -> Any:
             position[state] = 0
             path[depth] = state
             depth += 1
-            highest_probability = exit[state]
-            successor = -1
-            for k in range(indptr[state], indptr[state + 1]):
-                if data[k] > highest_probability:
-                    highest_probability = data[k]
-                    successor = indices[k]
-            state = successor if highest_probability > _LIKELY_MOVE else -1
+            state = successor[state]
         for back in range(depth - 1, -1, -1):
             order[count] = path[back]
             position[path[back]] = count
@@ -136,7 +135,7 @@ def _split(indptr: Any, indices: Any, data: Any, exit: Any, order: Any, position
         fill_in = 0.0
         upper_sum = 0.0
         for k in range(indptr[state], indptr[state + 1]):
-            j = position[indices[k]]
+            j = np.uint32(position[indices[k]])
             outflow += data[k]
             if j < i:
                 lower_data[n_lower] = data[k]

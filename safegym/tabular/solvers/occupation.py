@@ -29,8 +29,8 @@ _EXCESS_ROUNDING = 1e-13
 """An excess over a limit, or a fall in it, that is this small is due to rounding."""
 _FADING_COST_WEIGHTS = (1e-2, 1e-4, 1e-7)
 """The weights of the cost, relative to the least cost, in the first searches for a feasible policy."""
-_ROUGH_PRECISION = 1e-5
-"""The precision of corners that only lead the way. On a grid it saves a third of the evaluations."""
+_ROUGH_PRECISION = 1e-4
+"""The precision of corners that only lead the way to a feasible one."""
 _MIN_OCCUPATION = 1e-14
 """A state with fewer expected visits counts as never visited."""
 

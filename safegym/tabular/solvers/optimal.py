@@ -50,7 +50,7 @@ class ReachAvoidProblem:
         """``_likeliest`` with a mask of allowed rows. The policy takes the rows ``otherwise`` outside ``states``."""
         rows = np.flatnonzero(allowed & states[self.moves.owner])
         best = self._likeliest(self.moves.select(rows, np.arange(len(states))), states)
-        policy = otherwise.copy()
+        policy = otherwise.astype(np.int64)
         policy[states] = rows[best.policy[states]]
         return best._replace(policy=policy)
 

@@ -130,5 +130,6 @@ def visits(chain: Choices, initial: np.ndarray) -> np.ndarray:
     """``(n,)``: the expected visits μG from the start μ, which are exactly 0 wherever it cannot lead."""
     reached = reachable(chain, initial > 0, np.ones(chain.size, bool))
     result = np.zeros(chain.size)
-    result[reached] = np.maximum(CheckedSolver(chain.within(reached)[0]).visits(initial[reached]).values, 0)
+    part = chain if reached.all() else chain.within(reached)[0]
+    result[reached] = np.maximum(CheckedSolver(part).visits(initial[reached]).values, 0)
     return result
