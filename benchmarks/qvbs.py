@@ -92,7 +92,8 @@ def main() -> None:
                 results[family].append(each)
                 print(
                     f"| {family} | {question.name} | {question.kind} | {each.states:,} | {1e3 * each.ours:.3g} | "
-                    f"{'> ' * each.is_capped}{1e3 * each.storm:.3g} | {each.storm / each.ours:.2f} | {each.off_by:.0e} |",
+                    f"{'> ' * each.is_capped}{1e3 * each.storm:.3g} | {each.storm / each.ours:.2f} | "
+                    f"{each.off_by:.0e} |",
                     flush=True,
                 )
     print()

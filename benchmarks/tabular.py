@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from benchmarks import tabular_peers as peers
 from safegym import tabular
@@ -74,6 +75,7 @@ def load_compiled_loops() -> None:
         tabular.solve_constrained(mdp, 0.9)
         tabular.safety_function(mdp, "uniform")
     tabular.safest_policy(random_model(100_000))
+    tabular.safety_function(tabular.MDP(sparse.eye_array(100_000), unsafe=[0]))  # many components
 
 
 def compare(task: str, families: list[str], sizes: list[int], cap: float, longest: float) -> None:

@@ -1,7 +1,7 @@
 """Bounds on the least or the highest probability of reaching a target, one strongly connected component at a time.
 
 Each state gets an interval, which is rounded outwards. Components are taken in reverse topological order, so a state on
-no cycle needs one Bellman update. A component that is large or slow is left *open*, with all that can reach it.
+no cycle needs one Bellman update. A component that converges slowly is left *open*, with all that can reach it.
 """
 
 from __future__ import annotations
@@ -16,17 +16,20 @@ from safegym.tabular.numerics.jit import InPlaceLazyJit, inner_loop
 MAX_WIDTH = 1e-9
 """A state stays open if its interval is wider than this fraction of its upper bound, unless that has underflowed."""
 _UNDERFLOW = 1e-290
-MAX_ITERATED_STATES = 2_000
-"""Policy iteration is the faster way for a larger component."""
 _OVERSHOOT = 1e-12
 """Within a cycle, an upper bound that must rise goes this fraction further, so that it comes to rest."""
 _SWEEPS_PER_CHECK = 8
 _MIN_CONTRACTION = 4.0
-"""Iteration is given up unless its changes shrink by this factor from one check to the next."""
+"""Iteration is given up the second time that its changes shrink by less than this from one check to the next."""
 _MIN_PROGRESS = 0.5
 """The way out of a component uses only rows that make progress with this probability, so that it is not slow."""
-_MAX_SCANS = 30
+_MAX_SCANS = 150
 """The search for a way out of a component is given up once it has looked at each state this often on average."""
+_ACYCLIC_WORK = 5
+_CYCLIC_WORK = 100
+"""The usual work for each entry in the units of ``jit.Budget``, off and on a cycle, where it is swept many times."""
+_SORT_ABOVE = 100
+"""Small components are swept fastest in the order of the search, larger ones in the order of memory."""
 _CLOSED = 2**31
 """In Tarjan's algorithm, the marks from here up name a closed component. Those below are places on the stack."""
 _OPEN = 2.0
@@ -72,6 +75,8 @@ def bound_reachability(
     if not n_components:
         return None
     ends = ends[1 : n_components + 1]
+    share_on_cycles = (int(ends[-1]) - n_components) / choices.size
+    _solve_components.expect(len(data) * (_ACYCLIC_WORK + _CYCLIC_WORK * share_on_cycles))
     lower = target.astype(float)
     upper = target.astype(float)
     policy = first[:-1].copy()
@@ -82,13 +87,15 @@ def bound_reachability(
 
 
 @InPlaceLazyJit
-def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_component: int, order: Any, ends: Any, search: Any) -> int:
+def _strong_components(
+    indptr: Any, indices: Any, first: Any, inside: Any, max_component: int, order: Any, ends: Any, search: Any
+) -> int:
     """Tarjan's algorithm (1972), without recursion, on the states inside.
 
     Roots are taken from the last state back. A model that was explored breadth first then needs only shallow searches.
 
-    It writes the states to ``order``, with each component after all that it can reach and in descending order within
-    it, and the end of the kth component to ``ends[k]``, from k = 1.
+    It writes the states to ``order``, with each component after all that it can reach, and the end
+    of the kth component to ``ends[k]``, from k = 1.
 
     Returns:
         The number of components, or 0 if one is too large.
@@ -98,7 +105,8 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
     mark, stack, path_state, path_entry, path_low = search
     for state in range(size):
         mark[state] = 0 if inside[state] else _CLOSED
-    n_ordered = n_components = height = depth = 0
+    n_ordered = n_components = height = depth = largest = 0
+    component: Any
     for countdown in range(size - 1, -1, -1):
         root = np.uint32(countdown)
         if mark[root]:
@@ -114,8 +122,8 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
             ends[n_components] = n_ordered
             continue
         state = root
-        entry = -1
-        low = 0
+        entry: Any = -1
+        low: Any = 0
         while True:
             if entry < 0:  # the first visit
                 height += 1
@@ -139,6 +147,7 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
                 continue
             if low == mark[state]:  # the root of a component
                 n_components += 1
+                largest = max(largest, height - low + 1)
                 while height >= low:
                     mark[stack[height]] = _CLOSED + n_components
                     order[n_ordered] = stack[height]
@@ -151,7 +160,7 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
             state = path_state[depth]
             entry = np.int64(path_entry[depth])
             low = min(low, np.int64(path_low[depth]))
-    if n_components < n_ordered:  # a counting sort, so that sweeps read memory in order
+    if largest > _SORT_ABOVE:  # a counting sort
         cursor = stack
         for component in range(1, n_components + 1):
             cursor[component] = ends[component]
@@ -165,11 +174,11 @@ def _strong_components(indptr: Any, indices: Any, first: Any, inside: Any, max_c
 
 @InPlaceLazyJit
 def _solve_components(model: Any, bounds: Any, order: Any, ends: Any, is_member: Any, waiting: Any) -> Any:
-    """Fill in the bounds, which start at 0, and the policy. Returns the widest interval and the count of open states."""
+    """Fill in the bounds, which start at 0, and the policy. Returns the largest width, and how many are open."""
     lower, upper, _ = bounds
     width = 0.0
     n_open = 0
-    begin = 0
+    begin: Any = 0
     for component in range(len(ends)):
         end = np.int64(ends[component])
         is_solved = True
@@ -221,6 +230,9 @@ def _row_bounds(model: Any, bounds: Any, state: Any, row: Any, overshoot: float)
     indptr, indices, data, exit, _, exit_value, _ = model
     lower, upper, _ = bounds
     outflow = exit[row]
+    if indptr[row + 1] - indptr[row] == 1 and not outflow and indices[indptr[row]] != state:  # a sure move
+        successor = indices[indptr[row]]
+        return lower[successor], upper[successor], upper[successor]
     low = high = outflow * exit_value
     least = exit_value if outflow else 1.0
     most = exit_value if outflow else 0.0
@@ -355,6 +367,7 @@ def _is_left_surely(model: Any, policy: Any, members: Any, is_member: Any, waiti
 def _iterate(model: Any, bounds: Any, members: Any) -> bool:
     """Value iteration from 0. Returns whether a sweep raised no upper bound, which proves them all."""
     checked_rise = np.inf
+    is_patient = True  # once, since tiny values may still be spreading
     while True:
         largest_rise = 0.0
         for _ in range(_SWEEPS_PER_CHECK):
@@ -367,7 +380,9 @@ def _iterate(model: Any, bounds: Any, members: Any) -> bool:
             if is_at_rest and largest_rise <= _OVERSHOOT:
                 return True
         if not largest_rise * _MIN_CONTRACTION < checked_rise:
-            return False
+            if not is_patient:
+                return False
+            is_patient = False
         checked_rise = largest_rise
 
 
@@ -390,4 +405,4 @@ def _solve_cycles(model: Any, bounds: Any, members: Any, is_member: Any, waiting
         if is_uniform:
             lower[state] = min(least, most)
             upper[state] = most
-    return is_uniform or (most < _OPEN and len(members) <= MAX_ITERATED_STATES and _iterate(model, bounds, members))
+    return is_uniform or (most < _OPEN and _iterate(model, bounds, members))

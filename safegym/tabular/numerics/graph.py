@@ -121,7 +121,7 @@ def end_components(choices: Choices, allowed: np.ndarray) -> tuple[np.ndarray, n
 def _attract(
     pointers: Any, sources: Any, owner: Any, allowed: Any, hit: Any, hits_needed: Any, rank: Any, queue: Any
 ) -> None:
-    """``attractor`` by breadth-first search backwards. It fills in ``rank`` and the mask of the rows that are ``hit``."""
+    """``attractor`` by breadth-first search backwards. It fills in ``rank``, and marks the rows ``hit``."""
     size = len(rank)
     found = 0
     for state in range(size):

@@ -91,11 +91,14 @@ class LazyJit:
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
-            work = max(getattr(argument, "size", 0) for argument in arguments)
-            self._work += work
-            if not BUDGET.pays_to_compile(work, self._name) or self._work < LOAD_AFTER:
-                return self._interpret(arguments)
-        return (self._compiled or self.compiled)(*arguments)
+            self.expect(_entries(arguments))
+        return self._interpret(arguments) if self._compiled is None else self._compiled(*arguments)
+
+    def expect(self, work: float) -> None:
+        """Count work that is about to be done, and compile if that pays. A call counts its largest array by itself."""
+        self._work += work
+        if self._compiled is None and BUDGET.pays_to_compile(work, self._name) and self._work >= LOAD_AFTER:
+            self._compiled = self.compiled
 
     def _interpret(self, arguments: tuple[Any, ...]) -> Any:
         return self.plain(*arguments)
@@ -122,6 +125,10 @@ class InPlaceLazyJit(ScalarLazyJit):
     """``ScalarLazyJit`` for a loop that allocates no array, so that Numba need count no references."""
 
     _allocates = False
+
+
+def _entries(argument: Any) -> int:
+    return max(map(_entries, argument)) if isinstance(argument, tuple) else getattr(argument, "size", 0)
 
 
 def _viewed(argument: Any) -> Any:

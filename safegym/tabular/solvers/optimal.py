@@ -55,7 +55,7 @@ class ReachAvoidProblem:
         return best._replace(policy=policy)
 
     def _break_ties(self, policy: np.ndarray, risk: np.ndarray, error: float) -> ProvedOptimum:
-        """Among the policies with the ``(S,)`` least risk, of which ``policy`` is one, the likeliest to reach a goal."""
+        """Among the policies with the ``(S,)`` least risk, such as ``policy``, the likeliest to reach a goal."""
         moves = self.moves
         riskless = self.inside & (risk == 0)
         if not riskless.any():  # then every policy ends, and the goal has all the probability that the risk leaves

@@ -44,6 +44,8 @@ def reach_probability(
         The ``(n,)`` rows of an optimal policy, which mean nothing outside the set; the ``(n,)`` probabilities, which
         are 0 exactly where the true ones are; and their error bound.
     """
+    if not inside.any():
+        return ProvedOptimum(moves.first[:-1], target.astype(float), 0.0)
     bounds = None
     if decompose and moves.size > MAX_SMALL_STATES:
         has_both_ends = 0 < np.count_nonzero(target) < moves.size - np.count_nonzero(inside)
