@@ -160,3 +160,20 @@ def learn(
         else:
             result = tabular.safest_policy(learned, initial=initial)
     emit(result, json, report)
+
+
+@app.command()
+@spread
+def convert(
+    model: ModelArgument,
+    output: Annotated[str, typer.Argument(help="The file to write: .drn, .csv or .npz.")],
+    rewards: Rewards = False,
+) -> None:
+    """Save a model, with its unsafe states, goals, costs and start, in the format of OUTPUT's suffix."""
+    from safegym.mdp.writing import saved_suffix
+
+    saved_suffix(output)
+    with working(output, reads=[model.text]):
+        mdp = model.read(rewards, needs_labels=False)
+        mdp.save(output)
+    typer.echo("\n".join([f"Wrote {mdp!r} to {output}", *mdp.notes]))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from safegym.cli import parsing
-from safegym.cli.options import EnvKwargs, Texts
+from safegym.cli.options import EnvKwargs, Text, Texts
 
 if TYPE_CHECKING:
     from safegym.mdp import MDP
@@ -20,18 +20,25 @@ if TYPE_CHECKING:
 
 def source(
     model: Annotated[
-        str, Argument(help="An env id, a text map, or a CSV file: state, action, next state, probability, cost.")
+        str, Argument(help="An env id, a text map, a PRISM or JANI model, or a .drn, .npz or .csv file of an MDP.")
     ],
-    unsafe: Annotated[Texts, Option(metavar="STATES", help="The unsafe states, between commas.")] = None,
-    goal: Annotated[Texts, Option(metavar="STATES", help="The goal states, between commas.")] = None,
+    unsafe: Annotated[
+        Texts, Option(metavar="STATES", help="The unsafe states, between commas; or a label or expression.")
+    ] = None,
+    goal: Annotated[Texts, Option(metavar="STATES", help="The goal states, in the same forms.")] = None,
     start: Annotated[Texts, Option("--start", "--initial", metavar="STATES", help="Equally likely starts.")] = None,
     slip: Annotated[
         float | None, Option(metavar="P", help="On a map, the probability of moving another way; 0.15 by default.")
     ] = None,
     env_kwargs: EnvKwargs = None,
+    constants: Annotated[
+        Texts, Option(metavar="N=3,p=0.5", help="The undefined constants of a PRISM or JANI model.")
+    ] = None,
+    cost: Annotated[Text, Option(metavar="NAME", help="The reward structure of a PRISM, JANI or DRN model.")] = None,
 ) -> ModelOptions:
     """Declares the options that name a model, and gathers their values."""
-    return ModelOptions(model, unsafe, goal, _listed(start), slip, parsing.keywords(env_kwargs or []))
+    keywords = parsing.keywords(env_kwargs or [])
+    return ModelOptions(model, unsafe, goal, _listed(start), slip, keywords, ",".join(constants or ()) or None, cost)
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,11 @@ class ModelOptions:
     initial: Texts
     slip: float | None
     env_kwargs: dict[str, Any]
+    constants: Text = None
+    cost: Text = None
 
     def read(self, rewards: bool = False, *, needs_labels: bool = True) -> MDP:
-        """``MDPSource.read``, with ``--unsafe`` and ``--goal`` as names of states."""
+        """``MDPSource.read``, with ``--unsafe`` and ``--goal`` as states, or as a PRISM or JANI condition."""
         return self._source(_listed).read(rewards, needs_labels=needs_labels)
 
     def samples(self) -> tuple[Any, dict[str, Any]]:
@@ -59,7 +68,10 @@ class ModelOptions:
     def _source(self, parse: Callable[[Texts], Any]) -> MDPSource:
         from safegym.mdp.source import MDPSource
 
-        return MDPSource(self.text, parse(self.unsafe), parse(self.goal), self.initial, self.slip, self.env_kwargs)
+        source = MDPSource(self.text, None, None, self.initial, self.slip, self.env_kwargs, self.constants, self.cost)
+        if source.is_symbolic:
+            parse = _any_of
+        return replace(source, unsafe=parse(self.unsafe), goal=parse(self.goal))
 
 
 def read_policy(text: str | None, mdp: MDP, trust: bool) -> Any:
@@ -73,6 +85,11 @@ def read_policy(text: str | None, mdp: MDP, trust: bool) -> Any:
     if text.lower().endswith(POLICY_SUFFIXES):
         return load_policy(text, mdp)
     return as_policy(parsing.agent(text), trust=trust)
+
+
+def _any_of(texts: Texts) -> Text:
+    """One condition in PRISM's syntax, from a repeated option."""
+    return " | ".join(f"({text})" if len(texts) > 1 else text for text in texts) if texts else None
 
 
 def _states_or_condition(texts: Texts) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ from safegym.mdp import MDP, Grid
 from safegym.mdp.matrices import entry_rows
 from safegym.mdp.toy_text import Outcomes
 from safegym.specs import ReachAvoid
+from safegym.storage.files import PathLike
 
 STEP_COST_WEIGHT = 0.01
 """The reward that is lost for each unit of the MDP's cost."""
@@ -202,7 +204,7 @@ class _Slipping(System):
 
 
 def table(
-    mdp: MDP | None = None,
+    mdp: MDP | PathLike | None = None,
     transitions: Sequence[Sequence[Any]] = (),
     states: Sequence[str] = (),
     actions: Sequence[str] = (),
@@ -211,7 +213,7 @@ def table(
     """The system of an MDP that is given as an object, or as a list of transitions.
 
     Args:
-        mdp: A ready MDP. If it is given, the other arguments are ignored.
+        mdp: A ready MDP, or the path of a saved one. If it is given, the other arguments are ignored.
         transitions: Rows of (state, action, next state, probability), by name. The action ``"*"`` stands for every
             action. A state with no row is absorbing.
         states: The names of the states, in the order of their indices.
@@ -229,6 +231,8 @@ def table(
         absorbing = np.flatnonzero(~P.any(axis=(1, 2)))
         P[absorbing, :, absorbing] = 1
         mdp = MDP(P, state_names=states, action_names=actions, **(labels or {}))
+    if isinstance(mdp, str | os.PathLike):
+        mdp = MDP.load(mdp)
     if not isinstance(mdp, MDP):
         raise EnvError(f"mdp is {mdp!r:.60}. Give a safegym.tabular.MDP with known probabilities.")
     return FiniteSystem(mdp)
@@ -277,5 +281,13 @@ def random_walk(radius: int, unsafe_radius: float, start_radius: float) -> Finit
     # With a slip of 3/4, all four moves are the uniform step. Keep the first of them as the only action.
     walk = grid.transitions(0.75)[::4]
     return FiniteSystem(
-        MDP(walk, grid.holds("H"), grid.holds("G"), initial=grid.holds("S"), action_names=["step"], grid=grid)
+        MDP(
+            walk,
+            grid.holds("H"),
+            grid.holds("G"),
+            initial=grid.holds("S"),
+            terminal=grid.holds("#"),
+            action_names=["step"],
+            grid=grid,
+        )
     )

@@ -1,4 +1,4 @@
-"""The table: a finite MDP, from arrays, an environment, a text map or a CSV file."""
+"""The table: a finite MDP, from arrays, an environment, a text map, a file, or PRISM or JANI."""
 
 from safegym.mdp.grid import Grid
 from safegym.mdp.model import MDP

@@ -21,6 +21,8 @@ def choice_arguments(
     label: np.ndarray,
     label_names: Sequence[str],
     cost: np.ndarray | None,
+    *,
+    is_action: bool = False,
 ) -> dict[str, Any]:
     """Give each choice an action, and arrange the rest as ``MDP`` takes it.
 
@@ -33,6 +35,7 @@ def choice_arguments(
         label: ``(C,)`` indices into ``label_names``.
         label_names: Distinct labels. The empty text stands for no label.
         cost: ``(C,)``, or ``None`` for 1 a step.
+        is_action: Whether the labels are the actions already, each at most once in a state.
 
     Returns:
         The arguments ``P``, ``available``, ``action_names``, ``cost`` and ``notes``.
@@ -42,7 +45,7 @@ def choice_arguments(
     """
     n_states = len(first_choice) - 1
     counts = np.diff(first_choice)
-    most = int(counts.max())
+    most = len(label_names) if is_action else int(counts.max())
     if n_states * most > MAX_ENTRIES:
         raise LimitError(
             f"The model has {n_states:,} states with up to {most:,} choices; the limit is {MAX_ENTRIES:,} pairs. "
@@ -52,7 +55,10 @@ def choice_arguments(
     action = np.arange(len(state)) - first_choice[state]
     names = list(map(str, range(most)))
     notes = []
-    if any(label_names):
+    if is_action:
+        action = label
+        names = list(label_names)
+    elif any(label_names):
         most_actions = max(most, MAX_NAMED_PAIRS // n_states)
         named = _by_label(state, label, label_names, most_actions)
         if named is None:
@@ -69,6 +75,18 @@ def choice_arguments(
     if (np.diff(rows) < 0).any():
         matrix = matrix[np.argsort(rows, kind="stable")]
     return {"P": matrix, "available": available, "action_names": names, "cost": costs, "notes": notes}
+
+
+def label_arguments(unsafe: np.ndarray, goal: np.ndarray, initial: np.ndarray, deadlock: np.ndarray) -> dict[str, Any]:
+    """The arguments ``unsafe``, ``goal``, ``initial`` and ``notes`` of ``MDP``, from four ``(S,)`` masks."""
+    notes = []
+    if both := np.count_nonzero(unsafe & goal):
+        notes.append(f"States that are both unsafe and goals count as unsafe: {both:,} in all.")
+    if stuck := np.count_nonzero(deadlock & ~unsafe & ~goal):
+        notes.append(f"Deadlocks that are neither unsafe nor goals stay put for ever: {stuck:,} in all.")
+    if (starts := np.count_nonzero(initial)) > 1:
+        notes.append(f"The model's {starts:,} initial states are taken as equally likely.")
+    return {"unsafe": unsafe, "goal": goal & ~unsafe, "initial": initial / starts if starts else None, "notes": notes}
 
 
 def _by_label(

@@ -31,6 +31,15 @@ COLUMNS = {
     "probability": ("probability", "prob", "p"),
     "cost": ("cost", "costs", "c"),
 }
+EXTRA_COLUMNS = {
+    "unsafe": "state is unsafe",
+    "goal": "state is goal",
+    "terminal": "state is terminal",
+    "initial": "initial probability",
+    "unsafe_transition": "transition is unsafe",
+    "action_index": "action index",
+}
+"""The optional columns with which ``MDP.save`` keeps the rest of a model."""
 
 
 def read_mdp_arguments(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> dict[str, Any]:
@@ -40,9 +49,14 @@ def read_mdp_arguments(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> 
     columns |= {key: found for key in ("action", "cost") if (found := table.find(*COLUMNS[key])) is not None}
     if "cost" not in columns and (found := _cost_column(table)) is not None:
         columns["cost"] = found
-    names, state_indices = _numbered([*labels(table, columns["state"]), *labels(table, columns["next"])])
+    columns |= {key: found for key, name in EXTRA_COLUMNS.items() if (found := table.find(name)) is not None}
+    names, state_indices = numbered([*labels(table, columns["state"]), *labels(table, columns["next"])])
     source, target = np.split(state_indices, 2)
-    actions, action = _numbered(labels(table, columns["action"]) if "action" in columns else ["0"] * len(table))
+    actions, action = numbered(labels(table, columns["action"]) if "action" in columns else ["0"] * len(table))
+    if "action_index" in columns:
+        order = np.argsort(_per_group(table, columns["action_index"], action, len(actions)), kind="stable")
+        actions = tuple(actions[index] for index in order)
+        action = np.argsort(order)[action]
     states = States(len(names), names)
     shape = (len(names), len(actions))
     if shape[0] * shape[1] > MAX_PAIRS:
@@ -55,11 +69,19 @@ def read_mdp_arguments(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> 
     probability, notes = probabilities(table, columns, row)
     totals = np.bincount(row, probability, shape[0] * shape[1])
 
-    unsafe = states.mask(_as_names(unsafe), "unsafe")
-    goal = states.mask(_as_names(goal), "goal")
+    def labelled(given: Any, key: str) -> np.ndarray:
+        if given is None and key in columns:
+            return _per_group(table, columns[key], source, shape[0]) != 0
+        return states.mask(_as_names(given), key)
+
+    unsafe = labelled(unsafe, "unsafe")
+    goal = labelled(goal, "goal")
     has_rows = np.bincount(source, minlength=shape[0]) > 0
     for wrong_states, problem in (
-        (_misspelt(names, target), "differs from another state only in its letter case. Spell them alike."),
+        (
+            _misspelt(names, target) & ("initial" not in columns),
+            "differs from another state only in its letter case. Spell them alike.",
+        ),
         (unsafe & goal, "is both unsafe and a goal. Take it out of one set."),
         (
             ~has_rows & ~unsafe & ~goal,
@@ -85,17 +107,44 @@ def read_mdp_arguments(path: PathLike, unsafe: Any, goal: Any, initial: Any) -> 
             notes.append("With no column of costs, each step costs 1.")
     available = totals.reshape(shape) > 0
     available[~has_rows, 0] = True  # ``MDP`` makes this empty row a self-loop
+    if initial is not None:
+        initial = _as_names(initial)
+    elif "initial" in columns:
+        initial = _per_group(table, columns["initial"], source, shape[0])
+        initial = initial if initial.any() else None
+    else:
+        initial = int(source[0])
+
+    def matrix(values: np.ndarray) -> sparse.csr_array:
+        return sparse.csr_array((values, (row, target)), shape=(len(totals), shape[0]))
+
+    unsafe_transitions = None
+    if "unsafe_transition" in columns:
+        unsafe_transitions = matrix(probability * (table.numbers(columns["unsafe_transition"], blank=0) != 0))
     return {
-        "P": sparse.csr_array((probability, (row, target)), shape=(len(totals), shape[0])),
+        "P": matrix(probability),
         "unsafe": unsafe,
         "goal": goal,
         "cost": cost,
-        "initial": int(source[0]) if initial is None else _as_names(initial),
+        "initial": initial,
+        "terminal": labelled(None, "terminal"),
+        "unsafe_transitions": unsafe_transitions,
         "available": available,
         "state_names": names,
         "action_names": actions,
         "notes": notes,
     }
+
+
+def _per_group(table: Table, column: int, group: np.ndarray, count: int) -> np.ndarray:
+    """``(count,)``: a column's number for each state or action. The rows that give one must agree, and none means 0."""
+    values = table.numbers(column, blank=np.nan)
+    given = np.flatnonzero(~np.isnan(values))
+    result = np.zeros(count)
+    result[group[given]] = values[given]
+    if (wrong := given[result[group[given]] != values[given]]).size:
+        raise table.error(wrong[0], column, "differs from a later row of the same state or action. Make them agree.")
+    return result
 
 
 def _cost_column(table: Table) -> int | None:
@@ -167,7 +216,7 @@ def labels(table: Table, column: int) -> list[str]:
     return texts
 
 
-def _numbered(texts: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
+def numbered(texts: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
     """The distinct names and each label's index. Whole numbers are sorted; words keep the file's order."""
     distinct = list(dict.fromkeys(texts))
     tidy = [plain(label) for label in distinct]

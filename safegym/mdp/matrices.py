@@ -13,7 +13,7 @@ MAX_ENTRIES = 2**30
 """Keeps every index within the 32 bits that the solvers use."""
 _PART_TOLERANCE = 1e-6
 """The unsafe part of a probability may exceed the whole by this fraction, which allows for float32 rounding."""
-_FORM = "Give a dense array (S, A, S), or a matrix (S * A, S) with row s * A + a."
+_FORM = "Give a dense array (S, A, S), a matrix (S * A, S) with row s * A + a, or a list of A matrices (S, S)."
 
 
 def as_matrix(table: Any, what: str, *, rows: int | None = None) -> sparse.csr_array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,16 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from safegym.errors import ArgumentError, DataError
+from safegym.mdp.by_action import expected_costs, stacked, transition_costs
 from safegym.mdp.csv_file import read_mdp_arguments
+from safegym.mdp.drn_file import read_drn
 from safegym.mdp.grid import Grid
 from safegym.mdp.matrices import as_matrix, entry_rows, unsafe_part, with_self_loops
+from safegym.mdp.npz_file import STORED_MDP, read_npz, write_npz
 from safegym.mdp.states import SUM_TOLERANCE, States
 from safegym.mdp.storm import Constants, read_symbolic
 from safegym.mdp.toy_text import read_env
+from safegym.mdp.writing import saved_suffix, write_csv, write_drn
 from safegym.storage import kinds
 from safegym.storage.files import PathLike
 
@@ -38,12 +43,14 @@ class MDP:
 
     Args:
         P: The transition probabilities: dense ``(S, A, S)``, or ``(S * A, S)`` with row ``s * A + a``, which may be
-            sparse. ``(S, S)`` is a Markov chain. An empty row of a goal or an unsafe state becomes a self-loop.
+            sparse; or a list of A matrices ``(S, S)``, one for each action. ``(S, S)`` alone is a Markov chain. An
+            empty row of a goal or an unsafe state becomes a self-loop.
         unsafe: The unsafe states, as indices, names or ``(S,)`` booleans.
         goal: The goal states, in the same forms.
-        cost: ``(S, A)``, ``(S,)`` or a number; by default 1 a step. Costs add up until the episode reaches a goal, or
-            a state that no action leaves.
+        cost: ``(S, A)``, ``(S,)`` or a number; by default 1 a step. Or the cost of each transition, in a form of P's
+            or as ``(A, S, S)``. Costs add up until a goal, or a state that no action leaves and that is not a trap.
         initial: The start: a state, or ``(S,)`` probabilities.
+        terminal: States that no action leaves and where the episode is over, so that they are not ``traps``.
         unsafe_transitions: ``(state, action, next state)`` triples, ``(state, action)`` pairs, booleans shaped like
             P, or the unsafe part of P's probabilities.
         unsafe_reward: A step of the environment with at most this reward took an unsafe transition.
@@ -59,6 +66,7 @@ class MDP:
         choice_rows: ``(C,)``: the row ``s * A + a`` of each choice, ascending.
         unsafe: ``(S,)`` booleans.
         goal: ``(S,)`` booleans.
+        terminal: ``(S,)`` booleans.
         initial: ``(S,)`` probabilities, or ``None``.
 
     Raises:
@@ -74,6 +82,7 @@ class MDP:
         cost: ArrayLike | None = None,
         initial: Any = None,
         *,
+        terminal: Any = (),
         unsafe_transitions: Any = None,
         unsafe_reward: float | None = None,
         available: ArrayLike | None = None,
@@ -82,8 +91,9 @@ class MDP:
         grid: Grid | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        n_choices = np.count_nonzero(available) if available is not None and np.ndim(available) == 2 else None
-        matrix = as_matrix(P, "P", rows=n_choices)
+        n_choices = int(np.count_nonzero(available)) if available is not None and np.ndim(available) == 2 else None
+        by_action = stacked(P, "P")
+        matrix = as_matrix(P if by_action is None else by_action, "P", rows=n_choices)
         self.n_states: int = matrix.shape[1]
         self.n_actions: int = matrix.shape[0] // self.n_states
         if available is not None and matrix.shape[0] == n_choices:  # P has only the available rows
@@ -102,7 +112,6 @@ class MDP:
                 f"State {self.states.listing(without_action)} has no available action. Give it one that stays put."
             )
         self.choice_rows = np.flatnonzero(self.available)
-        self._cost = None if cost is None else self.per_action(cost, "cost")
         self.unsafe_reward = unsafe_reward
         self.grid = grid
         self.notes = tuple(notes)
@@ -120,6 +129,18 @@ class MDP:
             row_totals = np.ones(self.available.size)
             row_totals[self.choice_rows] = totals
             part.data /= np.repeat(row_totals, np.diff(part.indptr))
+
+        self._cost = None
+        if cost is not None:
+            actions_first = True if by_action is not None else False if np.ndim(P) == 3 else None
+            if (costs := transition_costs(cost, self.n_states, self.n_actions, actions_first)) is not None:
+                cost = expected_costs(costs, self.choices, self.choice_rows)
+            self._cost = self.per_action(cost, "cost")
+        self.terminal = self.states.mask(terminal, "terminal")
+        if self.terminal.any() and (left := np.flatnonzero(self.terminal & ~self.ends)).size:
+            raise DataError(
+                f"State {self.states.listing(left)} is terminal, but can be left. Make it stay put."
+            )
 
     @classmethod
     def from_env(
@@ -183,12 +204,13 @@ class MDP:
             grid.holds("H~"),
             grid.holds("G"),
             initial=starts if starts.size else None,
+            terminal=grid.holds("#GH"),
             action_names=grid.moves,
             grid=grid,
         )
 
     @classmethod
-    def from_csv(cls, path: PathLike, *, unsafe: Any = (), goal: Any = (), initial: Any = None) -> MDP:
+    def from_csv(cls, path: PathLike, *, unsafe: Any = None, goal: Any = None, initial: Any = None) -> MDP:
         """Read a table with one transition a row.
 
         States and actions are names, even where they are numbers. A state has the actions that the file lists for it.
@@ -196,9 +218,10 @@ class MDP:
 
         Args:
             path: A CSV or Parquet file with the columns state, action, next state, probability and, optionally, cost.
-            unsafe: The names of the unsafe states.
-            goal: The names of the goal states.
-            initial: The start; by default the state of the first row.
+                It may have the further columns that ``save`` writes.
+            unsafe: The names of the unsafe states, in place of any that the file marks.
+            goal: Likewise, the names of the goal states.
+            initial: The start; by default the file's own, or else the state of the first row.
 
         Returns:
             The model. Its ``notes`` list the ignored columns and the rows that were renormalised.
@@ -269,6 +292,65 @@ class MDP:
         """
         return MDP(**read_symbolic(path, kinds.JANI, constants, unsafe, goal, cost))
 
+    @classmethod
+    def load(
+        cls, path: PathLike, *, unsafe: Any = None, goal: Any = None, initial: Any = None, cost: str | None = None
+    ) -> MDP:
+        """Read a model that ``save`` wrote, a DRN file of Storm's, or a table as for ``from_csv``.
+
+        Args:
+            path: A ``.drn``, ``.npz`` or ``.csv`` file.
+            unsafe: The unsafe states, in place of the file's own. For a DRN file they may be labels, and are by default
+                those with the label ``unsafe``.
+            goal: Likewise, with the label ``goal``.
+            initial: The start, in place of the file's own.
+            cost: In a DRN file, the name of a reward structure. By default it is ``cost``, or else 1 a step.
+
+        Returns:
+            The model.
+
+        Raises:
+            DataError: If the file is missing, damaged, of another kind or of a newer version.
+            ArgumentError: If ``cost`` is given, and the file is not DRN.
+            LimitError: If it is too large.
+        """
+        kind = kinds.kind_of(path, "model")
+        if kind in (kinds.PRISM, kinds.JANI):
+            raise kinds.unsupported(path, str(kind), "saved MDP", "it to MDP.from_prism or MDP.from_jani")
+        if kind == kinds.DRN:
+            mdp = MDP(**read_drn(path, unsafe, goal, cost))
+            return mdp if initial is None else mdp.replace(initial=initial)
+        if cost is not None:
+            raise ArgumentError(f"cost names a reward structure, and {path} is not a DRN file. Leave it out.")
+        if kind != f"a {STORED_MDP.name}" and Path(path).suffix.lower() != ".npz":
+            return cls.from_csv(path, unsafe=unsafe, goal=goal, initial=initial)
+        arguments, source = read_npz(path)
+        given = {"unsafe": unsafe, "goal": goal, "initial": initial}
+        mdp = MDP(**arguments)
+        mdp.source = source
+        changes = {key: states for key, states in given.items() if states is not None}
+        return mdp.replace(**changes) if changes else mdp
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, atomically, so that ``load`` gives it back.
+
+        Args:
+            path: Its suffix decides the format: ``.drn`` for Storm, ``.csv`` or ``.npz``. Only ``.npz`` also keeps the
+                drawing of a map and the rewards of an environment.
+
+        Raises:
+            ArgumentError: If the suffix is another.
+            DataError: If the file cannot be written, or its format cannot hold the model. DRN has no unsafe
+                transitions.
+        """
+        suffix = saved_suffix(path)
+        if suffix == ".npz":
+            write_npz(path, self._arguments(), self.source)
+        elif suffix == ".drn":
+            write_drn(path, self)
+        else:
+            write_csv(path, self)
+
     def replace(
         self,
         *,
@@ -277,6 +359,7 @@ class MDP:
         goal: Any = _UNCHANGED,
         cost: ArrayLike | None = _UNCHANGED,
         initial: Any = _UNCHANGED,
+        terminal: Any = _UNCHANGED,
         unsafe_transitions: Any = _UNCHANGED,
         unsafe_reward: float | None = _UNCHANGED,
         available: ArrayLike | None = _UNCHANGED,
@@ -293,24 +376,13 @@ class MDP:
         Raises:
             DataError: If the changes do not fit the rest of the model.
         """
-
-        def given_or(given: Any, current: Any) -> Any:
-            return current if given is _UNCHANGED else given
-
-        changed = MDP(
-            given_or(P, self.choices if available is _UNCHANGED else self.P),
-            given_or(unsafe, self.unsafe),
-            given_or(goal, self.goal),
-            given_or(cost, self._cost),
-            given_or(initial, self.initial),
-            unsafe_transitions=given_or(unsafe_transitions, self.unsafe_transitions),
-            unsafe_reward=given_or(unsafe_reward, self.unsafe_reward),
-            available=given_or(available, self.available),
-            state_names=given_or(state_names, self.states.names),
-            action_names=given_or(action_names, self.action_names),
-            grid=given_or(grid, self.grid),
-            notes=given_or(notes, self.notes),
-        )
+        given = {key: value for key, value in locals().items() if key != "self" and value is not _UNCHANGED}
+        arguments: dict[str, Any] = {**self._arguments(), "terminal": (), **given}
+        if "available" in given and "P" not in given:
+            arguments["P"] = self.P
+        changed = MDP(**arguments)
+        if "terminal" not in given and self.terminal.any() and changed.n_states == self.n_states:
+            changed.terminal = self.terminal & changed.ends
         changed.source = self.source if P is _UNCHANGED else None
         return changed
 
@@ -349,6 +421,20 @@ class MDP:
         if self.unsafe_transitions is not None:
             is_self_loop &= (self.transition_risk[self.choice_rows] == 0) | self.unsafe[state]
         return self.goal | np.logical_and.reduceat(is_self_loop, self.first_choice[:-1])
+
+    @cached_property
+    def traps(self) -> np.ndarray:
+        """``(S,)`` booleans: the states whose cost is infinite, because no action leaves them and none is free.
+
+        Goals, unsafe states and terminal states are never traps.
+        """
+        return self.traps_under(self.cost)
+
+    def traps_under(self, cost: np.ndarray) -> np.ndarray:
+        """``traps``, for other ``(S, A)`` costs."""
+        traps = self.ends & ~self.goal & ~self.unsafe & ~self.terminal
+        traps[traps] = ((cost[traps] != 0) | ~self.available[traps]).all(axis=1)
+        return traps
 
     def start(self, initial: Any = None) -> np.ndarray:
         """Resolve the start distribution of a question.
@@ -401,6 +487,24 @@ class MDP:
             f"MDP({self.n_states:,} states, {self.n_actions} actions, {self.unsafe.sum():,} unsafe, "
             f"{self.goal.sum():,} goal{moves})"
         )
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments that give this model."""
+        return {
+            "P": self.choices,
+            "unsafe": self.unsafe,
+            "goal": self.goal,
+            "cost": self._cost,
+            "initial": self.initial,
+            "terminal": self.terminal,
+            "unsafe_transitions": self.unsafe_transitions,
+            "unsafe_reward": self.unsafe_reward,
+            "available": self.available,
+            "state_names": self.states.names,
+            "action_names": self.action_names,
+            "grid": self.grid,
+            "notes": self.notes,
+        }
 
     def _distribution(self, initial: Any) -> np.ndarray:
         start = self.states.distribution(initial)

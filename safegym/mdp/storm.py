@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tarfile
 import tempfile
@@ -11,17 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from safegym.errors import ArgumentError, DataError
-from safegym.mdp.choices import choice_arguments
+from safegym.mdp.choices import choice_arguments, label_arguments
+from safegym.mdp.model_text import read_model_text
 from safegym.mdp.umb import Export
 from safegym.storage import kinds
-from safegym.storage.files import PathLike, read_bytes
+from safegym.storage.files import PathLike
 
 Constants = str | Mapping[str, Any] | None
 
 _LABEL = re.compile(r'"([^"]*)"')
+_QUOTED_OR_NAME = re.compile(r'"[^"]*"|\b[A-Za-z_]\w*')
 _BUILT_IN_LABELS = "init", "deadlock"
 _SAFE = "safegym_safe"
 _GOAL = "safegym_goal"
@@ -76,11 +75,8 @@ def _explained(stormpy: Any, problem: str, remedy: str) -> Iterator[None]:
 
 def _parse(stormpy: Any, path: PathLike, kind: str, folder: Path) -> Any:
     """Storm's description of a DTMC or an MDP. It reads a copy in plain UTF-8, the only encoding that it knows."""
-    content = read_bytes(path, "model")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     copy = folder / "model"
-    copy.write_bytes(text.replace("\r\n", "\n").replace("\r", "\n").encode() + b"\n")
+    copy.write_bytes(read_model_text(path).encode())
     with _explained(stormpy, f"Cannot read {path} as {kind}", "Correct the file."):
         if kind == kinds.JANI:
             program = stormpy.parse_jani_model(copy, property_filter=[])[0]
@@ -152,10 +148,7 @@ class _Conditions:
             condition = "false"
         if not isinstance(condition, str):
             raise ArgumentError(f"{what} is {condition!r:.60}. Give text: an expression, or a label in double quotes.")
-        if condition in self.variables or condition in _BUILT_IN_LABELS:  # a shell has removed the quotes
-            is_variable = self.program.expression_manager.has_variable(condition)
-            condition = condition if is_variable else f'"{condition}"'
-        text = _LABEL.sub(self._variable, condition)
+        text = _LABEL.sub(self._variable, _QUOTED_OR_NAME.sub(self._quoted, condition))
         if _LABEL.search(text):
             text = f"({text})" if holds else f"!({text})"
         else:
@@ -169,6 +162,11 @@ class _Conditions:
         """Storm's property for a formula that is made of the results of ``text``."""
         formula = self.stormpy.parse_property(text, self.program).get_raw_formula()
         return self.stormpy.logic.Property("", formula.substitute(self.definitions), set())
+
+    def _quoted(self, word: re.Match[str]) -> str:
+        """A shell removes quotes, so a bare name is a label too, unless it is a variable, a constant or a formula."""
+        is_label = word[0] in self.variables or word[0] in _BUILT_IN_LABELS
+        return f'"{word[0]}"' if is_label and not self.program.expression_manager.has_variable(word[0]) else word[0]
 
     def _variable(self, label: re.Match[str]) -> str:
         if label[1] in _BUILT_IN_LABELS and label[1] not in self.variables:
@@ -213,14 +211,5 @@ def _arguments(export: Export, cost: str | None) -> dict[str, Any]:
     costs = None if cost is None else export.reward(cost)
     arguments = choice_arguments(export.matrix(), export.first_choice(), *export.choice_labels(), costs)
     unsafe = ~export.labelled(_SAFE)
-    goal = export.labelled(_GOAL)
-    initial = export.initial()
-    notes = arguments["notes"]
-    if both := np.count_nonzero(unsafe & goal):
-        notes.append(f"States that are both unsafe and goals count as unsafe. There are {both:,}.")
-    if stuck := np.count_nonzero(export.labelled("deadlock") & ~unsafe & ~goal):
-        notes.append(f"Deadlocks that are neither unsafe nor goals stay put forever. There are {stuck:,}.")
-    if (starts := np.count_nonzero(initial)) > 1:
-        notes.append(f"The model's {starts:,} initial states are taken as equally likely.")
-    labels = {"unsafe": unsafe, "goal": goal & ~unsafe, "initial": initial / starts}
-    return arguments | labels | {"state_names": export.valuations()}
+    labels = label_arguments(unsafe, export.labelled(_GOAL), export.initial(), export.labelled("deadlock"))
+    return arguments | labels | {"state_names": export.valuations(), "notes": arguments["notes"] + labels["notes"]}

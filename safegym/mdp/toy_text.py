@@ -154,6 +154,7 @@ def read_env(
     self_loops = sparse.kron(sparse.diags_array(terminal * 1.0), np.ones((n_actions, 1)), format="csr")
     arguments["P"] = matrix(is_played) + self_loops
     arguments["initial"] = outcomes.initial
+    arguments["terminal"] = terminal if own_mdp is None else own_mdp.terminal
     if unsafe_reward is not None:
         arguments["unsafe_reward"] = unsafe_reward
         arguments["unsafe_transitions"] = matrix(is_played & (outcomes.reward <= unsafe_reward))

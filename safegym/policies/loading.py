@@ -17,6 +17,7 @@ from safegym.policies.deployed import loading as deployed
 from safegym.policies.deployed.policy import NetworkPolicy, Signature
 from safegym.policies.functions import FunctionPolicy, TimeVarying
 from safegym.policies.policy import Policy
+from safegym.policies.result_file import RESULT, load_result_policy
 from safegym.policies.sb3.agent import AgentOptions, SB3Policy
 from safegym.policies.sb3.inputs import InputStep, arrange
 from safegym.policies.sb3.live import NormalizingPredictor, from_live
@@ -152,7 +153,8 @@ def load_policy(
 
     Args:
         path: An SB3 zip, with or without ``.zip``; an rl-zoo3 run folder; a file of SB3's ``policy.save()``; an ONNX
-            file or an onnxruntime session; a ``torch.nn.Module``; or, with ``trust``, a pickled module or TorchScript.
+            file or an onnxruntime session; a ``torch.nn.Module``; the JSON of ``safegym mdp solve``; or, with
+            ``trust``, a pickled module or TorchScript.
         vecnormalize: Observation statistics. Those of SB3: a ``VecNormalize`` or its file. Those of Gymnasium's
             ``NormalizeObservation``: the wrapper or an env that holds it, its ``obs_rms`` or a pickle of that, or a
             dict, ``.npz`` or JSON with ``mean`` and ``var``. ``False`` for none, or ``None`` to look beside the agent.
@@ -189,6 +191,8 @@ def _from_path(path: PathLike, signature: Signature, options: AgentOptions, wrap
     """The content of the file decides how it is read, and not its suffix."""
     file = locate(path)
     kind = kinds.kind_of(file, "agent")
+    if kind == f"a {RESULT.name}":
+        return as_policy(load_result_policy(file), **vars(options), **vars(signature))
     if kind == kinds.ONNX:
         return deployed.from_onnx_file(file, signature, options, wrappers)
     saved = read_policy_file(file, options.trust) if kind == kinds.TORCH else None

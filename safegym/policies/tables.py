@@ -16,7 +16,14 @@ ROW_TOLERANCE = 1e-5
 """How far from 1 a row of probabilities may sum, which allows for float32 rounding. Rows are then rescaled."""
 
 
-class TablePolicy(Policy):
+class ArrayPolicy(Policy):
+    """A policy that arrays define."""
+
+    path: str | None = None
+    """The file that it was read from, where ``verify`` finds it again."""
+
+
+class TablePolicy(ArrayPolicy):
     """A policy for a finite state space. States and actions count from the first value of their ``Discrete`` space.
 
     Args:
@@ -74,19 +81,20 @@ class TablePolicy(Policy):
         return self.table[values.astype(np.intp)]
 
 
-def describe_tables(kind: str, policy: Policy, *arrays: np.ndarray) -> dict[str, Any]:
+def describe_tables(kind: str, policy: ArrayPolicy, *arrays: np.ndarray) -> dict[str, Any]:
     """Describe a policy that arrays define, for its ``describe`` method.
 
     Args:
         kind: The name of its kind.
-        policy: Says whether it is stochastic.
+        policy: Says whether it is stochastic, and its file.
         *arrays: Their shapes and bytes are hashed.
 
     Returns:
-        JSON data with ``kind``, ``sha256`` and ``deterministic``.
+        JSON data with ``kind``, ``sha256``, ``deterministic`` and, if it has a file, ``path``.
     """
     text = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
-    return {"kind": kind, "sha256": hashlib.sha256(text).hexdigest(), "deterministic": not policy.stochastic}
+    description = {"kind": kind, "sha256": hashlib.sha256(text).hexdigest(), "deterministic": not policy.stochastic}
+    return description | ({"path": policy.path} if policy.path else {})
 
 
 def _first_value(layout: Layout) -> int:

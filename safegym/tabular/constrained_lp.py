@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safegym.errors import ArgumentError, InfeasibleError, LimitError
 from safegym.mdp import MDP
+from safegym.tabular.falls import find_falls
 from safegym.tabular.results import Constrained
 from safegym.tabular.solvers.occupation import OccupationLP
 from safegym.tabular.solvers.phases import Phases
@@ -40,7 +43,8 @@ def solve_known(
     The cost and each constraint are expected totals of a number on each row of ``Phases``. The probability of an
     unsafe event is such a total, since only the first one counts.
     """
-    phases = Phases(mdp)
+    tables = [mdp.per_action(budget_cost, "A budget's cost") for budget_cost, _ in budgets]
+    phases = Phases(mdp, tables)
     costs = [phases.both(mdp.cost) + unsafe_cost * phases.risk, phases.risk]
     limits = [max_risk]
     at_start = [unsafe_cost * (start @ mdp.unsafe), start @ mdp.unsafe]  # each total before the first step
@@ -48,8 +52,7 @@ def solve_known(
         costs.append(-phases.goal)
         limits.append(-min_goal)
         at_start.append(-(start @ mdp.goal))
-    for budget_cost, limit in budgets:
-        table = mdp.per_action(budget_cost, "A budget's cost")
+    for table, (_, limit) in zip(tables, budgets, strict=True):
         if table.min() < 0 or not 0 <= limit < np.inf:
             raise ArgumentError("A budget has a negative cost or limit. Give costs and a finite limit of 0 or more.")
         scale = limit or 1.0  # so that the tolerances are relative to the limit
@@ -97,7 +100,9 @@ def solve_known(
         risk = np.clip(risk, 0, max_risk)
     table, recovery = _full_tables(phases, policy)
     measures = phases.measures(start, occupation)
-    return Constrained(mdp, table, start, recovery, float(totals[_COST]), float(risk), max_risk, error, measures)
+    found = Constrained(mdp, table, start, recovery, float(totals[_COST]), float(risk), max_risk, error, measures)
+    solve_again = partial(solve_known, mdp, max_risk, start, min_goal, budgets=budgets)
+    return replace(found, find_falls=partial(find_falls, mdp, found, unsafe_cost, solve_again))
 
 
 def _full_tables(phases: Phases, policy: np.ndarray) -> np.ndarray:
@@ -127,7 +132,7 @@ def _infeasible(
     if risk > max_risk or not (min_goal or n_budgets):
         shown = f"{risk:.10g}" if risk > FEASIBILITY_TOLERANCE else f"over 0, and under {FEASIBILITY_TOLERANCE:g}"
         message = f"No policy that ends has a risk of at most {max_risk:.10g}: the least possible is {shown}. "
-        return InfeasibleError(message + "Raise max_risk, or change the start.", risk)
+        return InfeasibleError(message + f"Raise max_risk, or change the start.{program.phases.trap_advice()}", risk)
     possible = f"The least risk possible is {risk:.10g}"
     to_loosen = "max_risk"
     if min_goal:

@@ -16,8 +16,9 @@ from safegym.frames.layers import changing_wrapper, layers, time_limit_of
 from safegym.mdp import MDP
 from safegym.mdp.toy_text import read_outcomes
 from safegym.policies import Policy
+from safegym.policies.controllers import Controller
 from safegym.specs import Outcome, Specification
-from safegym.tabular.policies import Controller, as_agent
+from safegym.tabular.policies import as_agent
 from safegym.tabular.product.construction import Limits, Product
 from safegym.tabular.product.dynamics import FiniteDynamics
 from safegym.tabular.product.joint import product_for

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from safegym.mdp import MDP
-from safegym.mdp.policy_file import RESULT
 from safegym.policies import Policy
+from safegym.policies.controllers import Scheduled, Switching, UnsafeEvents
+from safegym.policies.result_file import RESULT, encode_events
 from safegym.policies.tables import TablePolicy
+from safegym.storage.files import PathLike, write_text
+from safegym.storage.json_text import to_json
 from safegym.tabular import display
 from safegym.tabular.arguments import Model
+from safegym.tabular.falls import Falls
 from safegym.tabular.interval_mdp.robust import Event, worst_case
-from safegym.tabular.policies import Scheduled, Switching
+from safegym.tabular.predicting import Predicts
 from safegym.tabular.solvers import chains
 from safegym.tabular.solvers.chains import Odds
 from safegym.tabular.solvers.phases import Measures
@@ -33,9 +38,16 @@ def odds_of(mdp: Model, table: np.ndarray) -> Odds:
     return Odds(1 - no_goal, unsafe, neither, 0.0)
 
 
+def unsafe_events(model: Model) -> UnsafeEvents:
+    """What makes a policy in this model switch to its recovery."""
+    mdp = model if isinstance(model, MDP) else model.template
+    transitions = None if mdp.unsafe_transitions is None else (mdp.unsafe_transitions, mdp.safe_transitions)
+    return UnsafeEvents(mdp.unsafe, transitions, mdp.unsafe_reward)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
-    """A policy of a model. ``safegym.certify`` and ``safegym.collect`` take it as an agent.
+class Result(Predicts):
+    """A policy of a model. ``safegym.certify`` and ``safegym.collect`` take it as an agent, and so does SB3.
 
     Attributes:
         mdp: The model.
@@ -101,8 +113,17 @@ class Result:
             "actions": list(mdp.action_names),
             "policy": self.policy.tolist(),
             **{key: values.tolist() for key, values in odds.items()},
-            "notes": list(mdp.notes),
+            "notes": self.notes,
         }
+
+    def save(self, path: PathLike) -> None:
+        """Write the result to ``path`` as versioned JSON, which ``safegym.certify`` takes as an agent."""
+        write_text(path, to_json(self.to_dict()))
+
+    @property
+    def notes(self) -> list[str]:
+        """Remarks on the result, and those on its model."""
+        return list(self.mdp.notes)
 
     @property
     def largest_error(self) -> float:
@@ -117,7 +138,7 @@ class Result:
         lines = [f"{self.title}, in {self.mdp!r}", display.claim(self.mdp, self.largest_error)]
         if self.initial is not None and (means := self.from_start):
             lines.append(display.from_start(self.mdp, self.initial, means))
-        return "\n".join([*lines, *self._details(), *self.mdp.notes])
+        return "\n".join([*lines, *self._details(), *self.notes])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -193,6 +214,7 @@ class Constrained(Result):
         max_risk: The limit on ``risk``.
         error: A bound on the numerical error, which includes the distance from the optimum.
         measures: The policy's occupation measures.
+        find_falls: Computes ``falls``.
     """
 
     recovery: np.ndarray
@@ -201,6 +223,19 @@ class Constrained(Result):
     max_risk: float
     error: float
     measures: Measures = field(repr=False)
+    find_falls: Callable[[], Falls | None] | None = None
+
+    @cached_property
+    def falls(self) -> Falls | None:
+        """Where the policy steps into a hole on purpose, if it does. The first use then solves the model again."""
+        return None if self.find_falls is None else self.find_falls()
+
+    @property
+    def notes(self) -> list[str]:
+        if self.falls is None:
+            return super().notes
+        estimated = "" if isinstance(self.mdp, MDP) else " These numbers are estimates."
+        return [f"{self.falls}{estimated}", *super().notes]
 
     @property
     def title(self) -> str:
@@ -213,12 +248,20 @@ class Constrained(Result):
 
     def as_policy(self) -> Policy:
         if self.recovers:
-            return Switching(self.mdp if isinstance(self.mdp, MDP) else self.mdp.template, self.policy, self.recovery)
+            return Switching(unsafe_events(self.mdp), self.policy, self.recovery)
         return super().as_policy()
 
     def to_dict(self) -> dict[str, Any]:
         cost = self.cost if np.isfinite(self.cost) else None
-        own = {"cost": cost, "risk": self.risk, "max_risk": self.max_risk, "recovery": self.recovery.tolist()}
+        own: dict[str, Any] = {
+            "cost": cost,
+            "risk": self.risk,
+            "max_risk": self.max_risk,
+            "recovery": self.recovery.tolist(),
+        }
+        own["falls"] = self.falls and asdict(self.falls)
+        if self.recovers:
+            own["unsafe_events"] = encode_events(unsafe_events(self.mdp))
         measures = {name: values.tolist() for name, values in self.measures._asdict().items()}
         return super().to_dict() | own | {"measures": measures}
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from safegym.arguments import probability
 from safegym.mdp import MDP
+from safegym.policies.controllers import Switching
 from safegym.specs import Specification
 from safegym.tabular import arguments
 from safegym.tabular.arguments import Model
 from safegym.tabular.interval_mdp.robust import Event, worst_case
-from safegym.tabular.policies import Switching, as_agent, as_table
+from safegym.tabular.policies import as_agent, as_table
 from safegym.tabular.product import solving
 from safegym.tabular.product.result import Satisfaction
 from safegym.tabular.results import Evaluation

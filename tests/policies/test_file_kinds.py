@@ -39,7 +39,7 @@ FILES = {
     "pickle": (pickle.dumps([1]), "pickle.*module:function"),
     "json": (b'{"weights": [1]}', "JSON"),
     "certificate": (stamped("safegym certificate"), "certificate.*safegym verify"),
-    "result": (stamped("safegym tabular result"), "tabular result.*--policy"),
+    "result": (stamped("safegym tabular spec result"), "tabular spec result.*--policy"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     "gzip": (gzip.compress(b"tar"), "archive.*Unpack"),
     "csv": (b"state,action\n0,1\n", "text file"),

@@ -58,12 +58,13 @@ def test_a_constrained_policy_runs_with_its_recovery():
 
 
 def test_a_fall_off_the_cliff_starts_the_recovery_and_a_bump_does_not():
-    from safegym.tabular.policies import Switching
+    from safegym.policies.controllers import Switching
+    from safegym.tabular.results import unsafe_events
 
     mdp = MDP.from_env(slippery_cliff())
     down = np.eye(4)[[2] * 48]
     left = np.eye(4)[[3] * 48]
-    log = sg.collect(slippery_cliff(), Switching(mdp, down, left), steps=400, episode_length=4)
+    log = sg.collect(slippery_cliff(), Switching(unsafe_events(mdp), down, left), steps=400, episode_length=4)
     for rows in log.episodes():
         fell = np.cumsum(log.rewards[rows] == -100)
         assert log.actions[rows, 0].tolist() == [2, *np.where(fell[:-1], 3, 2)]

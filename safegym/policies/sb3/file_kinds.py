@@ -50,10 +50,7 @@ _REMEDIES = {
     "a safegym certificate": "To run it again, use `safegym verify`. To certify anew, give the agent that it names.",
     "a safegym log": "To estimate safety from it, use `safegym estimate`. To certify, give the agent itself.",
     "a safegym model": f"It holds dynamics and no policy; safegym.Model.load reads it. {_GIVE_ZIP}",
-    "a safegym tabular result": (
-        "To evaluate its policy exactly, give it as --policy to `safegym mdp safety`. To certify it, give the result "
-        'itself as the agent in Python, or the table under "policy" in this file.'
-    ),
+    "a safegym mdp": "It holds a model and no policy. Give the --json of `safegym mdp solve` on it.",
     "a safegym tabular spec result": (
         "To evaluate its policy exactly, give it as --policy to `safegym mdp safety --require`. To certify it, give "
         "safegym.tabular.load_policy(path, mdp) as the agent in Python."

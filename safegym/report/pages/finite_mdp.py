@@ -66,7 +66,7 @@ def result_page(result: Result, command: Sequence[str] | None) -> Page:
         subject=result.title,
         headline=headline,
         key_numbers=list(zip(labels, numbers, strict=True)),
-        opening=[Paragraph(note, "warning") for note in mdp.notes],
+        opening=[Paragraph(note, "warning") for note in result.notes],
         claim=claim,
         terms=used_terms,
         sections=[

@@ -17,6 +17,7 @@ UNSEEN = -1
 """The next state of the outcome that stands for all that were never seen."""
 EXTRA_STATES = 3
 """``LearnedMDP.with_probabilities`` appends three absorbing states: a goal, a plain end, and an unsafe one."""
+_EXTRA_NAMES = "<a goal>", "<an end>", "<never seen>"
 
 
 class OutcomeCounts(NamedTuple):
@@ -47,8 +48,8 @@ class LearnedMDP:
     one. Its sizes, names and labels are read as those of an ``MDP``.
 
     Attributes:
-        template: What is known besides the probabilities: sizes, names, labels, costs and the start. Its ``P`` means
-            nothing.
+        template: What is known besides the probabilities: sizes, names, labels, costs the start and the traps. Its
+            ``P`` means nothing else.
         ends: ``(S,)`` booleans: the states in which an episode ends.
         outcomes: The n outcomes, with their counts.
         low: ``(n,)``: the lower end of each outcome's interval.
@@ -152,13 +153,14 @@ class LearnedMDP:
             outcomes that were never seen.
         """
         outcomes = self.outcomes
+        traps = self.template.traps
         goal_state, end_state, unseen_state = range(self.n_states, self.n_states + EXTRA_STATES)
         target = np.select(
-            [outcomes.next_state == UNSEEN, outcomes.goal, outcomes.terminated],
+            [outcomes.next_state == UNSEEN, outcomes.goal, outcomes.terminated & ~traps[outcomes.next_state]],
             [unseen_state, goal_state, end_state],
             outcomes.next_state,
         )
-        ends = np.append(self.ends, [True] * EXTRA_STATES)
+        ends = np.append(self.ends | traps, [True] * EXTRA_STATES)
         shape = len(ends) * self.n_actions, len(ends)
         played = probabilities * ~ends[outcomes.row // self.n_actions]
         self_loops = sparse.kron(sparse.diags_array(ends * 1.0), np.ones((self.n_actions, 1)), format="csr")
@@ -168,6 +170,8 @@ class LearnedMDP:
             unsafe=np.append(self.unsafe, [False, False, True]),
             goal=np.append(self.goal, [True, False, False]),
             cost=np.pad(self.template.cost, extra_rows),
+            terminal=np.append(self.ends & ~traps, [True] * EXTRA_STATES),
+            state_names=None if self.states.names is None else [*self.states.names, *_EXTRA_NAMES],
             unsafe_transitions=sparse.csr_array((played * outcomes.unsafe, (outcomes.row, target)), shape=shape),
             available=np.pad(self.available, extra_rows, constant_values=True),
         )

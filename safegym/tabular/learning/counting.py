@@ -95,7 +95,7 @@ class OutcomeCounter:
             uncertain = n_outcomes[outcomes.row] > 1  # a row's only outcome has probability 1
             low, high = confidence_sequence(outcomes.times, tries[outcomes.row], alpha / max(uncertain.sum(), 1))
             low[~uncertain] = 1
-        return LearnedMDP(self._labelled(tries), ends, outcomes, low, high, confidence, starts)
+        return LearnedMDP(self._labelled(tries, seen), ends, outcomes, low, high, confidence, starts)
 
     def _key(self, row: Any, target: Any, unsafe: Any, goal: Any, terminated: Any) -> np.ndarray:
         """``(n,)`` integers that identify outcomes, and sort them by row and then by next state."""
@@ -186,8 +186,8 @@ class OutcomeCounter:
             )
         return self._decode(keys, np.bincount(places, times, len(keys)))
 
-    def _labelled(self, tries: np.ndarray) -> MDP:
-        """The problem's template, with the sampled start distribution and the requested costs."""
+    def _labelled(self, tries: np.ndarray, seen: OutcomeCounts) -> MDP:
+        """The problem's template, with the sampled start distribution, the requested costs and the support's traps."""
         template = self.problem.template
         changes = {}
         if template.initial is None and self._starts.any():
@@ -195,4 +195,8 @@ class OutcomeCounter:
             changes["notes"] = (*template.notes, "The start distribution is sampled. Bounds from it allow for that.")
         if self.cost is not None:
             changes["cost"] = -self._rewards / np.maximum(tries, 1) if isinstance(self.cost, str) else self.cost
+        if self._possible is not None and self.problem.table is None:
+            # A state that no action leaves may be a trap if an episode went on in it.
+            went_on = np.bincount(seen.next_state[~seen.terminated], minlength=self.size) > 0
+            changes["terminal"] = ~(self._possible.ends & went_on)
         return template.replace(**changes) if changes else template

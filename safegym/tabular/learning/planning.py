@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from safegym.errors import InfeasibleError, LimitError
 from safegym.tabular.constrained_lp import solve_known
+from safegym.tabular.falls import find_falls
 from safegym.tabular.interval_mdp.model import EXTRA_STATES, LearnedMDP
 from safegym.tabular.interval_mdp.robust import Event, adversary, best_response, worst_case
 from safegym.tabular.results import Constrained
@@ -92,10 +95,16 @@ def certified_policy(
         goal_text = f", and of a goal at least {highest_goal:.4g}" if min_goal else ""
         raise InfeasibleError(
             f"The samples certify no policy that ends within the limits: the best bound on the risk is {least_risk:.4g}"
-            f"{goal_text}. Learn from more steps, give support=, or loosen the limits.",
+            f"{goal_text}. Learn from more steps, give support=, or loosen the limits.{estimate.trap_advice()}",
             least_risk,
         )
     best = min(candidates, key=lambda candidate: candidate.cost)
     occupation = estimate.flow(row_probabilities(best.policy, best.recovery), entering)
-    measures = Measures(*(measure[:n_states] for measure in estimate.measures(padded_start, occupation)))
-    return Constrained(model, best.policy, start, best.recovery, best.cost, best.risk, max_risk, 0.0, measures)
+    padded_measures = estimate.measures(padded_start, occupation)
+    measures = Measures(*(measure[:n_states] for measure in padded_measures))
+    found = Constrained(model, best.policy, start, best.recovery, best.cost, best.risk, max_risk, 0.0, measures)
+    # Falls are judged in the empirical model, under the risk that the policy has there.
+    estimated_risk = min(float(occupation @ estimate.risk + start @ model.unsafe), 1.0)
+    in_estimate = replace(found, risk=estimated_risk, measures=padded_measures)
+    solve_again = partial(solve_known, estimate.mdp, estimated_risk, padded_start, None)
+    return replace(found, find_falls=partial(find_falls, estimate.mdp, in_estimate, unsafe_cost, solve_again))

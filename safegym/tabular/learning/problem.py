@@ -121,7 +121,8 @@ class DiscreteProblem:
                 labels["unsafe_transitions"] = None
         if table is None:
             self_loops = sparse.kron(sparse.eye_array(states.size), np.ones((actions.size, 1)), format="csr")
-            return cls(layout, states, actions, MDP(self_loops, **labels), None, unsafe_steps, goal_steps)
+            template = MDP(self_loops, **labels, terminal=np.ones(states.size, bool))  # so that none is a trap
+            return cls(layout, states, actions, template, None, unsafe_steps, goal_steps)
         if unsafe is not None or goal is not None:
             table = table.replace(**labels)
         return cls(layout, states, actions, table, table, unsafe_steps, goal_steps)

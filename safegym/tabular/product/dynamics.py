@@ -79,6 +79,15 @@ class FiniteDynamics:
         """The indices of the outcomes of ``(n,)`` states, by state and then by action."""
         return ranges(self._first[states], self.degree[states])
 
+    def likeliest(self, states: np.ndarray, actions: np.ndarray, next_states: np.ndarray) -> np.ndarray:
+        """``(n,)``: the likeliest outcome of each action that leads to the next state; if none does, of them all."""
+        table = self.outcomes
+        counts = self.counts[states, actions]
+        indices = ranges(table.row.searchsorted(states * self.n_actions + actions), counts)
+        episode = np.repeat(np.arange(len(states)), counts)
+        fits = table.next_state[indices] == next_states[episode]
+        return indices[np.lexsort([table.probability[indices], fits, episode])[counts.cumsum() - 1]]
+
     def starts(self, states: np.ndarray) -> Frame:
         """The frame of x_0 for ``(n,)`` states."""
         return Frame(states[:, None], self.layout, info=InfoColumns(self.start_info, states))

@@ -7,8 +7,8 @@ import numpy as np
 from safegym.errors import SpecError
 from safegym.frames import Frame
 from safegym.policies import Policy
+from safegym.policies.controllers import Controller
 from safegym.specs import Monitor, Reading, Specification
-from safegym.tabular.policies import Controller
 from safegym.tabular.product.construction import LIMITS, Limits, Product
 from safegym.tabular.product.dynamics import FiniteDynamics
 

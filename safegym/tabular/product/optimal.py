@@ -11,11 +11,11 @@ import numpy as np
 from safegym.errors import ArgumentError
 from safegym.frames import Frame, Layout
 from safegym.policies import Policy
+from safegym.policies.controllers import Controller, Scheduled
 from safegym.policies.policy import one_hot
 from safegym.policies.tables import TablePolicy, describe_tables
 from safegym.specs import Monitor, Outcome, Specification
 from safegym.storage.closures import HoldsClosures
-from safegym.tabular.policies import Controller, Scheduled
 from safegym.tabular.product.construction import OUTCOMES, Product
 from safegym.tabular.product.nodes import NodeIndex, with_width
 from safegym.tabular.product.recursion import optimal_values

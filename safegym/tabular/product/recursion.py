@@ -7,8 +7,8 @@ from functools import reduce
 
 import numpy as np
 
+from safegym.policies.controllers import Controller
 from safegym.specs import Outcome
-from safegym.tabular.policies import Controller
 from safegym.tabular.product.construction import LIMITS, OUTCOMES, Product, too_large
 
 PolicyByStep = Callable[[int], np.ndarray]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from safegym.frames import Frame
 from safegym.mdp import MDP
 from safegym.policies import Policy
 from safegym.specs import Specification
@@ -14,6 +16,7 @@ from safegym.storage.archive import Format
 from safegym.storage.files import PathLike, write_text
 from safegym.storage.json_text import to_json
 from safegym.tabular import display
+from safegym.tabular.predicting import Predicts
 from safegym.tabular.product.dynamics import FiniteDynamics
 
 SPEC_RESULT = Format("safegym tabular spec result", 1)
@@ -25,7 +28,7 @@ UNDECIDED = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Satisfaction:
+class Satisfaction(Predicts):
     """How likely a policy is to meet a spec. ``safegym.certify`` and ``safegym.collect`` take it as an agent.
 
     Attributes:
@@ -95,13 +98,25 @@ class Satisfaction:
             **dict(zip(HEADINGS, self.by_start.T.tolist(), strict=True)),
             "first_step": self.first_table.tolist(),
             "nodes": self.nodes,
-            "model": FiniteDynamics.of_model(mdp, self.spec).encode() if self.best else None,
+            "model": self._dynamics.encode() if self.best else None,
             "notes": self.notes,
         }
 
     def save(self, path: PathLike) -> None:
         """Write the result to ``path`` as versioned JSON, from which ``tabular.load_policy`` restores a best policy."""
         write_text(path, to_json(self.to_dict()))
+
+    @cached_property
+    def _dynamics(self) -> FiniteDynamics:
+        return FiniteDynamics.of_model(self.mdp, self.spec)
+
+    def _start(self, frame: Frame) -> Frame:
+        return self._dynamics.starts(frame.states[:, 0])
+
+    def _arrival(self, frame: Frame, last_state: np.ndarray, last_action: np.ndarray) -> Frame:
+        """``predict`` sees no reward or info, so they are taken from the model."""
+        indices = self._dynamics.likeliest(last_state, last_action, frame.states[:, 0])
+        return replace(self._dynamics.arrivals(indices, frame.step, False), states=frame.states)
 
     def __repr__(self) -> str:
         mdp = self.mdp

@@ -9,12 +9,13 @@ import numpy as np
 from safegym.errors import ArgumentError, PolicyError
 from safegym.mdp import MDP
 from safegym.policies import Policy
+from safegym.policies.controllers import Controller, Scheduled
 from safegym.policies.policy import one_hot
 from safegym.policies.tables import TablePolicy
 from safegym.specs import Outcome, Specification
 from safegym.tabular import arguments
 from safegym.tabular.numerics.choices import ROUNDOFF
-from safegym.tabular.policies import Controller, Scheduled, as_agent, as_table, uniform
+from safegym.tabular.policies import as_agent, as_table, uniform
 from safegym.tabular.product.construction import OUTCOMES, Product
 from safegym.tabular.product.dynamics import FiniteDynamics
 from safegym.tabular.product.joint import product_for

@@ -69,8 +69,8 @@ class OccupationLP:
         self._proper_rows, self._proper_policy = sure_to_exit(choices, allowed)
         if start[self._proper_policy < 0].any():
             raise InfeasibleError(
-                "No policy is sure to end from the start: each may go on for ever without reaching a goal or a state "
-                "that no action leaves. Check the goals, or use safest_policy or reach_avoid."
+                "No policy is sure to end from the start: each may go on for ever without reaching a goal or another "
+                f"end. Check the goals, or use safest_policy or reach_avoid.{phases.trap_advice()}"
             )
         self._states = reachable(choices, start > 0, self._proper_rows)
         self._choices, self._rows = choices.within(self._states, self._proper_rows)

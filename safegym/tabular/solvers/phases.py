@@ -33,7 +33,8 @@ class Phases:
     """The MDP on two copies of the states: the slides' phase A, before the first unsafe event, and B, after it.
 
     The states where an episode ends are left out, so a row exits when the episode ends. B is left out too where every
-    unsafe event ends the episode.
+    unsafe event ends the episode. A trap, by the model's cost or by one of the ``(S, A)`` ``budgets``, is kept: no row
+    exits from it, so a policy that may enter it does not end.
 
     Attributes:
         choices: The available actions of the states that are kept.
@@ -41,12 +42,14 @@ class Phases:
         copies: 1 or 2.
     """
 
-    def __init__(self, mdp: MDP) -> None:
+    def __init__(self, mdp: MDP, budgets: Sequence[np.ndarray] = ()) -> None:
         self.mdp = mdp
         moves = chains.safe_choices(mdp)
         unsafe = chains.step_risk(mdp, moves)
         goal = moves.mean(mdp.goal)
-        self.live = ~mdp.ends & ~mdp.unsafe
+        self.traps = np.any([mdp.traps, *map(mdp.traps_under, budgets)], axis=0)
+        goes_on = ~mdp.ends | self.traps
+        self.live = goes_on & ~mdp.unsafe
         """``(S,)`` or ``(2 S,)`` booleans: the states of the copies that are kept."""
         self.copies = 2 if (mdp.unsafe & ~mdp.ends).any() or mdp.unsafe_transitions is not None else 1
         if self.copies == 2:
@@ -56,12 +59,22 @@ class Phases:
                 a_to_b = a_to_b + mdp.unsafe_transitions
             both = as_matrix(sparse.block_array([[a_to_a, a_to_b], [None, mdp.P]]), "P")
             moves = Choices.of(both, np.zeros(both.shape[0]))
-            self.live = np.append(self.live, ~mdp.ends)
+            self.live = np.append(self.live, goes_on)
         self.choices, self.rows = moves.within(self.live, np.tile(mdp.available.ravel(), self.copies))
         self.risk = self.weights(unsafe, np.zeros_like(unsafe))
         """For each row, the probability that its step is the first unsafe event."""
         self.goal = self.weights(goal, np.zeros_like(goal))
         """For each row, the probability that its step reaches a goal before any unsafe event."""
+
+    def trap_advice(self) -> str:
+        """The sentences to add to an error if the model has traps, which may be why no policy will do."""
+        if not self.traps.any():
+            return ""
+        return (
+            f" No action leaves state {self.mdp.states.listing(np.flatnonzero(self.traps), 3)}, and each step there "
+            "has a cost, so its total is infinite. If episodes end there, give it a cost of 0, or make it terminal, "
+            "unsafe or a goal."
+        )
 
     def weights(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """A number for each row, from one for each state and action (``S * A`` in all) in each phase."""
