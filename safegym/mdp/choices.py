@@ -77,16 +77,25 @@ def choice_arguments(
     return {"P": matrix, "available": available, "action_names": names, "cost": costs, "notes": notes}
 
 
-def label_arguments(unsafe: np.ndarray, goal: np.ndarray, initial: np.ndarray, deadlock: np.ndarray) -> dict[str, Any]:
-    """The arguments ``unsafe``, ``goal``, ``initial`` and ``notes`` of ``MDP``, from four ``(S,)`` masks."""
-    notes = []
+def with_labels(
+    arguments: dict[str, Any], unsafe: np.ndarray, goal: np.ndarray, initial: np.ndarray, deadlock: np.ndarray
+) -> dict[str, Any]:
+    """Complete the result of ``choice_arguments`` from four ``(S,)`` masks.
+
+    Storm drops the rewards of a deadlock, and counts the cost of a run that stays there as infinite. So one that is
+    neither unsafe nor a goal gets a cost, which makes it a trap.
+    """
+    notes = list(arguments["notes"])
+    cost = arguments["cost"]
     if both := np.count_nonzero(unsafe & goal):
         notes.append(f"States that are both unsafe and goals count as unsafe: {both:,} in all.")
-    if stuck := np.count_nonzero(deadlock & ~unsafe & ~goal):
-        notes.append(f"Deadlocks that are neither unsafe nor goals stay put for ever: {stuck:,} in all.")
+    if (stuck := deadlock & ~unsafe & ~goal).any():
+        notes.append(f"Deadlocks that are neither unsafe nor goals stay put, at 1 a step: {stuck.sum():,} in all.")
+        cost = None if cost is None else np.where(stuck[:, None], 1.0, cost)
     if (starts := np.count_nonzero(initial)) > 1:
         notes.append(f"The model's {starts:,} initial states are taken as equally likely.")
-    return {"unsafe": unsafe, "goal": goal & ~unsafe, "initial": initial / starts if starts else None, "notes": notes}
+    start = initial / starts if starts else None
+    return arguments | {"unsafe": unsafe, "goal": goal & ~unsafe, "initial": start, "cost": cost, "notes": notes}
 
 
 def _by_label(

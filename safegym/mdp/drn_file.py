@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from safegym.errors import DataError
-from safegym.mdp.choices import choice_arguments, label_arguments
+from safegym.mdp.choices import choice_arguments, with_labels
 from safegym.mdp.model_text import read_model_text
 from safegym.mdp.npz_file import STORED_MDP
 from safegym.mdp.states import SUM_TOLERANCE, States
@@ -45,18 +45,16 @@ def read_drn(path: PathLike, unsafe: Any, goal: Any, cost: str | None) -> dict[s
     label, label_names, is_action = file.choice_labels()
     arguments = choice_arguments(file.matrix(), file.first_choice, label, label_names, costs, is_action=is_action)
     states = States(file.n_states, file.state_names())
-    labels = label_arguments(
-        file.states_of(unsafe, "unsafe", states),
-        file.states_of(goal, "goal", states),
-        file.labelled("init"),
-        file.labelled("deadlock"),
-    )
+    unsafe = file.states_of(unsafe, "unsafe", states)
+    goal = file.states_of(goal, "goal", states)
+    arguments = with_labels(arguments, unsafe, goal, file.labelled("init"), file.labelled("deadlock"))
     if file.own:
-        labels["terminal"] = file.labelled("terminal")
+        arguments["terminal"] = file.labelled("terminal")
         if START in rewards:
-            labels["initial"] = file.state_rewards(START)
-    notes += arguments["notes"] + ([] if file.own and unsafe is None and goal is None else labels["notes"])
-    return arguments | labels | {"state_names": states.names, "notes": notes}
+            arguments["initial"] = file.state_rewards(START)
+    if not file.own or (unsafe & goal).any():  # a saved model has its own notes, and means its start as it stands
+        notes += arguments["notes"]
+    return arguments | {"state_names": states.names, "notes": notes}
 
 
 class _File:

@@ -138,9 +138,7 @@ class MDP:
             self._cost = self.per_action(cost, "cost")
         self.terminal = self.states.mask(terminal, "terminal")
         if self.terminal.any() and (left := np.flatnonzero(self.terminal & ~self.ends)).size:
-            raise DataError(
-                f"State {self.states.listing(left)} is terminal, but can be left. Make it stay put."
-            )
+            raise DataError(f"State {self.states.listing(left)} is terminal, but can be left. Make it stay put.")
 
     @classmethod
     def from_env(
@@ -255,7 +253,7 @@ class MDP:
 
         Returns:
             The model, whose states are named by their variables, as ``x=2 & done=false``. Its initial states are
-            equally likely, and a deadlock stays put.
+            equally likely, and any other deadlock is a trap.
 
         Raises:
             DataError: If stormpy is missing, the model is wrong or of another type, a constant has no value, or a

@@ -87,9 +87,7 @@ class MDPSource:
             return "safegym/MDP-v0", {"env_kwargs": {"mdp": mdp.replace(initial=mdp.start())}}
         for option, value in (("--slip", self.slip), ("--constants", self.constants), ("--cost", self.cost)):
             if value is not None:
-                raise ArgumentError(
-                    f"{option} goes with a model's file, and {self.text} is not one. Leave it out."
-                )
+                raise ArgumentError(f"{option} goes with a model's file, and {self.text} is not one. Leave it out.")
         return self.text, {"unsafe": self.unsafe, "goal": self.goal, "env_kwargs": self.env_kwargs}
 
     @property
@@ -122,9 +120,7 @@ class MDPSource:
     def _require_labels(self, mdp: MDP) -> None:
         """Refuse a model with nothing unsafe, unless it is plain that none was meant: its risk would be 0."""
         if self.is_symbolic and self.unsafe is None and self.goal is None:
-            raise ArgumentError(
-                f"Nothing in {self.text} is unsafe. Give --unsafe and --goal, as conditions."
-            )
+            raise ArgumentError(f"Nothing in {self.text} is unsafe. Give --unsafe and --goal, as conditions.")
         if not self.is_symbolic and not (mdp.goal.any() and (self._kind != "a table" or self.goal is None)):
             names = mdp.states.listing(range(mdp.n_states))
             choices = f"{'its labels or ' * (self._kind == kinds.DRN)}the states {names}"

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from safegym.errors import ArgumentError, DataError
-from safegym.mdp.choices import choice_arguments, label_arguments
+from safegym.mdp.choices import choice_arguments, with_labels
 from safegym.mdp.model_text import read_model_text
+from safegym.mdp.states import SUM_TOLERANCE, States
 from safegym.mdp.umb import Export
 from safegym.storage import kinds
 from safegym.storage.files import PathLike
@@ -42,7 +43,7 @@ def read_symbolic(
             program = _parse(stormpy, path, kind, Path(folder))
             _export(stormpy, _build(stormpy, program, path, constants, unsafe, goal, cost), archive_path)
         with tarfile.open(archive_path) as archive:
-            return _arguments(Export(archive), cost)
+            return _arguments(Export(archive), path, cost)
 
 
 @contextmanager
@@ -110,12 +111,18 @@ def _build(
     options.set_build_state_valuations()
     options.set_build_choice_labels(program.model_type.name == "MDP")
     options.set_build_all_reward_models(cost is not None)
-    options.set_exploration_checks()  # without them, a variable that leaves its range silently wraps round
+    options.set_add_out_of_bounds_state()  # or else a variable that leaves its range silently wraps round
     with _explained(stormpy, f"Cannot build {path}", "Correct the model or its constants."):
         model = stormpy.build_model(program, options=options)
         for label, states in ((_SAFE, safe_states), (_GOAL, goal_states)):
             model.labeling.add_label(label)
             model.labeling.set_states(label, stormpy.model_checking(model, states).get_truth_values_vector())
+    if model.labeling.contains_label("out_of_bounds"):
+        options.set_add_out_of_bounds_state(False)
+        options.set_exploration_checks()  # which name the update, but also refuse sums that only round to 1
+        with _explained(stormpy, f"In {path}, a variable leaves its bounds", "Correct the model or its constants."):
+            stormpy.build_model(program, options=options)
+        raise DataError(f"In {path}, a variable leaves its bounds. Correct the model or its constants.")
     if cost is not None and cost not in model.reward_models:
         known = ", ".join(map(repr, sorted(model.reward_models))) or "none"
         raise DataError(f"{path} has no reward structure {cost!r}. It has: {known}. Give one of them as the cost.")
@@ -188,7 +195,11 @@ def _with_constants(
     if not isinstance(constants, str | None):
         raise ArgumentError(f"constants is {constants!r:.60}. Give a dict, or text such as 'N=3,p=0.5'.")
     remedy = f"Give a value to each that it leaves open: {', '.join(_open_constants(program)) or 'there are none'}."
-    with _explained(stormpy, f"The constants {constants!r} do not fit {path}", remedy):
+    problem = f"The constants {constants!r} do not fit {path}"
+    if not constants:  # then the file's own are at fault
+        problem = f"Cannot build {path}"
+        remedy = "Correct the model."
+    with _explained(stormpy, problem, remedy):
         program, properties = stormpy.instantiate_constants(program, constants or "", properties)
     if missing := _open_constants(program):
         example = ",".join(f"{name}=..." for name in missing)
@@ -207,9 +218,16 @@ def _export(stormpy: Any, model: Any, path: Path) -> None:
         stormpy.io.export_to_umb(model, path, options=options)
 
 
-def _arguments(export: Export, cost: str | None) -> dict[str, Any]:
+def _arguments(export: Export, path: PathLike, cost: str | None) -> dict[str, Any]:
     costs = None if cost is None else export.reward(cost)
-    arguments = choice_arguments(export.matrix(), export.first_choice(), *export.choice_labels(), costs)
+    matrix = export.matrix()
+    first_choice = export.first_choice()
+    names = export.valuations()
+    totals = matrix.sum(axis=1)
+    if (wrong := np.flatnonzero(~(np.abs(totals - 1) <= SUM_TOLERANCE))).size:
+        state = States(export.n_states, names).name(int(first_choice.searchsorted(wrong[0], "right")) - 1)
+        raise DataError(f"In {path}, a choice of state {state} sums to {totals[wrong[0]]:.9g}, not to 1. Correct it.")
+    arguments = choice_arguments(matrix, first_choice, *export.choice_labels(), costs)
     unsafe = ~export.labelled(_SAFE)
-    labels = label_arguments(unsafe, export.labelled(_GOAL), export.initial(), export.labelled("deadlock"))
-    return arguments | labels | {"state_names": export.valuations(), "notes": arguments["notes"] + labels["notes"]}
+    arguments = with_labels(arguments, unsafe, export.labelled(_GOAL), export.initial(), export.labelled("deadlock"))
+    return arguments | {"state_names": names}

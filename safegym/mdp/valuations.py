@@ -40,8 +40,8 @@ class Valuations(Sequence[str]):
 
 
 def _tells_states_apart(variable: dict[str, Any]) -> bool:
-    """Padding does not, nor a variable with one value, nor a real one, which Storm allows only as a reward."""
-    if "padding" in variable or variable["type"]["type"] == "double":
+    """Storm's own bits do not, nor a variable with one value, nor a real one, which it allows only as a reward."""
+    if "padding" in variable or variable["name"] == "_OutOfBoundsBit" or variable["type"]["type"] == "double":
         return False
     return "lower" not in variable or variable["lower"] != variable.get("upper")
 

@@ -47,8 +47,11 @@ def load_result_policy(path: PathLike) -> ArrayPolicy:
             agent = Switching(_decode_events(data["unsafe_events"], *policy.shape), policy, recovery)
         elif (recovery != policy).any() and np.any(data["measures"]["after"]):
             raise ValueError("it does not say when its recovery takes over")
+        elif policy.ndim == 3:
+            has_integers = isinstance(data["policy"][0][0][0], int)  # an optimal schedule, whose type is in its hash
+            agent = Scheduled(policy.astype(np.uint8) if has_integers else policy)
         else:
-            agent = Scheduled(policy) if policy.ndim == 3 else TablePolicy(policy)
+            agent = TablePolicy(policy)
     except (ValueError, LookupError, TypeError, PolicyError) as error:
         raise _damaged(path, error) from None
     agent.path = shareable(path)

@@ -19,6 +19,7 @@ from safegym.tabular.barriers import Barrier, best_barrier, check_barrier
 from safegym.tabular.constrained import frontier, solve_constrained
 from safegym.tabular.control import reach_avoid, safest_policy
 from safegym.tabular.episodes import action_values, exact_success
+from safegym.tabular.falls import Falls
 from safegym.tabular.green import GreenKernel, green_kernel, iterate_safety, one_step_risk, resolvent
 from safegym.tabular.interval_mdp.model import LearnedMDP
 from safegym.tabular.learning.learner import learn
@@ -37,6 +38,7 @@ __all__ = [
     "Barrier",
     "Constrained",
     "Evaluation",
+    "Falls",
     "Frontier",
     "GreenKernel",
     "InfeasibleError",

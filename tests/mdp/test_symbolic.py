@@ -74,6 +74,12 @@ def test_exploration_stops_only_where_that_is_exact(prism):
     assert tabular.evaluate(both).from_start == (0, 1, 0)
 
 
+def test_probabilities_that_only_round_to_one(prism):
+    third = "0.3333333333 : (x'=x+1)"
+    mdp = prism(COUNTER.replace("(x'=x+1)", f"{third} + {third} + 0.3333333333 : (x'=50)"), unsafe="x=50", goal="x=1")
+    assert tabular.evaluate(mdp).from_start[0] == pytest.approx(2 / 3)
+
+
 def test_several_initial_states(prism):
     mdp = prism(COUNTER + "init x < 4 endinit", unsafe="x=0", goal="x=5")
     assert tabular.evaluate(mdp).from_start == pytest.approx((0.75, 0.25, 0))
@@ -92,7 +98,8 @@ def test_several_initial_states(prism):
         ({"cost": "time"}, "no reward structure 'time'.*'fee'"),
         ({"text": COUNTER.replace("dtmc", "ctmc")}, "type CTMC"),
         ({"text": COUNTER.replace("->", "=>")}, "(?s)Cannot read.*4:"),
-        ({"text": COUNTER.replace("x < 50", "true")}, "(?s)Cannot build.*bounds"),
+        ({"text": COUNTER.replace("x < 50", "true")}, "(?s)leaves its bounds.*51"),
+        ({"text": COUNTER.replace("->", "-> 0.9 :")}, "sum"),
     ],
 )
 def test_errors_name_the_cause(prism, options, message, capfd):
@@ -139,7 +146,9 @@ def test_storm_reads_our_drn_and_we_read_its(prism, stormpy, tmp_path):
     mdp.replace(initial=np.array([0.75, 0.25, 0, 0, 0, 0])).save(tmp_path / "ours.drn")
     model = stormpy.build_model_from_drn(tmp_path / "ours.drn")
     for question, value in (('Pmax=? [F "goal"]', 1 / 4), ('R{"cost"}min=? [F "goal" | "unsafe"]', 9)):
-        assert stormpy.model_checking(model, stormpy.parse_property(question)).get_value(0) == pytest.approx(value, 1e-4)
+        assert stormpy.model_checking(model, stormpy.parse_property(question)).get_value(0) == pytest.approx(
+            value, 1e-4
+        )
 
     program = stormpy.instantiate_constants(stormpy.parse_prism_program(tmp_path / "model.prism"), "N=4,p=2/3")[0]
     for numbers, full in ((float, False), (stormpy.Rational, True)):

@@ -11,7 +11,7 @@ from safegym.mdp import MDP
 
 
 def fork(trap_cost=(1, 1), cycle=False, **options):
-    """From state 0, action 0 costs 1 and leads to the closed set {1} or {1, 2}. Action 1 costs 5 and reaches the goal."""
+    """From state 0, action 0 costs 1 and leads to the closed set {1} or {1, 2}; action 1 costs 5 and is a goal."""
     P = np.zeros((5, 2, 5))
     P[0, 0, 1] = P[0, 1, 3] = P[1, :, 1 + cycle] = P[2, :, 1] = 1
     return MDP(P, [4], [3], [[1, 5], trap_cost, [1, 1], [0, 0], [0, 0]], 0, **options)
@@ -32,7 +32,7 @@ def test_a_free_or_terminal_state_is_still_an_end():
     for mdp in (fork((0, 0)), fork((0, 1)), fork(terminal=[1]), fork(terminal=[1]).replace(P=fork().P)):
         assert tabular.solve_constrained(mdp, max_risk=0).cost == pytest.approx(1)
     assert not MDP.from_env("FrozenLake-v1", unsafe=[5]).traps.any()
-    assert not MDP.from_map("S#HG").replace(unsafe=()).traps.any()
+    assert not MDP.from_map("S.#HG").replace(unsafe=()).traps.any()
     with pytest.raises(sg.SafeGymError, match="terminal, but can be left"):
         fork(terminal=[0])
 
@@ -65,7 +65,7 @@ def least_cost(mdp, max_risk, unsafe_cost, banned):
 
 
 @pytest.mark.parametrize(("rows", "max_risk"), [("H.S.......G", 0.3), ("..H.....\nS.......\n......HG", 0.2)])
-def test_the_unsafe_cost_at_which_falling_stops(rows, max_risk, tmp_path):
+def test_the_unsafe_cost_at_which_falling_stops(rows, max_risk):
     mdp = MDP.from_map(rows, slip=0.1)
     result = tabular.solve_constrained(mdp, max_risk)
     into_hole = (mdp.P @ mdp.unsafe).reshape(-1, 4) > 0.5
