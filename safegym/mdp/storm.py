@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from safegym.errors import ArgumentError, DataError
 from safegym.mdp.choices import choice_arguments, with_labels
 from safegym.mdp.model_text import read_model_text
@@ -101,10 +103,11 @@ def _build(
     conditions = _Conditions(stormpy, program, path)
     is_safe = conditions.text("unsafe", unsafe, holds=False)
     is_goal = conditions.text("goal", goal, holds=True)
-    # Storm explores no further than an atomic side of `a U b` decides. Costs go on after an unsafe state, so with
-    # costs the left side is made compound.
-    left = is_safe if cost is None else f'({is_safe}) | "init"'
-    properties = [conditions.parse(text) for text in (f"P=? [({left}) U ({is_goal})]", is_safe, is_goal)]
+    # Storm explores no further than `a U b` is decided, if each side is one expression. Costs go on after an unsafe
+    # state, so with costs the unsafe states are left out of the question, and found afterwards.
+    is_asked = cost is None or bool(_LABEL.search(is_safe))
+    path_formula = f"({is_safe}) U ({is_goal})" if is_asked else f"F ({is_goal})"
+    properties = [conditions.parse(text) for text in (f"P=? [{path_formula}]", is_safe, is_goal)]
     program, (question, safe_states, goal_states) = _with_constants(stormpy, program, path, constants, properties)
 
     options = stormpy.BuilderOptions([question])
@@ -114,9 +117,10 @@ def _build(
     options.set_add_out_of_bounds_state()  # or else a variable that leaves its range silently wraps round
     with _explained(stormpy, f"Cannot build {path}", "Correct the model or its constants."):
         model = stormpy.build_model(program, options=options)
-        for label, states in ((_SAFE, safe_states), (_GOAL, goal_states)):
+        find_safe = _by_labels if is_asked else _by_variables
+        for label, find, states in ((_SAFE, find_safe, safe_states), (_GOAL, _by_labels, goal_states)):
             model.labeling.add_label(label)
-            model.labeling.set_states(label, stormpy.model_checking(model, states).get_truth_values_vector())
+            model.labeling.set_states(label, find(stormpy, model, states))
     if model.labeling.contains_label("out_of_bounds"):
         options.set_add_out_of_bounds_state(False)
         options.set_exploration_checks()  # which name the update, but also refuse sums that only round to 1
@@ -127,6 +131,20 @@ def _build(
         known = ", ".join(map(repr, sorted(model.reward_models))) or "none"
         raise DataError(f"{path} has no reward structure {cost!r}. It has: {known}. Give one of them as the cost.")
     return model
+
+
+def _by_labels(stormpy: Any, model: Any, condition: Any) -> Any:
+    """The bit vector of the states where a condition holds that the model was built for."""
+    return stormpy.model_checking(model, condition).get_truth_values_vector()
+
+
+def _by_variables(stormpy: Any, model: Any, condition: Any) -> Any:
+    """The same for any one expression, from the values of the states' variables."""
+    expression = condition.get_raw_formula().get_expression()
+    variable = expression.manager.declare_boolean_variable(_SAFE)
+    transformer = stormpy.developer.storage.ValuationTransformer(model.state_valuations)
+    transformer.add_expression(variable, expression)
+    return transformer.build(extend=False).get_boolean_values(variable)
 
 
 class _Conditions:

@@ -70,6 +70,7 @@ def test_exploration_stops_only_where_that_is_exact(prism):
     assert prism(COUNTER, goal="x=3").n_states == prism(COUNTER, unsafe="x=3").n_states == 4
     timed = prism(COUNTER + "rewards true : 1; endrewards", unsafe="x=3", goal="x=7", cost="")
     assert tabular.expected_cost(timed) @ timed.initial == pytest.approx(7)
+    assert (timed.n_states, timed.states.name(timed.unsafe.argmax())) == (8, "x=3")
     both = prism(COUNTER, unsafe="x=3", goal="x>=3")
     assert tabular.evaluate(both).from_start == (0, 1, 0)
 
