@@ -34,6 +34,9 @@ from .specs import Polytope as Polytope
 from .specs import ReachAvoid as ReachAvoid
 from .specs import Spec as Spec
 from .specs import Tube as Tube
+from .training.result import Training as Training
+from .training.spec_cost import SpecCost as SpecCost
+from .training.train import train as train
 from .transitions import Transitions as Transitions
 from .transitions.recording.callback import RecordingCallback as RecordingCallback
 from .transitions.recording.recorder import RecordTransitions as RecordTransitions

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
 from safegym.arguments import checks_option_names, whole_number
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.running.plan import Plan
+from safegym.certification.saved_agent import save_certified
 from safegym.errors import ArgumentError
 from safegym.policies.sb3.halting import Halt
-from safegym.policies.sb3.inputs import GymNormalize
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Specification
-from safegym.storage.files import PathLike, atomic_write, shareable
-from safegym.storage.models import save_model
+from safegym.storage.files import PathLike
 
 _LIMIT_FACTOR = 10
 _LEAST_LIMIT = 2000
@@ -199,33 +194,9 @@ class CertifyCallback(BaseCallback):
             print(f"At {self.num_timesteps:,} time steps: {cert}")
         if self.best is None or _safety_rank(cert) > _safety_rank(self.best):
             self.best = cert
-            self._save(cert)
+            if self.save_to is not None:
+                save_certified(self.model, cert, self.save_to / "safest_model.zip")
         return cert
-
-    def _save(self, cert: Certificate) -> None:
-        """Write the model, its observation statistics, and a certificate that names those files for ``verify``."""
-        if self.save_to is None:
-            return
-        path = self.save_to / "safest_model.zip"
-        statistics = self.model.get_vec_normalize_env()
-        save_model(self.model, path)
-        if statistics is not None:
-            with atomic_write(self.save_to / "vecnormalize.pkl") as file:
-                pickle.dump(statistics, file)
-        stack = unwrap_vec_wrapper(self.training_env, VecFrameStack)
-        options: dict[str, Any] = {
-            "deterministic": cert.run.deterministic,
-            "vecnormalize": False if statistics is None else None,
-            "frame_stack": None if stack is None else stack.stacked_obs.n_stack,
-        }
-        assert cert.live is not None
-        for step in getattr(cert.live.arguments["agent"], "steps", ()):
-            if isinstance(step, GymNormalize):
-                with atomic_write(self.save_to / "obs_rms.npz") as file:
-                    np.savez(file, **step.arrays())
-                options["vecnormalize"] = shareable(self.save_to / "obs_rms.npz")
-        agent = {**cert.run.agent, "path": shareable(path), "options": options}
-        replace(cert, run=replace(cert.run, agent=agent)).save(self.save_to / "certificate.json")
 
 
 def _safety_rank(cert: Certificate) -> tuple[bool, float, int, float]:

@@ -25,6 +25,7 @@ from safegym.policies.sb3.predictor import WrappedFunction
 from safegym.policies.sb3.saved import from_saved, from_zip, locate
 from safegym.policies.sb3.statistics import given_statistics
 from safegym.policies.sb3.wrappers import Wrappers
+from safegym.policies.spec_memory import with_its_monitor
 from safegym.policies.tables import TablePolicy
 from safegym.policies.unbatched import UnbatchedFunction
 from safegym.storage import kinds
@@ -111,7 +112,7 @@ def as_policy(
     if callable(getattr(agent, "as_policy", None)):
         agent = agent.as_policy()
     if _is_sb3(agent):
-        return from_live(agent, options, wrappers)
+        return with_its_monitor(from_live(agent, options, wrappers))
     if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
         predictor = NormalizingPredictor(agent, _input_steps(options, wrappers, venv), deterministic)
         predictor.always_resets = predictor.episode_reset is not None and not is_method
@@ -196,7 +197,7 @@ def _from_path(path: PathLike, signature: Signature, options: AgentOptions, wrap
         return deployed.from_module_file(file, signature, options, wrappers)
     policy = from_zip(file, options, wrappers) if saved is None else from_saved(saved, options, wrappers)
     _require_no_signature(signature, policy)
-    return policy
+    return with_its_monitor(policy)
 
 
 def _require_no_signature(signature: Signature, agent: Any) -> None:

@@ -86,6 +86,11 @@ class Specification(ABC):
         """Whether its monitor depends on the number of a step between the first and the last."""
 
     @property
+    def needs_memory(self) -> bool:
+        """Whether an agent may do better if it sees the monitor's memory, and not only the state."""
+        return self.has_memory
+
+    @property
     def reads_actions(self) -> bool:
         """Whether its monitor needs ``Frame.action``."""
         return False

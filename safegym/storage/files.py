@@ -127,3 +127,17 @@ def shareable(path: PathLike) -> str:
     if home_is_root or not absolute.is_relative_to(home):
         return str(absolute)
     return str("~" / absolute.relative_to(home))
+
+
+def folder_for(path: PathLike) -> Path:
+    """Make a folder that will be written into, with its parents, unless it exists.
+
+    Raises:
+        DataError: If it cannot be made, as when a file has its name.
+    """
+    folder = Path(path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DataError(f"{path} must be a folder, and cannot be made one: {error}. Choose another name.") from error
+    return folder

@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,14 @@ from safegym.arguments import checks_option_names, level
 from safegym.certification.certify import certify
 from safegym.certification.running.plan import Plan
 from safegym.certification.sweeps.result import Sweep, grid_points
-from safegym.errors import ArgumentError, DataError, LimitError
+from safegym.errors import ArgumentError, LimitError
 from safegym.rollouts import prepare
 from safegym.rollouts.operating.conditions import OperatingConditions
 from safegym.rollouts.parallel.workers import check_worker_options, new_pool, process_count
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Specification
-from safegym.storage.files import PathLike
+from safegym.storage.files import PathLike, folder_for
 
 MAX_POINTS = 10_000
 _LEAST_LIMIT = 20_000
@@ -141,7 +140,7 @@ def sweep(
     trial.job.close()
     options |= {**size, "seed": trial.job.seed, "schedule": trial.job.schedule, "threshold": threshold}
     processes = process_count(n_jobs) if executor is None and trial.job.supervisor.portable else 1
-    folder = None if checkpoint is None else _checkpoint_folder(checkpoint)
+    folder = None if checkpoint is None else folder_for(checkpoint)
 
     certificates = []
     began = time.monotonic()
@@ -186,12 +185,3 @@ def _checked_grid(over: Any, others: Mapping[str, Any]) -> dict[str, list[Any]]:
     if twice := choices.keys() & others.keys():
         raise ArgumentError(f"{min(twice)} is in both over= and vary=. Leave it out of one.")
     return {key: list(choice.options) for key, choice in choices.items()}
-
-
-def _checkpoint_folder(path: PathLike) -> Path:
-    folder = Path(path).expanduser()
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise DataError(f"A sweep's checkpoint is a folder, and {path} cannot be one: {error}. Rename it.") from error
-    return folder

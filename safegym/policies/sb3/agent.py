@@ -34,6 +34,9 @@ from safegym.policies.sb3.stacking import stack_for
 from safegym.policies.sb3.trace import StepPair, Trace
 from safegym.policies.sb3.training_env import TrainingNormalizer, steps_for_env
 
+SPEC_ATTRIBUTE = "safegym_spec"
+"""The attribute of a model, which its zip stores, that holds ``SB3Policy.spec_seen``."""
+
 
 @dataclass(frozen=True)
 class AgentOptions:
@@ -80,6 +83,8 @@ class SB3Policy(Policy):
     """Whether the frame stack's axes are still to be told from the shape of the observations."""
     unfitted: SB3Policy | None = None
     """The policy from which ``for_env`` made this one."""
+    spec_seen: Any = None
+    """The encoded spec whose monitor's memory is part of its observation, if ``train`` gave it one."""
 
     def __post_init__(self) -> None:
         self.layout = self._layout = raw_layout(self.observation_space, self.steps)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from safegym.errors import PolicyError
 from safegym.policies.policy import Policy
 from safegym.policies.sb3.actor import Actor
-from safegym.policies.sb3.agent import AgentOptions, SB3Policy
+from safegym.policies.sb3.agent import SPEC_ATTRIBUTE, AgentOptions, SB3Policy
 from safegym.policies.sb3.gym_trace import GymTrace
 from safegym.policies.sb3.inputs import GymNormalize, InputStep, Normalize, Parts, arrange, is_image, parts_of
 from safegym.policies.sb3.network_spec import FLAT_EXTRACTORS, Q_FAMILIES, NetworkSpec, dotted, family_of, is_stock
@@ -114,6 +114,7 @@ def from_live(agent: Any, options: AgentOptions, venv: Wrappers) -> Policy:
         gym_trace=inputs.gym_trace,
         training_normalizer=inputs.training_normalizer,
         provisional_axes=inputs.provisional_axes,
+        spec_seen=getattr(model, SPEC_ATTRIBUTE, None),
     )
 
 

@@ -21,7 +21,7 @@ from gymnasium import spaces
 
 from safegym.errors import DataError, LimitError, PolicyError, SafeGymError
 from safegym.policies.sb3.actor import Actor
-from safegym.policies.sb3.agent import AgentOptions, SB3Policy
+from safegym.policies.sb3.agent import SPEC_ATTRIBUTE, AgentOptions, SB3Policy
 from safegym.policies.sb3.file_kinds import require_agent
 from safegym.policies.sb3.gym_trace import GymTrace, is_unbounded_float32
 from safegym.policies.sb3.inputs import GymNormalize, Normalize, arrange
@@ -46,7 +46,8 @@ def from_zip(file: Path, options: AgentOptions, venv: Wrappers) -> SB3Policy:
     with _reading(file), open_zip(file) as archive:
         saved = SavedAgent(file, json.loads(archive.read("data")), archive.read("policy.pth"), options.trust)
         marks_space = _has_gymnasium_1(archive)
-    return from_saved(saved, options, venv, marks_space=marks_space)
+    policy = from_saved(saved, options, venv, marks_space=marks_space)
+    return replace(policy, spec_seen=saved.data.get(SPEC_ATTRIBUTE))
 
 
 def from_saved(saved: SavedAgent, options: AgentOptions, venv: Wrappers, *, marks_space: bool = False) -> SB3Policy:
@@ -204,8 +205,17 @@ class SavedAgent:
         """The network, its actor and its family."""
         return self._network(rebuild=False)
 
-    def _network(self, *, rebuild: bool) -> tuple[NetworkSpec, Actor, str | None]:
-        """With ``rebuild``, torch checks that the weights fit the class even where NumPy will run them."""
+    def torch_parts(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """The policy's class or its ``Name``, its keywords, and its state dict as this release of SB3 names it."""
+        cls, keywords, _, _ = self._policy_class()
+        from safegym.policies.sb3.torch_rebuild import state_dict, torch_actor
+
+        network_spec, _, _ = self.network()
+        rebuilt = torch_actor(network_spec, cls, keywords, state_dict(self.weights, self.trust), self.path)
+        return cls, keywords, dict(rebuilt.policy.state_dict())
+
+    def _policy_class(self) -> tuple[Any, dict[str, Any], str | None, str | None]:
+        """The class, its keywords, its family, and the name of whatever in them needed ``trust``."""
         cls = self.plain("policy_class")
         keywords = self.plain("policy_kwargs")
         keywords = {"policy_kwargs": keywords} if isinstance(keywords, Record) else self._keywords(keywords)
@@ -226,6 +236,11 @@ class SavedAgent:
             family = family_of(cls)
         if self.data.get("use_sde"):
             keywords["use_sde"] = True
+        return cls, keywords, family, custom
+
+    def _network(self, *, rebuild: bool) -> tuple[NetworkSpec, Actor, str | None]:
+        """With ``rebuild``, torch checks that the weights fit the class even where NumPy will run them."""
+        cls, keywords, family, custom = self._policy_class()
         names = {name: dotted(value) if callable(value) else value for name, value in keywords.items()}
         observation_space = self.space("observation_space")
         action_space = self.space("action_space")

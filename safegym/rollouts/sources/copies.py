@@ -154,6 +154,13 @@ class CopiesBatch(Batch):
         """A batch of one new environment, which the caller closes."""
         return self._single(self._new_env(), owned=True)
 
+    def detached(self) -> CopiesBatch:
+        """A batch of one new environment, which can make further ones and shares nothing with this. Close it."""
+        batch = CopiesBatch([self._new_env()], self.make, self.origin, owned=True, names=(), setter=self.setter)
+        batch.copy_layouts_from(self)
+        batch.read_attributes(self.attributes)
+        return batch
+
     def _single(self, env: Any, *, owned: bool) -> Batch:
         single = CopiesBatch([env], None, "given", owned=owned, names=self.layout.names, setter=self.setter)
         single.read_attributes(self.attributes)

@@ -91,3 +91,27 @@ def _window(name: str, node: ast.Call, horizon: int) -> tuple[int, int | None]:
     if within is not None and after > within:
         raise SpecError(f"In `{text}`, the window is empty: both ends count from the same step. Give after <= within.")
     return after, within
+
+
+def asks_the_same(clause: Formula, *, is_alone: bool) -> bool:
+    """Whether a clause asks the same of each step, whatever came before, until its episode is decided or ends.
+
+    Args:
+        clause: A whole clause.
+        is_alone: Whether it is the spec's only one, so that meeting it decides the episode.
+    """
+    names = {node.id for node in ast.walk(clause.expression) if isinstance(node, ast.Name)}
+    if clause.operator == "and":
+        return all(asks_the_same(part, is_alone=False) for part in clause.operands)
+    if names & {"prev", "total", "step"} or clause.after or clause.within is not None:
+        return False
+    if any(map(_is_temporal, clause.operands)):
+        return False
+    if clause.operator in ("eventually", "until"):
+        goal = clause.operands[-1]
+        return is_alone or "terminated" in map(str, goal.operands if goal.operator == "and" else [goal])
+    return clause.operator != "next"
+
+
+def _is_temporal(formula: Formula) -> bool:
+    return formula.operator in TEMPORAL or any(map(_is_temporal, formula.operands))

@@ -17,7 +17,7 @@ from safegym.specs.scope import Recalled, Scope
 from safegym.specs.specification import Specification, checked_horizon, example_frame
 from safegym.specs.temporal.building import build
 from safegym.specs.temporal.core import Delay, Node, children
-from safegym.specs.temporal.formula import TEMPORAL, Formula, parse_formula
+from safegym.specs.temporal.formula import TEMPORAL, Formula, asks_the_same, parse_formula
 from safegym.specs.temporal.lowering import CompiledSpec
 from safegym.specs.temporal.monitor import FormulaMonitor
 from safegym.specs.temporal.review import FormulaReview
@@ -114,6 +114,12 @@ class Spec(Specification):
     @property
     def has_memory(self) -> bool:
         return True
+
+    @property
+    def needs_memory(self) -> bool:
+        """It does not if each clause asks the same of every step for as long as an episode goes on."""
+        is_alone = len(self.clauses) == 1
+        return not all(asks_the_same(clause, is_alone=is_alone) for clause in self.clauses.values())
 
     @property
     def time_varying(self) -> bool:

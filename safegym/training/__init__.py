@@ -1,0 +1,1 @@
+"""Constrained training: the highest return with which an agent can be certified."""

@@ -1,0 +1,179 @@
+"""The Lagrangian loop, as an SB3 callback: evaluate the frozen policy, keep it if it is good, and move λ."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+from safegym.policies import Policy
+from safegym.rollouts import Job
+from safegym.rollouts.progress import Progress
+from safegym.rollouts.sources.copies import CopiesBatch
+from safegym.training import snapshots
+from safegym.training.progress import Evaluation, TrainingState
+from safegym.training.replay_costs import ReplayCosts
+from safegym.training.steering import Budget, Measurement, measure, next_multiplier
+from safegym.training.vec_env import PenalizedVecEnv
+
+_EVALUATIONS = 75
+"""The most evaluations of a training, if they are cheap."""
+_STEP_RATIO = {"plain": 0.6, "batched": 30.0}
+"""The env steps of evaluation for each step of training, at most. A plain step costs about half as much as one that is
+trained on, and a batched step next to nothing."""
+_SHORT_EPISODE_RATIO = 6.0
+"""The same in a plain env, for a training that is so short that it would otherwise have few evaluations."""
+_FEWEST_EVALUATIONS = 30
+_EXPECTED_FAILURES = (3, 120)
+"""An evaluation is long enough to expect between these many failures at the aim, as far as the ratio allows."""
+_RATE = 8.0
+"""The exponents of all the updates of λ add up to this, so that it can cross three orders of magnitude."""
+_RATE_RANGE = (0.1, 0.4)
+_MULTIPLIER_RANGE = (1e-3, 1.0)
+"""λ stays between the first times the scale of the returns, and the second times that scale over the allowed risk."""
+_WRITING_SHARE = 1 / 10
+
+
+class Trainer(BaseCallback):
+    """Steers one call of ``learn``.
+
+    Args:
+        job: Plays the episodes of the evaluations.
+        env: The penalised env.
+        state: What an earlier call found, or an empty state.
+        freeze: Gives the model's present policy, as it would be deployed.
+        save: Writes the checkpoint, given the replay buffer's arrays.
+        threshold: The probability of success to certify.
+        steps: The length of the whole training.
+        length: The longest episode.
+        max_episodes: The user's limit on a try at a certificate, if any.
+        shares_env: Whether the evaluations run in the training's own environments.
+        progress_line: Shows the progress.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        env: PenalizedVecEnv,
+        state: TrainingState,
+        *,
+        freeze: Callable[[], Policy],
+        save: Callable[[snapshots.Arrays], None],
+        threshold: float,
+        steps: int,
+        length: int,
+        max_episodes: int | None,
+        shares_env: bool,
+        progress_line: Progress,
+    ) -> None:
+        super().__init__()
+        self.job = job
+        self.env = env
+        self.state = state
+        self.freeze = freeze
+        self.threshold = threshold
+        self.steps = steps
+        self.length = length
+        self.max_episodes = max_episodes
+        self.shares_env = shares_env
+        self.progress_line = progress_line
+        self.replay: ReplayCosts | None = None
+        self._save = save
+        self._next_write = 0.0
+
+    @property
+    def budget(self) -> Budget:
+        """For episodes as long as those of the latest evaluation."""
+        latest = self.state.history[-1].measured if self.state.history else None
+        mean_length = self.length if latest is None else latest.steps / latest.episodes
+        assert self.job.spec is not None
+        return Budget.of(self.job, self.threshold, min(mean_length, self.job.spec.horizon), self.max_episodes)
+
+    def save(self) -> None:
+        """Write the checkpoint now."""
+        began = time.monotonic()
+        self._save({} if self.replay is None else self.replay.take())
+        self._next_write = began + (time.monotonic() - began) / _WRITING_SHARE
+
+    def _on_step(self) -> bool:
+        if self.replay is not None:
+            self.replay.note(self.env.rewards, self.env.costs)
+        return True
+
+    def _on_rollout_start(self) -> None:
+        """Here the last update is done, and the last transition is stored."""
+        if not self.state.history:
+            self.evaluate()
+            return
+        latest = self.state.history[-1]
+        if self.model.num_timesteps - latest.step >= max(self._interval, latest.measured.steps / self._step_ratio):
+            self.evaluate()
+
+    @property
+    def _interval(self) -> float:
+        return self.steps / _EVALUATIONS
+
+    @property
+    def _step_ratio(self) -> float:
+        if not isinstance(self.job.batch, CopiesBatch):
+            return _STEP_RATIO["batched"]
+        wanted = _FEWEST_EVALUATIONS * 4 * _EXPECTED_FAILURES[0] / self.budget.aim * self.length / self.steps
+        return wanted if _STEP_RATIO["plain"] < wanted <= _SHORT_EPISODE_RATIO else _STEP_RATIO["plain"]
+
+    def evaluate(self) -> None:
+        """Measure the present policy, keep it as a candidate, and update λ."""
+        state = self.state
+        step = self.model.num_timesteps
+        if state.history and state.history[-1].step == step:
+            return
+        aim = self.budget.aim
+        affordable = self._step_ratio * self.steps / _FEWEST_EVALUATIONS / self.length
+        episodes = int(np.clip(affordable, *(count / aim for count in _EXPECTED_FAILURES)))
+        # Far above the aim, a rough figure does.
+        enough = int(2 * aim * episodes) + 10
+        measured = measure(self.job, self.freeze(), f"steering {step}", self.length, episodes=episodes, failures=enough)
+        if self.shares_env:
+            self.env.interrupt()
+        elapsed = step - state.history[-1].step if state.history else 0
+        snapshot = snapshots.take(self.model)
+        state.history.append(Evaluation(step, measured, state.multiplier))
+        state.candidates[step] = snapshot
+        state.prune(self.budget)
+        self.set_multiplier(self._next_multiplier(measured, aim, elapsed))
+
+        for name, value in (("return", measured.mean_return), ("risk", measured.risk)):
+            self.logger.record(f"safety/{name}", value)
+        self.logger.record("safety/multiplier", state.multiplier)
+        text = "{:,} of {:,} steps: return {:.4g}, risk {:.3g}, multiplier {:.3g}".format
+        self.progress_line.update(
+            partial(text, step, self.steps, measured.mean_return, measured.risk, state.multiplier)
+        )
+        if time.monotonic() >= self._next_write:
+            self.save()
+
+    def set_multiplier(self, multiplier: float) -> None:
+        """Use this λ from now on, for the transitions in the replay buffer too."""
+        self.state.multiplier = multiplier
+        self.env.multiplier = multiplier
+        if self.replay is not None:
+            self.replay.reprice(multiplier)
+
+    def _next_multiplier(self, measured: Measurement, aim: float, elapsed: int) -> float:
+        scale = _return_scale([each.measured for each in self.state.history])
+        if not elapsed:
+            return scale
+        rate = float(np.clip(_RATE * elapsed / self.steps, *_RATE_RANGE))
+        multiplier = next_multiplier(self.state.multiplier, measured, aim, rate)
+        low, high = _MULTIPLIER_RANGE
+        return float(np.clip(multiplier, low * scale, high * scale / self.budget.allowed))
+
+
+def _return_scale(measurements: list[Any]) -> float:
+    """How much return is at stake: its range over the training, or its spread between episodes. It is never 0."""
+    means = [each.mean_return for each in measurements]
+    spread = max(each.return_deviation for each in measurements)
+    return max(max(means) - min(means), spread) or abs(means[-1]) or 1.0
