@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,7 @@ class Frame:
         info: The ``info`` of the step, or of the reset at x_0.
         action: ``(n, m)`` actions that led to these states.
         masks: Booleans with n rows: the actions that the env allows in these states, if the policy needs them.
+        readings: ``(n, layout.size)`` what noisy sensors show the agent in place of ``states``.
     """
 
     states: np.ndarray
@@ -38,6 +39,7 @@ class Frame:
     info: Info | None = None
     action: np.ndarray | None = None
     masks: np.ndarray | None = None
+    readings: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.states)
@@ -46,6 +48,10 @@ class Frame:
     def stepped(self) -> bool:
         """Whether it holds a step's results."""
         return self.reward is not None or self.terminated is not None
+
+    def as_seen(self) -> Frame:
+        """The frame as the agent gets it, with its ``readings`` for states."""
+        return self if self.readings is None else replace(self, states=self.readings, readings=None)
 
     def take(self, rows: np.ndarray) -> Frame:
         """A new frame with only the episodes at the ``(k,)`` integer indices ``rows``, in that order."""
@@ -63,6 +69,7 @@ class Frame:
             None if self.info is None else self.info.take(rows),
             part(self.action),
             part(self.masks),
+            part(self.readings),
         )
 
 

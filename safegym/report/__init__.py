@@ -8,6 +8,7 @@ from safegym.report.plots.margins import plot_margins
 from safegym.report.plots.means import plot_mean_bounds, plot_totals
 from safegym.report.plots.signals import plot_signals
 from safegym.report.plots.sweeps import plot_sweep
+from safegym.report.plots.training import plot_training
 from safegym.report.plots.trajectories import plot_trajectories
 from safegym.report.writing import write_report
 
@@ -24,6 +25,7 @@ __all__ = [
     "plot_signals",
     "plot_sweep",
     "plot_totals",
+    "plot_training",
     "plot_trajectories",
     "write_report",
 ]

@@ -20,12 +20,14 @@ from safegym.report.pages.estimates import safety_page, survey_page
 from safegym.report.pages.finite_mdp import frontier_page, result_page, satisfaction_page
 from safegym.report.pages.means import mean_page
 from safegym.report.pages.sweeps import sweep_page
+from safegym.report.pages.training import training_page
 from safegym.storage.files import PathLike, writable, write_text
 from safegym.tabular import Frontier, Result, Satisfaction
+from safegym.training.result import Training
 
 
 def write_report(
-    result: Certificate | MeanBound | Sweep | Agreement | Survey | Safety | Result | Satisfaction | Frontier,
+    result: Certificate | MeanBound | Sweep | Training | Agreement | Survey | Safety | Result | Satisfaction | Frontier,
     path: PathLike,
     *,
     states: ArrayLike | None = None,
@@ -36,7 +38,8 @@ def write_report(
     """Write a result as one HTML page, which needs no network and no other file.
 
     Args:
-        result: A certificate, a mean bound, a sweep, an agreement, a survey, a safety function, or an answer about a
+        result: A certificate, a mean bound, a sweep, a training,
+            an agreement, a survey, a safety function, or an answer about a
             finite MDP.
         path: The file to write. An existing one is replaced.
         states: For a bare safety function, the ``(n, d)`` states to evaluate it at; by default, those of its log.
@@ -59,6 +62,8 @@ def write_report(
         page = mean_page(result, command)
     elif isinstance(result, Agreement):
         page = agreement_page(result, command)
+    elif isinstance(result, Training):
+        page = training_page(result, command)
     elif isinstance(result, Sweep):
         page = sweep_page(result, command)
     elif isinstance(result, Survey):

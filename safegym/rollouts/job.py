@@ -260,10 +260,10 @@ class Job:
                     if self.env_parameters:
                         batch = Varied(batch, env_values)
                         after_wave.callback(self.batch.restore)
-                    batch, agent = disturb(batch, policy, self.batch.layout, self.conditions, values, noise_rng)
+                    batch = disturb(batch, self.batch.layout, self.conditions, values, noise_rng)
                     chosen = None if starts is None else starts[part]
                     monitor = self.monitor(margins=block.keep_starts)
-                    yield offset, run_episodes(batch, agent, monitor, seeds[part], chosen, rng)
+                    yield offset, run_episodes(batch, policy, monitor, seeds[part], chosen, rng)
 
         with one_thread():
             if not self.schedule.new_instances:

@@ -102,7 +102,7 @@ def run_episodes(
         if policy.needs_masks:
             frame.masks = batch.masks(rows)
         with POLICY_FAULTS:
-            actions = policy.actions(frame, batch.action_layout, rng, memory)
+            actions = policy.actions(frame.as_seen(), batch.action_layout, rng, memory)
         with ENV_FAULTS:
             before = frame
             frame = batch.step(rows, actions, frame.step + 1)

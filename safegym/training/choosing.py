@@ -13,7 +13,9 @@ from safegym.training.trainer import Trainer
 _MOST_TRIES = 3
 """In one call. The last is always of the safest checkpoint."""
 _SELECTION_SHARE = 1 / 8
-"""A checkpoint is measured again with this share of the episodes that a try may take."""
+_SELECTION_FAILURES = 50
+"""A checkpoint is measured again with enough episodes to expect this many failures at the aim, but with at most
+``_SELECTION_SHARE`` of those that a try may take."""
 _ENOUGH_CONFIRMED = 2
 
 
@@ -56,7 +58,7 @@ def _order_of_tries(trainer: Trainer) -> list[int]:
     """
     state = trainer.state
     budget = trainer.budget
-    episodes = max(int(_SELECTION_SHARE * budget.episodes), 1)
+    episodes = max(int(min(_SELECTION_SHARE * budget.episodes, _SELECTION_FAILURES / budget.aim)), 1)
     too_many = int(budget.allowed * episodes) + 1
     fresh: dict[int, Measurement] = {}
     confirmed: list[int] = []

@@ -32,6 +32,8 @@ ALGORITHMS = {
     **dict.fromkeys(("ARS", "CrossQ", "MaskablePPO", "QRDQN", "RecurrentPPO", "TQC", "TRPO"), "sb3_contrib"),
 }
 _ON_POLICY_ENVS = 16
+_SHORTEST_ROLLOUT = 256
+"""The steps of each env between updates, below which a repaired agent gets no further envs."""
 _NO_CLIPPING = 1e9
 """``VecNormalize`` would otherwise clip the rare, large penalty of a failure."""
 _NOT_HYPERPARAMETERS = {"policy", "env", "policy_kwargs", "seed", "device", "verbose", "tensorboard_log"}
@@ -49,9 +51,28 @@ def algorithm_named(name: str) -> type[BaseAlgorithm] | None:
         raise PolicyError(f"{known} needs sb3-contrib. Run: pip install sb3-contrib") from error
 
 
-def default_env_count(algorithm: type[BaseAlgorithm]) -> int:
-    """Off-policy algorithms and ARS keep SB3's one env, on which their defaults rest."""
-    return _ON_POLICY_ENVS if issubclass(algorithm, OnPolicyAlgorithm) else 1
+def default_env_count(algorithm: Any) -> int:
+    """For a class, or for a trained agent, which gets more envs than it had only if its rollouts are long.
+
+    Off-policy algorithms and ARS keep SB3's one env, on which their defaults rest.
+    """
+    if isinstance(algorithm, type):
+        return _ON_POLICY_ENVS if issubclass(algorithm, OnPolicyAlgorithm) else 1
+    settings = _settings(algorithm)
+    return min(max(settings.get("n_envs", 1), _rollout_size(settings) // _SHORTEST_ROLLOUT), _ON_POLICY_ENVS)
+
+
+def _settings(agent: Any) -> Mapping[str, Any]:
+    """The attributes of a model, or the entries of its zip, among which pickles stay as text."""
+    if isinstance(agent, BaseAlgorithm):
+        return vars(agent)
+    with open_zip(locate(agent)) as archive:
+        return dict(json.loads(archive.read("data")))
+
+
+def _rollout_size(settings: Mapping[str, Any]) -> int:
+    """The steps between the updates of an on-policy algorithm, and 0 for any other."""
+    return int(settings["n_steps"] * settings.get("n_envs", 1)) if "gae_lambda" in settings else 0
 
 
 def new_model(algorithm: Any, env: VecEnv, length: int, steps: int, keywords: Mapping[str, Any]) -> BaseAlgorithm:
@@ -150,26 +171,30 @@ def copied_model(agent: Any, policy: SB3Policy, env: VecEnv, keywords: Mapping[s
         stored = io.BytesIO()
         agent.save(stored)
         stored.seek(0)
-        return algorithm.load(stored, env, custom_objects={**_fine_tuning(vars(agent)), **keywords})
+        return algorithm.load(stored, env, custom_objects={**_fine_tuning(vars(agent), env), **keywords})
 
     # SB3's own `load` would run the zip's pickles. So the model is made anew from its plain entries.
     file = locate(agent)
     with open_zip(file) as archive:
-        saved = SavedAgent(file, json.loads(archive.read("data")), archive.read("policy.pth"), trust)
+        saved = SavedAgent(file, dict(_settings(file)), archive.read("policy.pth"), trust)
     plain = {key: saved.data.get(key) for key in accepted - _NOT_HYPERPARAMETERS}
     arguments = {key: value for key, value in plain.items() if isinstance(value, int | float | str)}
     policy_class, policy_keywords, weights = saved.torch_parts()
     policy_keywords = {name: imported(value) for name, value in policy_keywords.items() if name != "use_sde"}
     arguments |= {"policy": imported(policy_class), "policy_kwargs": policy_keywords}
-    model = _construct(algorithm, env, {**arguments, **_fine_tuning(arguments), **keywords})
+    model = _construct(algorithm, env, {**arguments, **_fine_tuning(saved.data, env), **keywords})
     model.policy.load_state_dict(weights)
     return model
 
 
-def _fine_tuning(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A Q-learner's exploration would otherwise begin again at 1, and discard what it knows."""
-    final = settings.get("exploration_final_eps")
-    return {} if final is None else {"exploration_initial_eps": final}
+def _fine_tuning(settings: Mapping[str, Any], env: VecEnv) -> dict[str, Any]:
+    """The hyperparameters that must change for training to go on as it ended."""
+    changes = {}
+    if "exploration_final_eps" in settings:  # a Q-learner's exploration would begin again at 1
+        changes["exploration_initial_eps"] = settings["exploration_final_eps"]
+    if size := _rollout_size(settings):
+        changes["n_steps"] = max(size // env.num_envs, 2)
+    return changes
 
 
 def _frozen_normalizer(env: VecEnv, step: Normalize) -> VecNormalize:

@@ -89,7 +89,7 @@ class Training:
         return {**FORMAT.stamp(), **figures, **parts}
 
     def save(self, folder: PathLike) -> None:
-        """Write ``model.zip``, ``vecnormalize.pkl`` if there is a normaliser, ``certificate.json`` and ``training.json``.
+        """Write ``model.zip``, any ``vecnormalize.pkl``, ``certificate.json`` and ``training.json``.
 
         ``certify`` takes the folder or the zip, ``verify`` the certificate, and SB3's ``load`` the zip.
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import ArgumentError
-from safegym.frames import Frame, InfoColumns, InfoRows, Layout
-from safegym.policies import Memory
+from safegym.frames import Frame, InfoColumns, InfoRows
 from safegym.rollouts import Job, Setup
 from safegym.rollouts.loop import ENV_FAULTS, Stepping
 from safegym.rollouts.operating.conditions import Draws
@@ -22,15 +21,6 @@ from safegym.rollouts.sources.env_parameters import Varied
 _ONLY_ROW = np.zeros(1, int)
 
 
-class _Observer:
-    """Stands where the agent would, and returns what it would see."""
-
-    needs_masks = False
-
-    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        return frame.states
-
-
 class Slot:
     """One environment, which is stepped from outside.
 
@@ -40,8 +30,7 @@ class Slot:
         rng: The source of its seeds, starts, parameters and noise.
 
     Attributes:
-        frame: The true state, as one row.
-        reading: ``(1, d)`` what the agent sees of it.
+        frame: The latest step, as one row.
     """
 
     def __init__(self, batch: Batch, job: Job, rng: np.random.Generator) -> None:
@@ -58,25 +47,21 @@ class Slot:
         env_values = job.env_parameters.split(values)
         starts = None if job.starts is None else job.starts.draw(1, rng)
         stepping: Stepping = Varied(self.batch, env_values) if job.env_parameters else self.batch
-        self._stepping, self._sensors = disturb(stepping, _Observer(), job.batch.layout, job.conditions, values, rng)
+        self._stepping = disturb(stepping, job.batch.layout, job.conditions, values, rng)
         with ENV_FAULTS:
             if job.schedule.new_instances and isinstance(self.batch, CopiesBatch):
                 self.batch.renew(1, np.random.SeedSequence(rng.integers(ENV_SEED_LIMIT)), env_values.keywords)
-            self._arrive(self._stepping.reset(rng.integers(ENV_SEED_LIMIT, size=1), starts))
+            self.frame = self._stepping.reset(rng.integers(ENV_SEED_LIMIT, size=1), starts)
 
     def step(self, action: np.ndarray) -> None:
         """Apply a ``(1, m)`` action."""
         with ENV_FAULTS:
-            self._arrive(self._stepping.step(_ONLY_ROW, action, self.frame.step + 1))
+            self.frame = self._stepping.step(_ONLY_ROW, action, self.frame.step + 1)
         self.frame.action = action
 
     def masks(self) -> np.ndarray:
         """The env's ``action_masks()``."""
         return self.batch.masks(_ONLY_ROW)[0]
-
-    def _arrive(self, frame: Frame) -> None:
-        self.frame = frame
-        self.reading = self._sensors.actions(frame, self.batch.action_layout, self._rng, {})
 
 
 def training_batches(setup: Setup, count: int) -> tuple[list[Batch], bool]:
@@ -105,7 +90,7 @@ def joined(frames: list[Frame]) -> Frame:
     first = frames[0]
     columns = {
         name: np.concatenate([getattr(frame, name) for frame in frames])
-        for name in ("states", "reward", "terminated", "truncated", "action")
+        for name in ("states", "reward", "terminated", "truncated", "action", "readings")
         if getattr(first, name) is not None
     }
     return Frame(layout=first.layout, info=InfoRows([info_of(frame) for frame in frames]), **columns)

@@ -84,10 +84,10 @@ def train(
 ) -> Training:
     """Train for the highest return subject to P(spec) >= threshold, and certify the result.
 
-    The algorithm maximises the return less λ times a cost of 1 for a failure. The multiplier λ follows the measured risk
-    of the deterministic policy. The best checkpoint that looks safe is then frozen and certified on fresh episodes. If
-    it fails, safer ones are tried, and all the tries share 1 - confidence. Ctrl-C ends the training early, and the
-    checkpoints so far are still tried.
+    The algorithm maximises the return less λ times a cost of 1 for a failure. The multiplier λ follows the measured
+    risk of the deterministic policy. The best checkpoint that looks safe is then frozen and certified on fresh
+    episodes. If it fails, safer ones are tried, and all the tries share 1 - confidence. Ctrl-C ends the training early,
+    and the checkpoints so far are still tried.
 
     Args:
         algorithm: A class of SB3 or sb3-contrib, or its name. Or a trained model or its zip, to repair a copy of it.
@@ -98,6 +98,7 @@ def train(
         steps: The env steps of training. By default 1,500 times the horizon, from 150,000 to a million.
         seed: Fixes the training and the certificate.
         n_envs: The envs that are trained on at once; by default 16 for an on-policy algorithm, and otherwise 1.
+            An agent to repair keeps the size of its rollouts.
         spec_memory: Whether a new agent also sees the memory of the spec's monitor. By default, if the spec needs it.
         max_episodes: The most for one try at a certificate. More let training aim nearer to the threshold.
         callback: An SB3 callback, or a list of them.
@@ -182,6 +183,7 @@ def train(
             steps=steps,
             length=length,
             max_episodes=max_episodes,
+            repairs=not isinstance(algorithm, type),
             shares_env=shares_env,
             progress_line=progress_line,
         )
@@ -301,8 +303,8 @@ def _model_and_env(
             )
         if spec_memory not in (None, shows_memory) or (shows_memory and setup.policy.spec.encode() != spec.encode()):  # type: ignore[attr-defined]
             raise ArgumentError("A trained agent keeps its inputs, the memory of its spec included. Train a new one.")
-    algorithm_class = algorithm if is_new else models.algorithm_of(algorithm, network)
-    count = models.default_env_count(algorithm_class) if n_envs is None else whole_number("n_envs", n_envs)
+        models.algorithm_of(algorithm, network)
+    count = models.default_env_count(algorithm) if n_envs is None else whole_number("n_envs", n_envs)
     batches, shares_env = training_batches(setup, count)
     slots = [Slot(batch, job, own_rng) for batch, own_rng in zip(batches, rng.spawn(len(batches)), strict=True)]
     env = PenalizedVecEnv(slots, spec, length, shows_memory=shows_memory)

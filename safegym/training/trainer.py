@@ -33,8 +33,10 @@ _EXPECTED_FAILURES = (3, 120)
 _RATE = 8.0
 """The exponents of all the updates of λ add up to this, so that it can cross three orders of magnitude."""
 _RATE_RANGE = (0.1, 0.4)
-_MULTIPLIER_RANGE = (1e-3, 1.0)
-"""λ stays between the first times the scale of the returns, and the second times that scale over the allowed risk."""
+_LEAST_MULTIPLIER = 1e-3
+_NOVICE_CEILING = (0.03, 2.0)
+"""In units of the scale of the returns. Until an agent sometimes succeeds, a high price only drowns the reward from
+which it could learn to. So for a new agent the ceiling on λ begins at the first, and ends the training at the second."""
 _WRITING_SHARE = 1 / 10
 
 
@@ -51,6 +53,7 @@ class Trainer(BaseCallback):
         steps: The length of the whole training.
         length: The longest episode.
         max_episodes: The user's limit on a try at a certificate, if any.
+        repairs: Whether the agent was already trained.
         shares_env: Whether the evaluations run in the training's own environments.
         progress_line: Shows the progress.
     """
@@ -67,6 +70,7 @@ class Trainer(BaseCallback):
         steps: int,
         length: int,
         max_episodes: int | None,
+        repairs: bool,
         shares_env: bool,
         progress_line: Progress,
     ) -> None:
@@ -79,6 +83,7 @@ class Trainer(BaseCallback):
         self.steps = steps
         self.length = length
         self.max_episodes = max_episodes
+        self.repairs = repairs
         self.shares_env = shares_env
         self.progress_line = progress_line
         self.replay: ReplayCosts | None = None
@@ -165,11 +170,17 @@ class Trainer(BaseCallback):
     def _next_multiplier(self, measured: Measurement, aim: float, elapsed: int) -> float:
         scale = _return_scale([each.measured for each in self.state.history])
         if not elapsed:
-            return scale
+            return min(scale, self._ceiling() * scale)
         rate = float(np.clip(_RATE * elapsed / self.steps, *_RATE_RANGE))
         multiplier = next_multiplier(self.state.multiplier, measured, aim, rate)
-        low, high = _MULTIPLIER_RANGE
-        return float(np.clip(multiplier, low * scale, high * scale / self.budget.allowed))
+        return float(np.clip(multiplier, _LEAST_MULTIPLIER * scale, self._ceiling() * scale))
+
+    def _ceiling(self) -> float:
+        """The most for λ over the scale of the returns: a base, and the best odds of success that have been seen."""
+        first, last = _NOVICE_CEILING
+        base = last if self.repairs else first * (last / first) ** min(self.model.num_timesteps / self.steps, 1)
+        least_risk = max(min(each.measured.risk for each in self.state.history), self.budget.allowed)
+        return base + (1 - least_risk) / least_risk
 
 
 def _return_scale(measurements: list[Any]) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -150,15 +149,14 @@ class PenalizedVecEnv(VecEnv):
 
     def _follow(self, rows: np.ndarray, frame: Frame, steps: np.ndarray) -> np.ndarray:
         if self._seen is not None:
-            readings = np.concatenate([self.slots[row].reading for row in rows])
-            self._seen.advance(rows, replace(frame, states=readings), steps)
+            self._seen.advance(rows, frame.as_seen(), steps)
         return self._truth.advance(rows, frame, steps)
 
     def _steps(self) -> np.ndarray:
         return np.array([slot.frame.step for slot in self.slots])
 
     def _observations(self) -> Any:
-        readings = np.concatenate([slot.reading for slot in self.slots])
+        readings = np.concatenate([slot.frame.as_seen().states for slot in self.slots])
         if readings.dtype.kind == "f":  # a state that has diverged ends its episode, and must not reach the network
             readings = np.nan_to_num(readings, posinf=0, neginf=0)
         observations = self._layout.unflatten(readings.astype(self._layout.dtype))

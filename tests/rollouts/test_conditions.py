@@ -197,6 +197,14 @@ def test_lists_and_scipy_distributions(distribution, truth):
     assert holds(sg.certify(one, Slider, REACHES_ONE, vary={"mass": distribution}, episodes=1500, **SURE), truth)
 
 
+def test_disturbances_follow_their_episodes_when_some_fail_at_the_start():
+    vary = {"sensor_noise": [0, 1], "action_delay": [0, 1]}
+    options = {"starts": [[0.0], [5.0]], "env_kwargs": {"dim": 1, "variance": 0}, "episodes": 100, **QUICK}
+    spec = sg.ReachAvoid("x[0] == 0", horizon=2)
+    table = sg.certify(np.negative, "safegym/Integrator-v0", spec, vary=vary, **options).table()
+    assert np.array_equal(table["outcome"] == "success", (table["x[0]"] == 0) & (table["sensor_noise"] == 0))
+
+
 def test_a_varied_disturbance_belongs_to_its_episode():
     spec = sg.ReachAvoid("x[0] == 0", horizon=4)
     for key in ("sensor_noise", "action_noise"):

@@ -40,6 +40,10 @@ CONDITIONS = Term(
     "The operating conditions. A varied parameter is drawn anew for each episode. Noise and delay come between the "
     "agent and the environment, and the spec sees the true state.",
 )
+MULTIPLIER = Term(
+    "Multiplier",
+    "The price of a failure, in units of the return. It rises while the risk is above the aim, and falls below it.",
+)
 POINT = Term("Point", "One combination of the swept parameters' values. Each has episodes and bounds of its own.")
 SPEC = Term("Spec", "The requirement that an episode must meet to count as a success.")
 

@@ -7,7 +7,6 @@ and every kind of environment keeps its speed.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,47 +14,47 @@ import numpy as np
 from safegym.errors import ArgumentError
 from safegym.frames import Frame, Layout
 from safegym.frames.ranges import Range
-from safegym.policies import Memory
 from safegym.rollouts.exploration import Exploring
-from safegym.rollouts.loop import Acting, Stepping
+from safegym.rollouts.loop import Stepping
 from safegym.rollouts.operating.conditions import OperatingConditions, checked_disturbance
-
-_SIZES = "sensor noise"
-"""The key in an episode's memory of its standard deviations. The loop drops the rows of finished episodes there."""
 
 
 class NoisySensors:
-    """An agent that sees y = x + σ ε, with ε standard normal and independent between steps and columns.
+    """Environments whose frames also hold the readings y = x + σ ε, with ε standard normal and independent.
 
     A reading of whole numbers, such as a pixel, is rounded and kept within its space.
 
     Args:
-        policy: The agent.
+        batch: The environments.
         sizes: ``(n, d)`` or ``(1, d)`` standard deviations σ, for the n episodes of a wave.
         layout: The layout of the observations.
         rng: The source of the noise.
     """
 
-    def __init__(self, policy: Acting, sizes: np.ndarray, layout: Layout, rng: np.random.Generator) -> None:
-        self.policy = policy
-        self.needs_masks = policy.needs_masks
+    def __init__(self, batch: Stepping, sizes: np.ndarray, layout: Layout, rng: np.random.Generator) -> None:
+        self.batch = batch
+        self.action_layout = batch.action_layout
+        self.masks = batch.masks
         self._dtype: Any = np.float64 if layout.dtype == np.float64 else np.float32
         self._sizes = sizes.astype(self._dtype)
         self._range = Range.of(layout) if layout.whole.any() else None
         self._rng = rng
 
-    def actions(self, frame: Frame, layout: Layout, rng: np.random.Generator, memory: Memory) -> np.ndarray:
-        sizes = self._sizes if len(self._sizes) == 1 else memory.pop(_SIZES, self._sizes)
-        reading: np.ndarray = self._rng.standard_normal(frame.states.shape, self._dtype)
-        reading *= sizes
-        reading = frame.states + reading
+    def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+        return self._with_readings(self.batch.reset(seeds, starts), self._sizes)
+
+    def step(self, rows: np.ndarray, actions: np.ndarray, step: int) -> Frame:
+        sizes = self._sizes if len(self._sizes) == 1 else self._sizes[rows]
+        return self._with_readings(self.batch.step(rows, actions, step), sizes)
+
+    def _with_readings(self, frame: Frame, sizes: np.ndarray) -> Frame:
+        noise: np.ndarray = self._rng.standard_normal(frame.states.shape, self._dtype)
+        noise *= sizes
+        frame.readings = frame.states + noise
         if self._range is not None:
-            rounded = reading.round().clip(self._range.low, self._range.high)
-            reading = np.where(self._range.whole, rounded, reading).astype(frame.states.dtype)
-        actions = self.policy.actions(replace(frame, states=reading), layout, rng, memory)
-        if len(self._sizes) > 1:
-            memory[_SIZES] = sizes
-        return actions
+            rounded = frame.readings.round().clip(self._range.low, self._range.high)
+            frame.readings = np.where(self._range.whole, rounded, frame.readings).astype(frame.states.dtype)
+        return frame
 
 
 class DisturbedActuators:
@@ -98,7 +97,8 @@ class DisturbedActuators:
     def _delayed(self, rows: np.ndarray, actions: np.ndarray, now: int, delays: np.ndarray) -> np.ndarray:
         if now == 0:
             # A ring of the latest actions, (d + 1, n, m). It begins full of the first.
-            self._ring = np.repeat(actions[None], delays.max() + 1, axis=0)
+            self._ring = np.zeros((delays.max() + 1, self._count, actions.shape[1]), actions.dtype)
+            self._ring[:, rows] = actions
         self._ring = self._ring.astype(np.result_type(self._ring, actions), copy=False)
         running = slice(None) if len(rows) == self._count else rows
         self._ring[now % len(self._ring), running] = actions
@@ -124,24 +124,22 @@ class DisturbedActuators:
 
 def disturb(
     batch: Stepping,
-    policy: Acting,
     layout: Layout,
     conditions: OperatingConditions,
     values: Mapping[str, np.ndarray],
     rng: np.random.Generator,
-) -> tuple[Stepping, Acting]:
-    """Put the disturbances of one wave between its environments and its agent.
+) -> Stepping:
+    """Put the disturbances of one wave around its environments.
 
     Args:
         batch: The environments.
-        policy: The agent.
         layout: The layout of the observations.
         conditions: Those of the run.
         values: ``(n,)`` values of each varied parameter, for the wave's episodes.
         rng: The source of all the noise.
 
     Returns:
-        What the episode loop steps, and what it asks for actions.
+        What the episode loop steps.
 
     Raises:
         ArgumentError: If a noise does not fit its space.
@@ -156,13 +154,13 @@ def disturb(
     action_noise = by_episode("action_noise")
     delays = by_episode("action_delay")
     if sensor_noise is not None:
-        policy = NoisySensors(policy, _sensor_sizes(sensor_noise, layout), layout, rng)
+        batch = NoisySensors(batch, _sensor_sizes(sensor_noise, layout), layout, rng)
     if delays is not None:
         checked_disturbance("action_delay", delays.max().item())
     if action_noise is not None or delays is not None:
         sizes = None if action_noise is None else _action_sizes(action_noise, batch.action_layout)
         batch = DisturbedActuators(batch, None if delays is None else delays.astype(int), sizes, rng)
-    return batch, policy
+    return batch
 
 
 def _by_column(key: str, noise: np.ndarray, layout: Layout, what: str) -> np.ndarray:
