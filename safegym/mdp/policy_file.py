@@ -34,7 +34,7 @@ def read_policy_file(path: PathLike, mdp: MDP) -> np.ndarray:
     table = read_table(path, "policy", expected=expected, accepted=ACCEPTED)
     columns = {key: table.require(*COLUMNS[key]) for key in ("state", "action")}
     row = np.zeros(len(table), int)  # becomes state * A + action
-    for key, names in (("state", list(map(mdp.states.name, range(mdp.n_states)))), ("action", mdp.action_names)):
+    for key, names in (("state", mdp.states.all_names()), ("action", mdp.action_names)):
         index = {name: place for place, name in enumerate(names)}
         if not any(name.isdecimal() for name in names):  # then an index cannot be mistaken for a name
             index |= {str(place): place for place in range(len(names))}

@@ -34,6 +34,10 @@ class States:
         """The name of the state with this index, or the index as text if the states have no names."""
         return str(state) if self.names is None else self.names[state]
 
+    def all_names(self) -> list[str]:
+        """The ``name`` of each state, which is much quicker than asking for each."""
+        return list(map(str, range(self.count) if self.names is None else self.names))
+
     def listing(self, states: Any, most: int = 8) -> str:
         """The names of the first ``most`` of ``(n,)`` indices, separated by commas, for a message."""
         shown = ", ".join(self.name(state) for state in states[:most])

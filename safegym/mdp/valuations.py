@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 _DEFAULT_BITS = 64
+_BATCH = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,16 +28,25 @@ class Valuations(Sequence[str]):
         return len(self.packed)
 
     def __getitem__(self, state: Any) -> Any:
-        if isinstance(state, slice):
-            return [self[index] for index in range(len(self))[state]]
-        bits = int.from_bytes(self.packed[state].tobytes(), "little")
-        parts = []
+        return self._names(self.packed[state]) if isinstance(state, slice) else self._names(self.packed[[state]])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, len(self), _BATCH):
+            yield from self[start : start + _BATCH]
+
+    def _names(self, packed: np.ndarray) -> list[str]:
+        bits = np.unpackbits(packed, axis=1, bitorder="little")
+        columns = []
+        start = 0
         for variable in self.variables:
             size = variable["padding"] if "padding" in variable else variable["type"].get("size", _DEFAULT_BITS)
             if _tells_states_apart(variable):
-                parts.append(f"{variable['name']}={_value(variable, bits & ((1 << size) - 1), size)}")
-            bits >>= size
-        return " & ".join(parts) or "0"
+                weights = np.uint64(1) << np.arange(size, dtype=np.uint64)
+                values, index = np.unique(bits[:, start : start + size] @ weights, return_inverse=True)
+                texts = [f"{variable['name']}={_value(variable, value, size)}" for value in values.tolist()]
+                columns.append(np.array(texts, object)[index].tolist())
+            start += size
+        return list(map(" & ".join, zip(*columns, strict=True))) if columns else ["0"] * len(packed)
 
 
 def _tells_states_apart(variable: dict[str, Any]) -> bool:

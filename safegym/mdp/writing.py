@@ -30,7 +30,7 @@ def write_csv(path: PathLike, mdp: Any) -> None:
     """Write an ``MDP`` with one transition a row, and with only those optional columns that it needs."""
     from safegym.storage.tables.cells import clean
 
-    states = [str(mdp.states.name(state)) for state in range(mdp.n_states)]
+    states = mdp.states.all_names()
     actions = list(map(str, mdp.action_names))
     if mdp.available.size > MAX_PAIRS:
         raise _cannot_hold(path, f"over {MAX_PAIRS:,} pairs of a state and an action")
@@ -105,7 +105,7 @@ def write_drn(path: PathLike, mdp: Any) -> None:
     for label, mask in (("init", start > 0), ("unsafe", mdp.unsafe), ("goal", mdp.goal), ("terminal", mdp.terminal)):
         state_lines += pl.Series(["", f" {label}"]).gather(mask.astype(np.uint32))
     if mdp.states.names is not None:
-        names = pl.Series(list(map(str, mdp.states.names)))
+        names = pl.Series(mdp.states.all_names())
         if names.str.contains(r"[\r\n]").any():
             raise _cannot_hold(path, "a state name with a line break")
         state_lines += "\n//[" + names + "]"

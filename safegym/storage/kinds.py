@@ -130,6 +130,8 @@ def kind_of(path: PathLike, what: str, head: bytes | None = None) -> str | None:
         return f"a {own[1].decode()}"
     for kind, signature in _BY_CONTENT.items():
         if re.match(signature, head):
+            if kind == JSON and file.suffix.lower() == ".jani":  # its version may come after the head
+                return JANI
             return _kind_of_zip(file) if kind == ZIP else kind
     return _BY_SUFFIX.get(file.suffix.lower())
 

@@ -76,5 +76,5 @@ def _spec_result(path: PathLike) -> dict[str, Any] | None:
 
 def _require_names(path: PathLike, names: tuple[list[str], list[str]], mdp: MDP) -> None:
     """Raise ``DataError`` unless the ``names`` of the states and actions in the file at ``path`` are the model's."""
-    if names != (list(map(mdp.states.name, range(mdp.n_states))), list(mdp.action_names)):
+    if names != (mdp.states.all_names(), list(mdp.action_names)):
         raise DataError(f"The policy in {path} is for other states or actions. Give one for this model.")

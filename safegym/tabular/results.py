@@ -109,7 +109,7 @@ class Result(Predicts):
             "title": self.title,
             **accuracy,
             "start": start and dict(zip(odds, start, strict=True)),
-            "states": [mdp.states.name(state) for state in range(mdp.n_states)],
+            "states": mdp.states.all_names(),
             "actions": list(mdp.action_names),
             "policy": self.policy.tolist(),
             **{key: values.tolist() for key, values in odds.items()},

@@ -52,8 +52,12 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("kind", FILES)
+MODELS = [(f"a {language} model", "mdp command") for language in ("PRISM", "JANI", "DRN")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "reader"), [(kind, reader) for kind in FILES for reader in READERS if (kind, reader) not in MODELS]
+)
 def test_another_kind_is_named_from_its_content(tmp_path, kind, reader):
     FILES[kind](tmp_path / "file")
     with pytest.raises(DataError, match=f"file is {kind}.*, (which is not supported as|not) a .*Give "):

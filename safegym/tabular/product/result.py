@@ -93,7 +93,7 @@ class Satisfaction(Predicts):
             "error": self.error,
             "spec": self.spec.encode(),
             "start": start and dict(zip(HEADINGS, start, strict=True)),
-            "states": [mdp.states.name(state) for state in range(mdp.n_states)],
+            "states": mdp.states.all_names(),
             "actions": list(mdp.action_names),
             **dict(zip(HEADINGS, self.by_start.T.tolist(), strict=True)),
             "first_step": self.first_table.tolist(),
