@@ -74,7 +74,8 @@ class Small:
 
     def cost_from_start(self, policy, recovery):
         """``None`` if the episode may not end."""
-        ends = {s for s in range(self.size) if s == self.goal or all(row == {s: 1} for row in self.P[s])}
+        absorbing = {s for s in range(self.size) if all(row == {s: 1} for row in self.P[s])}
+        ends = {self.goal} | {s for s in absorbing if s == self.unsafe or 0 in self.cost[s]}  # the others are traps
         rows = {}
         gain = {}
         for after, table in enumerate((policy, recovery)):

@@ -87,4 +87,4 @@ def test_models_with_nothing_to_decide(unsafe, goal, risk):
     mdp = MDP([[0, 1], [0, 1]], unsafe, goal, initial=1)
     assert tabular.safety_function(mdp).tolist() == tabular.safest_policy(mdp).risk.tolist() == risk
     assert tabular.reach_avoid(mdp).probability[1] == len(goal)
-    assert tabular.solve_constrained(mdp, 1).cost == 0
+    assert tabular.solve_constrained(mdp.replace(terminal=mdp.ends), 1).cost == 0
