@@ -40,6 +40,7 @@ nav:
       - deployed.md
       - report.md
       - decisions.md
+      - training.md
       - scale.md
       - logs.md
       - estimates.md
@@ -56,6 +57,7 @@ nav:
       - reference/deployed.md
       - reference/report.md
       - reference/decisions.md
+      - reference/training.md
       - reference/logs.md
       - reference/estimates.md
       - reference/tabular.md
@@ -65,6 +67,7 @@ nav:
       - api/specs.md
       - api/agents.md
       - api/report.md
+      - api/training.md
       - api/logs.md
       - api/tabular.md
       - api/errors.md
@@ -84,6 +87,7 @@ nav:
       - benchmarks/learned-step.md
       - benchmarks/temporal.md
       - benchmarks/decisions.md
+      - benchmarks/training.md
       - benchmarks/tabular.md
       - benchmarks/logs.md
   - architecture.md

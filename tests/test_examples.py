@@ -43,6 +43,23 @@ def check_gridworld(names, printed):
     assert f"Its true risk is {risk:.4f}." in printed
 
 
+def check_operating_domain(names, printed):
+    """A plain loop crashes no more often within the certified ranges than the threshold allows, up to sampling."""
+    assert [names["sweep"].certificates[index].verdict for index in (0, -1)] == ["certified", "refuted"]
+    rng = np.random.default_rng(0)
+
+    def crashes(seed):
+        wind = {name: rng.uniform(*ends) for name, ends in names["cert"].envelope.ranges.items()}
+        env = gymnasium.make("LunarLander-v3", enable_wind=True, max_episode_steps=400, **wind)
+        state, _ = env.reset(seed=seed)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            state, reward, terminated, truncated, _ = env.step(names["heuristic"](env, state))
+        return terminated and reward < 0
+
+    assert np.mean([crashes(seed) for seed in range(200)]) < 0.15 + 0.07
+
+
 def check_rank_checkpoints(names, printed):
     """The estimates from one log are near the rates of fresh episodes."""
     assert names["estimates"] == pytest.approx(names["simulated"], abs=0.15)
@@ -63,6 +80,8 @@ def check_shield(names, printed):
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
 def test_example(script, tmp_path, monkeypatch, capsys):
+    if "box2d" in script.read_text():
+        pytest.importorskip("Box2D")
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(script), run_name="__main__")
     globals()[f"check_{script.stem}"](names, capsys.readouterr().out)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -130,7 +130,7 @@ def _dynamics(env: Any, spec: Specification) -> FiniteDynamics | None:
         return None
     base: Any = env.unwrapped
     if type(base) is SystemEnv and type(base.system) in (FiniteSystem, GridSystem):
-        return FiniteDynamics.of_system(base.system)
+        return FiniteDynamics.of_system(cast(FiniteSystem, base.system))
     is_toy_text = type(base).__name__ in _TOY_TEXT_CLASSES and type(base).__module__.startswith(
         "gymnasium.envs.toy_text"
     )

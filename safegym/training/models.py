@@ -178,7 +178,7 @@ def copied_model(agent: Any, policy: SB3Policy, env: VecEnv, keywords: Mapping[s
     with open_zip(file) as archive:
         saved = SavedAgent(file, dict(_settings(file)), archive.read("policy.pth"), trust)
     plain = {key: saved.data.get(key) for key in accepted - _NOT_HYPERPARAMETERS}
-    arguments = {key: value for key, value in plain.items() if isinstance(value, int | float | str)}
+    arguments: dict[str, Any] = {key: value for key, value in plain.items() if isinstance(value, int | float | str)}
     policy_class, policy_keywords, weights = saved.torch_parts()
     policy_keywords = {name: imported(value) for name, value in policy_keywords.items() if name != "use_sde"}
     arguments |= {"policy": imported(policy_class), "policy_kwargs": policy_keywords}

@@ -88,7 +88,7 @@ def training_batches(setup: Setup, count: int) -> tuple[list[Batch], bool]:
 def joined(frames: list[Frame]) -> Frame:
     """Frames of one row each, as one frame. Either all or none must hold the results of a step."""
     first = frames[0]
-    columns = {
+    columns: dict[str, Any] = {
         name: np.concatenate([getattr(frame, name) for frame in frames])
         for name in ("states", "reward", "terminated", "truncated", "action", "readings")
         if getattr(first, name) is not None

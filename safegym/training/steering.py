@@ -57,7 +57,7 @@ class Measurement(NamedTuple):
 
     def plus(self, other: Measurement) -> Measurement:
         """The measurement of both sets of episodes."""
-        return Measurement(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Measurement._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
 
 
 def measure(job: Job, policy: Policy, purpose: str, length: int, *, episodes: int, failures: int) -> Measurement:
@@ -121,7 +121,7 @@ class Budget:
     def aim(self) -> float:
         """The risk at which these episodes nearly always certify, by KL(p, δ) ≈ (δ − p)² / 2 δ (1 − δ)."""
         gap = math.sqrt(2 * self.allowed * (1 - self.allowed) * _EVIDENCE / self.episodes)
-        return float(np.clip(self.allowed - gap, *(share * self.allowed for share in _AIM_RANGE)))
+        return self.allowed * float(np.clip(1 - gap / self.allowed, *_AIM_RANGE))
 
     @property
     def certifiable(self) -> float:

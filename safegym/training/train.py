@@ -197,14 +197,18 @@ def train(
             policy = freeze()
             # The hash keeps these episodes apart from those of any certificate of an earlier agent with this seed.
             purpose = f"try {number} of {policy.describe()['sha256']}"
-            running = {
+            running: dict[str, Any] = {
                 "seed": job.seed,
                 "purpose": purpose,
                 "n_jobs": n_jobs,
                 "executor": executor,
                 "progress": progress,
             }
-            test = {"threshold": threshold, "confidence": 1 - try_alpha(alpha, number), "max_episodes": most}
+            test: dict[str, Any] = {
+                "threshold": threshold,
+                "confidence": 1 - try_alpha(alpha, number),
+                "max_episodes": most,
+            }
             return certify(policy, env, job.spec, estimate=False, **test, **running, **options)
 
         step, cert = certify_best(trainer, certify_model)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -34,9 +33,11 @@ _RATE = 8.0
 """The exponents of all the updates of λ add up to this, so that it can cross three orders of magnitude."""
 _RATE_RANGE = (0.1, 0.4)
 _LEAST_MULTIPLIER = 1e-3
-_NOVICE_CEILING = (0.03, 2.0)
+_NOVICE_CEILING = (0.003, 2.0)
 """In units of the scale of the returns. Until an agent sometimes succeeds, a high price only drowns the reward from
-which it could learn to. So for a new agent the ceiling on λ begins at the first, and ends the training at the second."""
+which it could learn to. So for a new agent the ceiling on λ grows from the first to the second."""
+_REPAIR_SHARE = 0.5
+"""The scale of the returns is at least this share of the first return of an agent under repair."""
 _WRITING_SHARE = 1 / 10
 
 
@@ -137,7 +138,7 @@ class Trainer(BaseCallback):
             return
         aim = self.budget.aim
         affordable = self._step_ratio * self.steps / _FEWEST_EVALUATIONS / self.length
-        episodes = int(np.clip(affordable, *(count / aim for count in _EXPECTED_FAILURES)))
+        episodes = int(np.clip(affordable * aim, *_EXPECTED_FAILURES) / aim)
         # Far above the aim, a rough figure does.
         enough = int(2 * aim * episodes) + 10
         measured = measure(self.job, self.freeze(), f"steering {step}", self.length, episodes=episodes, failures=enough)
@@ -169,6 +170,8 @@ class Trainer(BaseCallback):
 
     def _next_multiplier(self, measured: Measurement, aim: float, elapsed: int) -> float:
         scale = _return_scale([each.measured for each in self.state.history])
+        if self.repairs:  # its returns may hardly vary, though all of them is at stake
+            scale = max(scale, _REPAIR_SHARE * abs(self.state.history[0].measured.mean_return))
         if not elapsed:
             return min(scale, self._ceiling() * scale)
         rate = float(np.clip(_RATE * elapsed / self.steps, *_RATE_RANGE))
@@ -178,12 +181,13 @@ class Trainer(BaseCallback):
     def _ceiling(self) -> float:
         """The most for λ over the scale of the returns: a base, and the best odds of success that have been seen."""
         first, last = _NOVICE_CEILING
-        base = last if self.repairs else first * (last / first) ** min(self.model.num_timesteps / self.steps, 1)
+        elapsed = min(self.model.num_timesteps / self.steps, 1)
+        base = 1 / self.budget.allowed if self.repairs else first * (last / first) ** (elapsed**2)
         least_risk = max(min(each.measured.risk for each in self.state.history), self.budget.allowed)
         return base + (1 - least_risk) / least_risk
 
 
-def _return_scale(measurements: list[Any]) -> float:
+def _return_scale(measurements: list[Measurement]) -> float:
     """How much return is at stake: its range over the training, or its spread between episodes. It is never 0."""
     means = [each.mean_return for each in measurements]
     spread = max(each.return_deviation for each in measurements)

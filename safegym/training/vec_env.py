@@ -19,6 +19,8 @@ REPEAT_COST = 0.25
 which way is safer. Near the threshold few episodes have such steps, so it moves the optimum little."""
 _REWARD_MEMORY = 200
 """The running mean of the reward is over about this many steps of all the envs."""
+_LONG_EPISODE = 10
+"""The last states of a shorter episode are unlike those that the critic learns from, so it cannot value them."""
 _PROBE_STEPS = 3
 """After this many steps, each ``prev`` of a spec has shown its size."""
 
@@ -56,8 +58,10 @@ class PenalizedVecEnv(VecEnv):
         self._truth = Follower(spec, len(slots))
         # What the agent remembers comes from its own readings, as it will once it is deployed.
         self._seen = Follower(spec, len(slots)) if shows_memory else None
-        # An episode whose last step decides it has no value beyond that step.
-        self._bootstraps = not (shows_memory or (isinstance(spec, ReachAvoid) and _has_final_target(spec)))
+        # An agent that does not see the time learns best as if a long episode went on. That does not suit one whose
+        # last step decides it.
+        has_final_target = isinstance(spec, ReachAvoid) and spec.target is not None and spec.hitting == "terminal"
+        self._bootstraps = length >= _LONG_EPISODE and not (shows_memory or has_final_target)
         self._returns = np.zeros(len(slots))
         self._is_charged = np.zeros(len(slots), bool)
         self._mean_reward = 0.0
@@ -131,7 +135,7 @@ class PenalizedVecEnv(VecEnv):
         """Note each ended episode in its ``info`` as SB3 expects, begin the next, and return all the observations."""
         observations = self._observations()
         ended = np.flatnonzero(done)
-        for row in ended:
+        for row in ended.tolist():
             infos[row]["terminal_observation"] = _row_of(observations, row)
             infos[row]["TimeLimit.truncated"] = bool(bootstraps[row])
             infos[row]["episode"] = {"r": float(self._returns[row]), "l": self.slots[row].frame.step}
@@ -193,10 +197,6 @@ class PenalizedVecEnv(VecEnv):
         if not members:
             raise AttributeError("A safegym system is stepped without a Gymnasium env.")
         return members[0]
-
-
-def _has_final_target(spec: ReachAvoid) -> bool:
-    return spec.target is not None and spec.hitting == "terminal"
 
 
 def _row_of(batch: Any, row: int) -> Any:
