@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tarfile
 import tempfile
@@ -14,14 +13,17 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import ArgumentError, DataError
-from safegym.mdp.choices import choice_arguments
+from safegym.mdp.choices import choice_arguments, with_labels
+from safegym.mdp.model_text import read_model_text
+from safegym.mdp.states import SUM_TOLERANCE, States
 from safegym.mdp.umb import Export
 from safegym.storage import kinds
-from safegym.storage.files import PathLike, read_bytes
+from safegym.storage.files import PathLike
 
 Constants = str | Mapping[str, Any] | None
 
 _LABEL = re.compile(r'"([^"]*)"')
+_QUOTED_OR_NAME = re.compile(r'"[^"]*"|\b[A-Za-z_]\w*')
 _BUILT_IN_LABELS = "init", "deadlock"
 _SAFE = "safegym_safe"
 _GOAL = "safegym_goal"
@@ -43,7 +45,7 @@ def read_symbolic(
             program = _parse(stormpy, path, kind, Path(folder))
             _export(stormpy, _build(stormpy, program, path, constants, unsafe, goal, cost), archive_path)
         with tarfile.open(archive_path) as archive:
-            return _arguments(Export(archive), cost)
+            return _arguments(Export(archive), path, cost)
 
 
 @contextmanager
@@ -76,11 +78,8 @@ def _explained(stormpy: Any, problem: str, remedy: str) -> Iterator[None]:
 
 def _parse(stormpy: Any, path: PathLike, kind: str, folder: Path) -> Any:
     """Storm's description of a DTMC or an MDP. It reads a copy in plain UTF-8, the only encoding that it knows."""
-    content = read_bytes(path, "model")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     copy = folder / "model"
-    copy.write_bytes(text.replace("\r\n", "\n").replace("\r", "\n").encode() + b"\n")
+    copy.write_bytes(read_model_text(path).encode())
     with _explained(stormpy, f"Cannot read {path} as {kind}", "Correct the file."):
         if kind == kinds.JANI:
             program = stormpy.parse_jani_model(copy, property_filter=[])[0]
@@ -104,26 +103,48 @@ def _build(
     conditions = _Conditions(stormpy, program, path)
     is_safe = conditions.text("unsafe", unsafe, holds=False)
     is_goal = conditions.text("goal", goal, holds=True)
-    # Storm explores no further than an atomic side of `a U b` decides. Costs go on after an unsafe state, so with
-    # costs the left side is made compound.
-    left = is_safe if cost is None else f'({is_safe}) | "init"'
-    properties = [conditions.parse(text) for text in (f"P=? [({left}) U ({is_goal})]", is_safe, is_goal)]
+    # Storm explores no further than `a U b` is decided, if each side is one expression. Costs go on after an unsafe
+    # state, so with costs the unsafe states are left out of the question, and found afterwards.
+    is_asked = cost is None or bool(_LABEL.search(is_safe))
+    path_formula = f"({is_safe}) U ({is_goal})" if is_asked else f"F ({is_goal})"
+    properties = [conditions.parse(text) for text in (f"P=? [{path_formula}]", is_safe, is_goal)]
     program, (question, safe_states, goal_states) = _with_constants(stormpy, program, path, constants, properties)
 
     options = stormpy.BuilderOptions([question])
     options.set_build_state_valuations()
     options.set_build_choice_labels(program.model_type.name == "MDP")
     options.set_build_all_reward_models(cost is not None)
-    options.set_exploration_checks()  # without them, a variable that leaves its range silently wraps round
+    options.set_add_out_of_bounds_state()  # or else a variable that leaves its range silently wraps round
     with _explained(stormpy, f"Cannot build {path}", "Correct the model or its constants."):
         model = stormpy.build_model(program, options=options)
-        for label, states in ((_SAFE, safe_states), (_GOAL, goal_states)):
+        find_safe = _by_labels if is_asked else _by_variables
+        for label, find, states in ((_SAFE, find_safe, safe_states), (_GOAL, _by_labels, goal_states)):
             model.labeling.add_label(label)
-            model.labeling.set_states(label, stormpy.model_checking(model, states).get_truth_values_vector())
+            model.labeling.set_states(label, find(stormpy, model, states))
+    if model.labeling.contains_label("out_of_bounds"):
+        options.set_add_out_of_bounds_state(False)
+        options.set_exploration_checks()  # which name the update, but also refuse sums that only round to 1
+        with _explained(stormpy, f"In {path}, a variable leaves its bounds", "Correct the model or its constants."):
+            stormpy.build_model(program, options=options)
+        raise DataError(f"In {path}, a variable leaves its bounds. Correct the model or its constants.")
     if cost is not None and cost not in model.reward_models:
         known = ", ".join(map(repr, sorted(model.reward_models))) or "none"
         raise DataError(f"{path} has no reward structure {cost!r}. It has: {known}. Give one of them as the cost.")
     return model
+
+
+def _by_labels(stormpy: Any, model: Any, condition: Any) -> Any:
+    """The bit vector of the states where a condition holds that the model was built for."""
+    return stormpy.model_checking(model, condition).get_truth_values_vector()
+
+
+def _by_variables(stormpy: Any, model: Any, condition: Any) -> Any:
+    """The same for any one expression, from the values of the states' variables."""
+    expression = condition.get_raw_formula().get_expression()
+    variable = expression.manager.declare_boolean_variable(_SAFE)
+    transformer = stormpy.developer.storage.ValuationTransformer(model.state_valuations)
+    transformer.add_expression(variable, expression)
+    return transformer.build(extend=False).get_boolean_values(variable)
 
 
 class _Conditions:
@@ -152,10 +173,7 @@ class _Conditions:
             condition = "false"
         if not isinstance(condition, str):
             raise ArgumentError(f"{what} is {condition!r:.60}. Give text: an expression, or a label in double quotes.")
-        if condition in self.variables or condition in _BUILT_IN_LABELS:  # a shell has removed the quotes
-            is_variable = self.program.expression_manager.has_variable(condition)
-            condition = condition if is_variable else f'"{condition}"'
-        text = _LABEL.sub(self._variable, condition)
+        text = _LABEL.sub(self._variable, _QUOTED_OR_NAME.sub(self._quoted, condition))
         if _LABEL.search(text):
             text = f"({text})" if holds else f"!({text})"
         else:
@@ -169,6 +187,11 @@ class _Conditions:
         """Storm's property for a formula that is made of the results of ``text``."""
         formula = self.stormpy.parse_property(text, self.program).get_raw_formula()
         return self.stormpy.logic.Property("", formula.substitute(self.definitions), set())
+
+    def _quoted(self, word: re.Match[str]) -> str:
+        """A shell removes quotes, so a bare name is a label too, unless it is a variable, a constant or a formula."""
+        is_label = word[0] in self.variables or word[0] in _BUILT_IN_LABELS
+        return f'"{word[0]}"' if is_label and not self.program.expression_manager.has_variable(word[0]) else word[0]
 
     def _variable(self, label: re.Match[str]) -> str:
         if label[1] in _BUILT_IN_LABELS and label[1] not in self.variables:
@@ -190,7 +213,11 @@ def _with_constants(
     if not isinstance(constants, str | None):
         raise ArgumentError(f"constants is {constants!r:.60}. Give a dict, or text such as 'N=3,p=0.5'.")
     remedy = f"Give a value to each that it leaves open: {', '.join(_open_constants(program)) or 'there are none'}."
-    with _explained(stormpy, f"The constants {constants!r} do not fit {path}", remedy):
+    problem = f"The constants {constants!r} do not fit {path}"
+    if not constants:  # then the file's own are at fault
+        problem = f"Cannot build {path}"
+        remedy = "Correct the model."
+    with _explained(stormpy, problem, remedy):
         program, properties = stormpy.instantiate_constants(program, constants or "", properties)
     if missing := _open_constants(program):
         example = ",".join(f"{name}=..." for name in missing)
@@ -209,18 +236,16 @@ def _export(stormpy: Any, model: Any, path: Path) -> None:
         stormpy.io.export_to_umb(model, path, options=options)
 
 
-def _arguments(export: Export, cost: str | None) -> dict[str, Any]:
+def _arguments(export: Export, path: PathLike, cost: str | None) -> dict[str, Any]:
     costs = None if cost is None else export.reward(cost)
-    arguments = choice_arguments(export.matrix(), export.first_choice(), *export.choice_labels(), costs)
+    matrix = export.matrix()
+    first_choice = export.first_choice()
+    names = export.valuations()
+    totals = matrix.sum(axis=1)
+    if (wrong := np.flatnonzero(~(np.abs(totals - 1) <= SUM_TOLERANCE))).size:
+        state = States(export.n_states, names).name(int(first_choice.searchsorted(wrong[0], "right")) - 1)
+        raise DataError(f"In {path}, a choice of state {state} sums to {totals[wrong[0]]:.9g}, not to 1. Correct it.")
+    arguments = choice_arguments(matrix, first_choice, *export.choice_labels(), costs)
     unsafe = ~export.labelled(_SAFE)
-    goal = export.labelled(_GOAL)
-    initial = export.initial()
-    notes = arguments["notes"]
-    if both := np.count_nonzero(unsafe & goal):
-        notes.append(f"States that are both unsafe and goals count as unsafe. There are {both:,}.")
-    if stuck := np.count_nonzero(export.labelled("deadlock") & ~unsafe & ~goal):
-        notes.append(f"Deadlocks that are neither unsafe nor goals stay put forever. There are {stuck:,}.")
-    if (starts := np.count_nonzero(initial)) > 1:
-        notes.append(f"The model's {starts:,} initial states are taken as equally likely.")
-    labels = {"unsafe": unsafe, "goal": goal & ~unsafe, "initial": initial / starts}
-    return arguments | labels | {"state_names": export.valuations()}
+    arguments = with_labels(arguments, unsafe, export.labelled(_GOAL), export.initial(), export.labelled("deadlock"))
+    return arguments | {"state_names": names}

@@ -17,6 +17,7 @@ from safegym.policies.deployed import loading as deployed
 from safegym.policies.deployed.policy import NetworkPolicy, Signature
 from safegym.policies.functions import FunctionPolicy, TimeVarying
 from safegym.policies.policy import Policy
+from safegym.policies.result_file import RESULT, load_result_policy
 from safegym.policies.sb3.agent import AgentOptions, SB3Policy
 from safegym.policies.sb3.inputs import InputStep, arrange
 from safegym.policies.sb3.live import NormalizingPredictor, from_live
@@ -25,6 +26,7 @@ from safegym.policies.sb3.predictor import WrappedFunction
 from safegym.policies.sb3.saved import from_saved, from_zip, locate
 from safegym.policies.sb3.statistics import given_statistics
 from safegym.policies.sb3.wrappers import Wrappers
+from safegym.policies.spec_memory import with_its_monitor
 from safegym.policies.tables import TablePolicy
 from safegym.policies.unbatched import UnbatchedFunction
 from safegym.storage import kinds
@@ -111,7 +113,7 @@ def as_policy(
     if callable(getattr(agent, "as_policy", None)):
         agent = agent.as_policy()
     if _is_sb3(agent):
-        return from_live(agent, options, wrappers)
+        return with_its_monitor(from_live(agent, options, wrappers))
     if not isinstance(agent, Policy) and callable(getattr(agent, "predict", None)):
         predictor = NormalizingPredictor(agent, _input_steps(options, wrappers, venv), deterministic)
         predictor.always_resets = predictor.episode_reset is not None and not is_method
@@ -152,7 +154,8 @@ def load_policy(
 
     Args:
         path: An SB3 zip, with or without ``.zip``; an rl-zoo3 run folder; a file of SB3's ``policy.save()``; an ONNX
-            file or an onnxruntime session; a ``torch.nn.Module``; or, with ``trust``, a pickled module or TorchScript.
+            file or an onnxruntime session; a ``torch.nn.Module``; the JSON of ``safegym mdp solve``; or, with
+            ``trust``, a pickled module or TorchScript.
         vecnormalize: Observation statistics. Those of SB3: a ``VecNormalize`` or its file. Those of Gymnasium's
             ``NormalizeObservation``: the wrapper or an env that holds it, its ``obs_rms`` or a pickle of that, or a
             dict, ``.npz`` or JSON with ``mean`` and ``var``. ``False`` for none, or ``None`` to look beside the agent.
@@ -189,6 +192,8 @@ def _from_path(path: PathLike, signature: Signature, options: AgentOptions, wrap
     """The content of the file decides how it is read, and not its suffix."""
     file = locate(path)
     kind = kinds.kind_of(file, "agent")
+    if kind == f"a {RESULT.name}":
+        return as_policy(load_result_policy(file), **vars(options), **vars(signature))
     if kind == kinds.ONNX:
         return deployed.from_onnx_file(file, signature, options, wrappers)
     saved = read_policy_file(file, options.trust) if kind == kinds.TORCH else None
@@ -196,7 +201,7 @@ def _from_path(path: PathLike, signature: Signature, options: AgentOptions, wrap
         return deployed.from_module_file(file, signature, options, wrappers)
     policy = from_zip(file, options, wrappers) if saved is None else from_saved(saved, options, wrappers)
     _require_no_signature(signature, policy)
-    return policy
+    return with_its_monitor(policy)
 
 
 def _require_no_signature(signature: Signature, agent: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -16,8 +16,9 @@ from safegym.frames.layers import changing_wrapper, layers, time_limit_of
 from safegym.mdp import MDP
 from safegym.mdp.toy_text import read_outcomes
 from safegym.policies import Policy
+from safegym.policies.controllers import Controller
 from safegym.specs import Outcome, Specification
-from safegym.tabular.policies import Controller, as_agent
+from safegym.tabular.policies import as_agent
 from safegym.tabular.product.construction import Limits, Product
 from safegym.tabular.product.dynamics import FiniteDynamics
 from safegym.tabular.product.joint import product_for
@@ -130,7 +131,7 @@ def _dynamics(env: Any, spec: Specification) -> FiniteDynamics | None:
         return None
     base: Any = env.unwrapped
     if type(base) is SystemEnv and type(base.system) in (FiniteSystem, GridSystem):
-        return FiniteDynamics.of_system(base.system)
+        return FiniteDynamics.of_system(cast(FiniteSystem, base.system))
     is_toy_text = type(base).__name__ in _TOY_TEXT_CLASSES and type(base).__module__.startswith(
         "gymnasium.envs.toy_text"
     )
