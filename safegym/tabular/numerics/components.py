@@ -20,7 +20,9 @@ _OVERSHOOT = 1e-12
 """Within a cycle, an upper bound that must rise goes this fraction further, so that it comes to rest."""
 _SWEEPS_PER_CHECK = 8
 _MIN_CONTRACTION = 4.0
-"""Iteration is given up the second time that its changes shrink by less than this from one check to the next."""
+_MAX_SLOW_CHECKS = 4
+"""Iteration is given up once its changes have shrunk by less than that factor between so many checks. The first few may
+fail just because tiny values are still spreading."""
 _MIN_PROGRESS = 0.5
 """The way out of a component uses only rows that make progress with this probability, so that it is not slow."""
 _MAX_SCANS = 150
@@ -94,8 +96,8 @@ def _strong_components(
 
     Roots are taken from the last state back. A model that was explored breadth first then needs only shallow searches.
 
-    It writes the states to ``order``, with each component after all that it can reach, and the end
-    of the kth component to ``ends[k]``, from k = 1.
+    It writes the states to ``order``, with each component after all that it can reach, and the end of the kth
+    component to ``ends[k]``, from k = 1.
 
     Returns:
         The number of components, or 0 if one is too large.
@@ -367,7 +369,7 @@ def _is_left_surely(model: Any, policy: Any, members: Any, is_member: Any, waiti
 def _iterate(model: Any, bounds: Any, members: Any) -> bool:
     """Value iteration from 0. Returns whether a sweep raised no upper bound, which proves them all."""
     checked_rise = np.inf
-    is_patient = True  # once, since tiny values may still be spreading
+    n_slow = 0
     while True:
         largest_rise = 0.0
         for _ in range(_SWEEPS_PER_CHECK):
@@ -380,9 +382,9 @@ def _iterate(model: Any, bounds: Any, members: Any) -> bool:
             if is_at_rest and largest_rise <= _OVERSHOOT:
                 return True
         if not largest_rise * _MIN_CONTRACTION < checked_rise:
-            if not is_patient:
+            n_slow += 1
+            if n_slow == _MAX_SLOW_CHECKS:
                 return False
-            is_patient = False
         checked_rise = largest_rise
 
 
