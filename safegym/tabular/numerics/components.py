@@ -105,6 +105,7 @@ def _strong_components(
     size = len(inside)
     # A mark is 0 until the state is visited. Each search that waits keeps its state, its next entry and its low link.
     mark, stack, path_state, path_entry, path_low = search
+    state: Any
     for state in range(size):
         mark[state] = 0 if inside[state] else _CLOSED
     n_ordered = n_components = height = depth = largest = 0

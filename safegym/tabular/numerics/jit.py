@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-# Work is counted in array entries. Plain Python reads about 5 million a second.
+# Work is counted in array entries. Plain Python reads about 4 million a second.
 LOAD_AFTER = 60_000
 """The work after which a loop is loaded from Numba's cache."""
 COMPILE_AFTER = 25_000_000
@@ -48,7 +48,7 @@ def _is_cached(loop: str) -> bool:
     """Whether Numba's cache has an index for a loop that is newer than its source. A wrong answer only costs time."""
     package = Path(__file__).parents[1]
     module = loop.partition(".")[0]
-    changed = max(source.stat().st_mtime for source in package.glob(f"*/{module}.py"))
+    changed = max((source.stat().st_mtime for source in package.glob(f"*/{module}.py")), default=0)
     folder = os.environ.get("NUMBA_CACHE_DIR")
     indexes = Path(folder).glob(f"*/{loop}-*.nbi") if folder else package.glob(f"*/__pycache__/{loop}-*.nbi")
     return any(index.stat().st_mtime >= changed for index in indexes)
@@ -73,7 +73,7 @@ def compile_loop(function: Callable[..., Any], **options: Any) -> Any:
 
 
 class LazyJit:
-    """Decorates a loop, which runs as plain Python until ``BUDGET`` says that compiling pays.
+    """Decorates a loop, which runs as plain Python until it has read ``LOAD_AFTER`` entries, and then compiled.
 
     Both versions do the same arithmetic in the same order, so results do not depend on which one ran.
 
@@ -85,9 +85,8 @@ class LazyJit:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.plain = function
-        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._compiled: Callable[..., Any] | None = None
-        self._work = 0
+        self._work = 0.0
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
@@ -97,8 +96,11 @@ class LazyJit:
     def expect(self, work: float) -> None:
         """Count work that is about to be done, and compile if that pays. A call counts its largest array by itself."""
         self._work += work
-        if self._compiled is None and BUDGET.pays_to_compile(work, self._name) and self._work >= LOAD_AFTER:
+        if self._compiled is None and self._is_worth_it(work):
             self._compiled = self.compiled
+
+    def _is_worth_it(self, work: float) -> bool:
+        return self._work >= LOAD_AFTER
 
     def _interpret(self, arguments: tuple[Any, ...]) -> Any:
         return self.plain(*arguments)
@@ -114,8 +116,13 @@ class LazyJit:
 class ScalarLazyJit(LazyJit):
     """``LazyJit`` for a loop that only indexes its arrays, and never divides by 0.
 
-    As plain Python it is given memory views, whose entries are Python's own numbers and three times as fast.
+    As plain Python it is given memory views, whose entries are Python's own numbers and three times as fast. So it
+    also waits until ``BUDGET`` says that compiling pays.
     """
+
+    def _is_worth_it(self, work: float) -> bool:
+        name = f"{self.plain.__module__.rpartition('.')[2]}.{self.plain.__name__}"
+        return BUDGET.pays_to_compile(work, name) and super()._is_worth_it(work)
 
     def _interpret(self, arguments: tuple[Any, ...]) -> Any:
         return self.plain(*_viewed(arguments))
