@@ -122,9 +122,10 @@ class Choices:
     def follow(self, policy: np.ndarray) -> Choices:
         """The chain of a policy, given as one row for each state."""
         matrix = self.matrix[policy]
-        chain = Choices.of(matrix, self.exit[policy], np.arange(self.size, dtype=np.int32))
+        first = np.arange(self.size + 1, dtype=np.int32)
+        chain = Choices.of(matrix, self.exit[policy], first[:-1])
         # Fills the cached properties, which policy iteration would otherwise compute anew for every policy.
-        vars(chain).update(matrix=matrix, is_local=self.is_local, outflow=self.outflow[policy])
+        vars(chain).update(matrix=matrix, first=first, is_local=self.is_local, outflow=self.outflow[policy])
         return chain
 
     def mix(self, weights: np.ndarray) -> Choices:

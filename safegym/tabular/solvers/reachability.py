@@ -18,7 +18,6 @@ MAX_SMALL_STATES = 600
 """A model up to this size is solved as a whole."""
 _GIANT_COMPONENT = 1 / 4
 """The search for components is given up at one with this share of the states, if its values are likely to differ."""
-_MIN_GIANT_STATES = 2_000
 
 
 def reach_probability(
@@ -49,7 +48,7 @@ def reach_probability(
     bounds = None
     if decompose and moves.size > MAX_SMALL_STATES:
         has_both_ends = 0 < np.count_nonzero(target) < moves.size - np.count_nonzero(inside)
-        giant = max(_GIANT_COMPONENT * moves.size, _MIN_GIANT_STATES) if has_both_ends else moves.size
+        giant = _GIANT_COMPONENT * moves.size if has_both_ends else moves.size
         bounds = bound_reachability(moves, inside, target, exit_value, maximize, int(giant))
     if bounds is None:
         policy = moves.first[:-1].astype(np.int64)
