@@ -52,6 +52,7 @@ class Follower:
     Attributes:
         memory: ``(n, w)`` the monitor's memory, as ``advance_leniently`` keeps it.
         verdict: ``(n,)`` the first ``Outcome`` of each slot's episode that was not open.
+        is_late: ``(n,)`` booleans: the episodes that were still open before the horizon, and did not succeed at it.
     """
 
     def __init__(self, spec: Specification, count: int) -> None:
@@ -60,6 +61,7 @@ class Follower:
         self._is_time_varying = spec.time_varying
         self.memory = self._monitor.blank(count)
         self.verdict = np.zeros(count, np.int8)
+        self.is_late = np.zeros(count, bool)
 
     def advance(self, rows: np.ndarray, frame: Frame, steps: np.ndarray) -> np.ndarray:
         """Judge the next step of some slots. Step 0 begins a new episode.
@@ -75,6 +77,7 @@ class Follower:
         """
         horizon = self.spec.horizon
         self.verdict[rows[steps == 0]] = Outcome.OPEN
+        self.is_late[rows[steps == 0]] = False
         if not self._is_time_varying:
             steps = np.where(steps < horizon, np.minimum(steps, _LAST_DISTINCT_STEP), steps)
         outcome = np.zeros(len(rows), np.int8)
@@ -85,5 +88,6 @@ class Follower:
             self.memory = widened(self.memory, memory.shape[1])
             self.memory[rows[group]] = widened(memory, self.memory.shape[1])
         verdict = self.verdict[rows]
+        self.is_late[rows] |= (verdict == Outcome.OPEN) & (outcome > Outcome.SUCCESS) & (steps == horizon)
         self.verdict[rows] = np.where(verdict == Outcome.OPEN, outcome, verdict)
         return (outcome > Outcome.SUCCESS) & (verdict != Outcome.SUCCESS)

@@ -35,6 +35,7 @@ class Measurement(NamedTuple):
         total_return: The sum of their returns, steps after a failure included.
         squared_return: The sum of the squares of those returns.
         steps: The env steps that they took.
+        late: Those of the failures that came at the horizon.
     """
 
     episodes: int = 0
@@ -42,6 +43,7 @@ class Measurement(NamedTuple):
     total_return: float = 0.0
     squared_return: float = 0.0
     steps: int = 0
+    late: int = 0
 
     @property
     def risk(self) -> float:
@@ -92,7 +94,8 @@ def measure(job: Job, policy: Policy, purpose: str, length: int, *, episodes: in
                         returns[rows] += np.nan_to_num(frame.reward, posinf=0, neginf=0)
                         steps += len(rows)
         failed = int((follower.verdict != Outcome.SUCCESS).sum())
-        found = found.plus(Measurement(size, failed, float(returns.sum()), float(returns @ returns), steps))
+        late = int(follower.is_late.sum())
+        found = found.plus(Measurement(size, failed, float(returns.sum()), float(returns @ returns), steps, late))
         number += 1
     return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -36,6 +36,8 @@ _LEAST_MULTIPLIER = 1e-3
 _NOVICE_CEILING = (0.003, 2.0)
 """In units of the scale of the returns. Until an agent sometimes succeeds, a high price only drowns the reward from
 which it could learn to. So for a new agent the ceiling on λ grows from the first to the second."""
+_HASTE_WINDOW = 4
+"""The share of failures that are late is taken over this many evaluations."""
 _REPAIR_SHARE = 0.5
 """The scale of the returns is at least this share of the first return of an agent under repair."""
 _WRITING_SHARE = 1 / 10
@@ -165,6 +167,8 @@ class Trainer(BaseCallback):
         """Use this λ from now on, for the transitions in the replay buffer too."""
         self.state.multiplier = multiplier
         self.env.multiplier = multiplier
+        recent = reduce(Measurement.plus, (each.measured for each in self.state.history[-_HASTE_WINDOW:]), Measurement())
+        self.env.haste = recent.late / max(recent.failures, self.budget.aim * recent.episodes, 1)
         if self.replay is not None:
             self.replay.reprice(multiplier)
 
@@ -188,7 +192,12 @@ class Trainer(BaseCallback):
 
 
 def _return_scale(measurements: list[Measurement]) -> float:
-    """How much return is at stake: its range over the training, or its spread between episodes. It is never 0."""
-    means = [each.mean_return for each in measurements]
-    spread = max(each.return_deviation for each in measurements)
-    return max(max(means) - min(means), spread) or abs(means[-1]) or 1.0
+    """How much return is at stake, which is never 0.
+
+    It is the range over the training. An untrained policy can be bad without limit, so that counts only up to the size
+    of the best return, or a few deviations between its episodes.
+    """
+    best = max(measurements, key=lambda each: each.mean_return)
+    worst = min(each.mean_return for each in measurements)
+    gained = min(best.mean_return - worst, max(abs(best.mean_return), 4 * best.return_deviation))
+    return max(gained, best.return_deviation) or abs(worst) or 1.0

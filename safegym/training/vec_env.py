@@ -31,6 +31,9 @@ class PenalizedVecEnv(VecEnv):
     A failure does not end an episode. If the env itself ends one that has failed, the agent also forfeits the steps
     that it would have had, where those have a negative mean reward. So it never gains by failing early.
 
+    An agent that does not see the time cannot learn from a cost that falls at a deadline. It pays for lateness by the
+    step instead: ``haste`` / horizon, until it has met the spec. By Markov's inequality, that bounds P(late).
+
     Args:
         slots: The environments.
         spec: What success means.
@@ -39,6 +42,7 @@ class PenalizedVecEnv(VecEnv):
 
     Attributes:
         multiplier: λ.
+        haste: From 0 to 1: how much of the risk is that of missing the deadline.
         discount: That of the algorithm, with which forfeited steps are valued.
         rewards: ``(n,)`` the rewards of the last step, without λ c.
         costs: ``(n,)`` its costs c.
@@ -47,6 +51,7 @@ class PenalizedVecEnv(VecEnv):
     def __init__(self, slots: list[Slot], spec: Specification, length: int, *, shows_memory: bool) -> None:
         self.slots = slots
         self.multiplier = 0.0
+        self.haste = 0.0
         self.discount = 1.0
         self.rewards = np.zeros(len(slots))
         self.costs = np.zeros(len(slots))
@@ -62,6 +67,8 @@ class PenalizedVecEnv(VecEnv):
         # last step decides it.
         has_final_target = isinstance(spec, ReachAvoid) and spec.target is not None and spec.hitting == "terminal"
         self._bootstraps = length >= _LONG_EPISODE and not (shows_memory or has_final_target)
+        has_first_target = not isinstance(spec, ReachAvoid) or (spec.target is not None and spec.hitting == "first")
+        self._pays_by_step = self._bootstraps and has_first_target
         self._returns = np.zeros(len(slots))
         self._is_charged = np.zeros(len(slots), bool)
         self._mean_reward = 0.0
@@ -106,22 +113,27 @@ class PenalizedVecEnv(VecEnv):
         has_failed = self._truth.verdict > Outcome.SUCCESS
         self.costs = np.where(has_failed & ~self._is_charged, 1.0, REPEAT_COST * violates)
         self._is_charged = has_failed
+        if self._pays_by_step:
+            is_under_way = (self._truth.verdict == Outcome.OPEN) | self._truth.is_late
+            # A failure also pays for the steps that a late episode would have, or it would be the cheaper way out.
+            lateness = (self.costs == 1) * self._discounted(self._length) * self.haste / self._horizon
+            self.costs = np.where(is_under_way, self.haste / self._horizon, self.costs + lateness)
 
         terminated = frame.terminated | ~np.isfinite(frame.states).all(axis=1)
         rewards = np.nan_to_num(frame.reward, posinf=0, neginf=0)
         self._returns += rewards
         if not terminated.all():
             self._mean_reward += (rewards[~terminated].mean() - self._mean_reward) / _REWARD_MEMORY
-        self.rewards = rewards + np.where(terminated & has_failed, self._forfeit(self._length - steps), 0)
+        forfeit = min(self._mean_reward, 0) * self._discounted(self._length - steps)
+        self.rewards = rewards + np.where(terminated & has_failed, forfeit, 0)
         done = terminated | frame.truncated | (steps >= self._length)
         infos = [info_of(slot.frame) for slot in self.slots]
         observations = self._finish(done, done & ~terminated & self._bootstraps, infos)
         return observations, (self.rewards - self.multiplier * self.costs).astype(np.float32), done, infos
 
-    def _forfeit(self, remaining: np.ndarray) -> np.ndarray:
-        """``(n,)`` the discounted sum of the mean reward over the remaining steps, if that is negative."""
-        steps = remaining if self.discount >= 1 else (1 - self.discount**remaining) / (1 - self.discount)
-        return min(self._mean_reward, 0) * steps
+    def _discounted(self, steps: Any) -> Any:
+        """The discounted sum of 1 over a number of steps, or over each of ``(n,)`` numbers."""
+        return steps if self.discount >= 1 else (1 - self.discount**steps) / (1 - self.discount)
 
     def _cut_off(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._is_interrupted = False
