@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import DataError
+from safegym.mdp.valuations import Valuations
 
 SUM_TOLERANCE = 1e-6
 """A distribution may miss 1 by this much, as float32 does. It is then divided by its sum."""
@@ -23,12 +24,19 @@ class States:
     names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.names is not None and not len(self.names) == len(set(self.names)) == self.count:
+        if self.names is None:
+            return
+        distinct = self.names if isinstance(self.names, Valuations) else set(self.names)
+        if not len(self.names) == len(distinct) == self.count:
             raise DataError(f"There are {self.count} states. Give that many names, all different.")
 
     def name(self, state: int) -> str:
         """The name of the state with this index, or the index as text if the states have no names."""
         return str(state) if self.names is None else self.names[state]
+
+    def all_names(self) -> list[str]:
+        """The ``name`` of each state, which is much quicker than asking for each."""
+        return list(map(str, range(self.count) if self.names is None else self.names))
 
     def listing(self, states: Any, most: int = 8) -> str:
         """The names of the first ``most`` of ``(n,)`` indices, separated by commas, for a message."""
