@@ -116,7 +116,8 @@ def _defaults(algorithm: Any, env: VecEnv, length: int, steps: int) -> dict[str,
         "batch_size": 256,
         "n_epochs": 4 if is_long else 6,
         "gae_lambda": 0.98 if is_long else 0.9,
-        "ent_coef": 0.0 if isinstance(env.action_space, spaces.Box) else 0.01,
+        # A table needs the bonus to explore. Elsewhere it keeps the policy that trains far from the one that is deployed.
+        "ent_coef": 0.01 if isinstance(env.observation_space, spaces.Discrete) else 0.0,
         # SB3 calls it with the remaining share of training. Unlike a lambda, it unpickles in any Python.
         "learning_rate": partial(np.interp, xp=[0, 1], fp=rates),
     }
