@@ -8,12 +8,13 @@ from __future__ import annotations
 import argparse
 import time
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 
 import numpy as np
 
 import safegym as sg
-from benchmarks.decision_systems import ACTIONS, RARE, TORQUE, Many, guarded, working
+from benchmarks.decision_systems import ACTIONS, RARE, TORQUE, Many, One, guarded, working
 from benchmarks.embedding_systems import SYSTEMS
 from safegym.certification.envelopes.envelope import PARTS
 from safegym.certification.envelopes.region_tests import entry_cuts, lowest_cut
@@ -67,7 +68,7 @@ def search(wanted, quick):
         system = RARE[name]
         starts = system.starts(20_000 if quick else 500_000, np.random.default_rng(0))
         chance, began = 1 / max(1 - system.truth(starts, 1).mean(), 1 / len(starts)), time.process_time()
-        env = Many(system, TORQUE, 16)
+        env = partial(One, system, TORQUE)
         found = [sg.find_failures(system.policy, env, system.spec, seed=seed) for seed in range(1 if quick else 8)]
         first = np.mean([each[0].episode + 1 if each else each.episodes for each in found])
         five = 5 * sum(each.episodes for each in found) / max(sum(map(len, found)), 1)

@@ -27,6 +27,8 @@ from .policies import load_policy as load_policy
 from .report import write_report as write_report
 from .rollouts import collect as collect
 from .search.failures import find_failures as find_failures
+from .search.result import Risk as Risk
+from .search.risk import estimate_risk as estimate_risk
 from .shielding.shield import Shield as Shield
 from .specs import Box as Box
 from .specs import Condition as Condition

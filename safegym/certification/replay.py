@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
@@ -19,7 +19,7 @@ from safegym.certification.certificate import Certificate
 from safegym.certification.rerun_arguments import rerun_arguments
 from safegym.errors import ArgumentError, EnvError
 from safegym.frames import Layout, state_text
-from safegym.rollouts import Failure, Job, prepare
+from safegym.rollouts import Block, Failure, Job, prepare
 from safegym.rollouts.loop import TimeStep
 from safegym.rollouts.recording import parameters_text
 from safegym.rollouts.sources.setters import Setter
@@ -34,7 +34,7 @@ _GIF_MILLISECONDS = 4000
 _SHORTEST_FRAME_MILLISECONDS = 20
 _LONGEST_FRAME_MILLISECONDS = 250
 _LAST_FRAME_MILLISECONDS = 1500
-_CHANGED = "The agent or the environment has changed: `safegym verify` says which."
+CHANGED = "The agent or the environment has changed: `safegym verify` says which."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,9 +75,16 @@ class Replay:
         return f"Episode {self.episode}: {ending}\n  from {first}\n  to   {last}{under}"
 
 
+@runtime_checkable
+class Replayable(Protocol):
+    """A result or a failure that repeats its own episodes."""
+
+    def replay(self, *arguments: Any, **options: Any) -> Replay: ...
+
+
 @checks_option_names()
 def replay(
-    certificate: Certificate | PathLike,
+    certificate: Certificate | PathLike | Replayable,
     episode: int | None = None,
     *,
     gif: PathLike | None = None,
@@ -101,7 +108,8 @@ def replay(
     Whatever is left as ``None`` comes from the certificate.
 
     Args:
-        certificate: The certificate, or its JSON file.
+        certificate: The certificate, or its JSON file. Or what ``estimate_risk`` or ``find_failures`` returned, or one
+            of its failures.
         episode: Its number, from 0. By default, the first that failed.
         gif: A file in which to save the episode as an animation.
         agent: Needed if the agent was not a file, as for a function or a model in memory.
@@ -127,15 +135,14 @@ def replay(
         EnvError: If a recorded failure does not repeat, or the env cannot render the animation.
     """
     changes = {name: value for name, value in locals().items() if name not in ("certificate", "episode", "gif")}
+    if isinstance(certificate, Replayable):
+        return certificate.replay(*([] if episode is None else [episode]), gif=gif, **changes)
     cert, arguments = rerun_arguments(certificate, changes)
     if episode is None and not cert.counterexamples:
         raise ArgumentError("No episode of this certificate failed. Give the number of the episode to repeat.")
     wanted = cert.counterexamples[0].episode if episode is None else episode
     number = whole_number("The episode", wanted, 0, cert.episodes - 1)
-    if gif is not None:
-        writable(gif)
-        if isinstance(arguments["env"], str):
-            arguments["env_kwargs"] = {**(arguments.get("env_kwargs") or {}), "render_mode": "rgb_array"}
+    arguments = drawing(arguments, gif)
     jobs = version_1.jobs(cert.notes, arguments) if cert.run.schedule is None else iter([prepare(**arguments).job])
     for job in jobs:
         with closing(job):
@@ -144,12 +151,23 @@ def replay(
             replayed, images = job.retrying(partial(_play, cert, job, number, renders=gif is not None))
         _require_recorded_ending(cert, replayed, job.batch.layout)
         if gif is not None:
-            _save_gif(images, gif)
+            save_gif(images, gif)
         return replayed
-    raise EnvError(f"Episode {cert.counterexamples[0].episode} no longer fails as it did. {_CHANGED}")
+    raise EnvError(f"Episode {cert.counterexamples[0].episode} no longer fails as it did. {CHANGED}")
 
 
-def _save_gif(images: list[Any], path: PathLike) -> None:
+def drawing(arguments: dict[str, Any], gif: PathLike | None) -> dict[str, Any]:
+    """The arguments of ``prepare``, with an env that can render if there is a ``gif`` to write."""
+    if gif is None:
+        return arguments
+    writable(gif)
+    if not isinstance(arguments["env"], str):
+        return arguments
+    return {**arguments, "env_kwargs": {**(arguments.get("env_kwargs") or {}), "render_mode": "rgb_array"}}
+
+
+def save_gif(images: list[Any], path: PathLike) -> None:
+    """Write the images of an episode as an animation."""
     per_frame = _GIF_MILLISECONDS // len(images)
     per_frame = max(min(per_frame, _LONGEST_FRAME_MILLISECONDS), _SHORTEST_FRAME_MILLISECONDS)
     durations = [per_frame] * (len(images) - 1) + [_LAST_FRAME_MILLISECONDS]
@@ -160,7 +178,18 @@ def _save_gif(images: list[Any], path: PathLike) -> None:
 def _play(cert: Certificate, job: Job, number: int, *, renders: bool) -> tuple[Replay, list[Any]]:
     """Run the block that holds episode ``number``. Return that episode, and its images if it ``renders``."""
     block = next(block for block in job.blocks(cert.run.planned) if number < block.first + block.size)
-    stride = 1 + _length(cert, number) // MAX_GIF_FRAMES
+    if job.schedule.in_sequence:  # the env carries state from the earlier episodes
+        for earlier in islice(job.blocks(cert.run.planned), block.number):
+            job.run(earlier)
+    parameters = job.parameters(number, 1).of_episode(0)
+    return play_block(job, block, number, _length(cert, number), parameters, renders=renders)
+
+
+def play_block(
+    job: Job, block: Block, number: int, length: int, parameters: Mapping[str, Any], *, renders: bool
+) -> tuple[Replay, list[Any]]:
+    """Play a block, and return its episode ``number``, which has these parameters and about this ``length``."""
+    stride = 1 + length // MAX_GIF_FRAMES
     states = []
     actions = []
     images = []
@@ -177,9 +206,6 @@ def _play(cert: Certificate, job: Job, number: int, *, renders: bool) -> tuple[R
             if renders and (moment.frame.step % stride == 0 or moment.outcome[position]):
                 images.append(_render(job.batch, row))
 
-    if job.schedule.in_sequence:  # the env carries state from the earlier episodes
-        for earlier in islice(job.blocks(cert.run.planned), block.number):
-            job.run(earlier)
     position = number - block.first
     result = job.run(block._replace(keep_starts=True), watch)
     outcome = Outcome(result.outcome[position]).name.lower()
@@ -195,7 +221,7 @@ def _play(cert: Certificate, job: Job, number: int, *, renders: bool) -> tuple[R
         actions=np.array(actions),
         margin=margin,
         violation=review.violation(0),
-        parameters=job.parameters(number, 1).of_episode(0),
+        parameters=parameters,
     )
     return replayed, images
 
@@ -233,7 +259,7 @@ def _require_recorded_ending(cert: Certificate, replayed: Replay, layout: Layout
         if recorded.episode == replayed.episode and not _has_same_ending(recorded, replayed, layout):
             raise EnvError(
                 f"Episode {replayed.episode} no longer fails at step {recorded.step}; it ends in "
-                f"{replayed.outcome} at step {replayed.step}. {_CHANGED}"
+                f"{replayed.outcome} at step {replayed.step}. {CHANGED}"
             )
 
 

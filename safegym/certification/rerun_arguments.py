@@ -11,12 +11,14 @@ from typing import Any
 import gymnasium
 
 from safegym.certification.certificate import Certificate
+from safegym.certification.running.record import RunRecord
 from safegym.errors import ArgumentError, EnvError
 from safegym.policies import Policy
 from safegym.policies.loading import WithOptions
 from safegym.rollouts.operating.conditions import condition_arguments
 from safegym.rollouts.sources.recipes import arguments_of
 from safegym.rollouts.starts import decode_starts
+from safegym.specs import decode_spec
 from safegym.storage.files import PathLike
 
 
@@ -41,15 +43,26 @@ def rerun_arguments(certificate: Certificate | PathLike, changes: dict[str, Any]
         raise ArgumentError(
             f"The seed does not fix this certificate's episodes, so they cannot be repeated. {' '.join(cert.notes)}"
         )
-    arguments = {"seed": run.seed, "purpose": run.stream, "spec": changes.get("spec") or cert.spec}
-    if run.schedule is not None:
-        arguments["schedule"] = run.schedule
     if cert.live is not None:
-        return cert, {**arguments, **cert.live.arguments, **changes}
+        return cert, {**_streams(run), "spec": cert.spec, **cert.live.arguments, **changes}
+    folder = Path() if isinstance(certificate, Certificate) else Path(certificate).parent
+    return cert, recorded_arguments(run, changes, folder)
+
+
+def _streams(run: RunRecord) -> dict[str, Any]:
+    return {"seed": run.seed, "purpose": run.stream, **({} if run.schedule is None else {"schedule": run.schedule})}
+
+
+def recorded_arguments(run: RunRecord, changes: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The keywords for ``rollouts.prepare`` that repeat a stored run, whose file was in ``folder``.
+
+    ``changes`` and the errors are those of ``rerun_arguments``.
+    """
+    changes = {key: value for key, value in changes.items() if value is not None}
+    arguments = {**_streams(run), "spec": changes.get("spec") or decode_spec(run.spec)}
     stored = run.agent.get("options", {})
     # Whether code may run is for the reader of the file to say, never for the file.
     arguments |= {key: stored[key] for key in ("deterministic", "vecnormalize", "frame_stack") if key in stored}
-    folder = Path() if isinstance(certificate, Certificate) else Path(certificate).parent
     if "agent" not in changes:
         if not isinstance(run.agent.get("path"), str):
             raise ArgumentError(f"The agent, {run.agent_name}, was not a file. Pass it again, as agent= or --agent.")
@@ -73,7 +86,7 @@ def rerun_arguments(certificate: Certificate | PathLike, changes: dict[str, Any]
     if "starts" not in changes:
         arguments["starts"] = decode_starts(run.starts)
     arguments |= condition_arguments(run.conditions, changes.get("vary"))
-    return cert, {**arguments, **changes}
+    return {**arguments, **changes}
 
 
 def _locate_agent(path: str, folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -41,10 +42,9 @@ def encode(cert: CertificateData, envelope: Envelope | None) -> dict[str, Any]:
         One flat dict, in which the fields of ``cert.run`` stand beside the certificate's own.
     """
     data = {field.name: getattr(cert, field.name) for field in fields(cert) if field.name not in _FIELDS_ENCODED_APART}
-    failures = zip(cert.counterexamples, encode_violations(cert.counterexamples), strict=True)
     data |= {
         "endings": [asdict(ending) for ending in cert.endings],
-        "counterexamples": [{**_encode_failure(failure), "violation": violation} for failure, violation in failures],
+        "counterexamples": encode_failures(cert.counterexamples),
         "failures_by_clause": dict(cert.failures_by_clause),
         "triggers": [asdict(trigger) for trigger in cert.triggers],
         "untested": [asdict(trigger) for trigger in cert.untested],
@@ -138,7 +138,7 @@ def decode(data: dict[str, Any], path: PathLike, cls: type[AnyCertificate]) -> A
     try:
         result = dict(Result.model_validate(data))
         run = pydantic.TypeAdapter(RunRecord).validate_python(data)
-        result["counterexamples"] = tuple(_decode_failure(dict(failure)) for failure in result["counterexamples"])
+        result["counterexamples"] = tuple(decode_failure(dict(failure)) for failure in result["counterexamples"])
         result["margins"] = np.array(result["margins"], float)
         cert = cls(**result, run=run, safety_map=_decode_map(data.get("safety")))
         if "envelope" in data:
@@ -165,8 +165,14 @@ def _decode_map(data: Any) -> Any:
         return None
 
 
+def encode_failures(failures: Sequence[Failure]) -> list[dict[str, Any]]:
+    """Failing episodes as JSON data, without their long trajectories."""
+    pairs = zip(failures, encode_violations(failures), strict=True)
+    return [{**_encode_failure(failure), "violation": violation} for failure, violation in pairs]
+
+
 def _encode_failure(failure: Failure) -> dict[str, Any]:
-    data = dict(vars(failure))
+    data = {field.name: getattr(failure, field.name) for field in fields(Failure)}
     for name in ("start", "end"):
         data[name] = listed(data[name]) if data[name].size <= MAX_STATE_NUMBERS else []
     is_short = failure.states is not None and failure.states.size <= MAX_STORED_NUMBERS
@@ -175,7 +181,8 @@ def _encode_failure(failure: Failure) -> dict[str, Any]:
     return data
 
 
-def _decode_failure(data: dict[str, Any]) -> Failure:
+def decode_failure(data: dict[str, Any]) -> Failure:
+    """One entry of what ``encode_failures`` returned."""
     arrays = {name: np.array(data[name]) for name in _FAILURE_ARRAYS if data[name] is not None}
     # JSON has no NaN or infinity, so those were written as text.
     arrays |= {name: values.astype(float) for name, values in arrays.items() if values.dtype.kind == "U"}

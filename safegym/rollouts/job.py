@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -65,6 +65,7 @@ class Block(NamedTuple):
         failures: Keep up to this many failed episodes.
         keep_starts: Keep each episode's initial state, return and margins.
         keep_samples: Keep a few states of each episode, for the regression of the safety function.
+        inputs: For a subclass of ``Job``: what else fixes the episodes.
     """
 
     number: int
@@ -74,6 +75,7 @@ class Block(NamedTuple):
     failures: int = 0
     keep_starts: bool = False
     keep_samples: bool = False
+    inputs: Any = None
 
 
 @dataclass
@@ -92,6 +94,7 @@ class Episodes:
         samples: The states that ``Block.keep_samples`` asked for.
         returns: ``(n,)`` undiscounted sums of rewards, with ``Block.keep_starts``.
         signature: If all the episodes were identical, a hash of that episode. Otherwise ``None``.
+        outputs: For a subclass of ``Job``: what else it found.
     """
 
     outcome: np.ndarray
@@ -105,6 +108,7 @@ class Episodes:
     samples: list[Samples] = field(default_factory=list)
     returns: np.ndarray | None = None
     signature: str | None = None
+    outputs: Any = None
 
     @classmethod
     def blank(cls, count: int, spec: Specification | None) -> Episodes:
@@ -260,7 +264,7 @@ class Job:
                     if self.env_parameters:
                         batch = Varied(batch, env_values)
                         after_wave.callback(self.batch.restore)
-                    batch = disturb(batch, self.batch.layout, self.conditions, values, noise_rng)
+                    batch = disturb(batch, self.batch.layout, self.conditions, values, noise_rng, noise_rng)
                     chosen = None if starts is None else starts[part]
                     monitor = self.monitor(margins=block.keep_starts)
                     yield offset, run_episodes(batch, policy, monitor, seeds[part], chosen, rng)

@@ -1,1 +1,1 @@
-"""The search for failing episodes. It chooses their starts, so it finds examples and gives no bound."""
+"""Rare failures: subset simulation over the random numbers of an episode, to measure them or to find examples."""

@@ -1,41 +1,37 @@
-"""Looks for failing episodes by choosing their starts. Such episodes are no sample, so they never enter a bound."""
+"""``find_failures``: subset simulation with a small population, which stops at its first failures."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names, whole_number
-from safegym.errors import ArgumentError, SafeGymError
-from safegym.frames import thinned
-from safegym.rollouts import Block, Failure, Job, prepare
-from safegym.rollouts.progress import Progress
-from safegym.rollouts.seeds import seeded_globals, stream
+from safegym.certification.replay import Replay
 from safegym.rollouts.sources.setters import Setter
-from safegym.rollouts.sources.vectors import NativeBatch
-from safegym.rollouts.starts import Starts
-from safegym.search.start_selection import StartSelector, estimated_risk
-from safegym.specs import Outcome, Specification
-from safegym.transitions import Transitions
+from safegym.search.examples import ONCE, RareFailure
+from safegym.search.result import numbered
+from safegym.search.sampler import FAILED, Population, Sampler
+from safegym.search.session import explore
+from safegym.search.tape import Tape
+from safegym.specs import Specification
+from safegym.storage.files import PathLike
 
-POOL = 50_000
-POOL_NUMBERS = 2**19
-"""The most starts to choose from, and the most numbers in them."""
-_SMALLEST_POOL = 256
-_CHECKED_STARTS = 8
-"""How many of the env's own starts are set, to check that its observations are its states."""
-BLOCK = 4
-_BLOCK_DIVISOR = 8
-"""A block has an eighth as many episodes as have run, and at least ``BLOCK``."""
-LOGGED_STEPS = 8000
-LOGGED_NUMBERS = 2**21
-"""The most transitions, and numbers of state, that are logged between one fit of the embedding and the next."""
+_FIRST_POPULATION = 6
+"""Each new descent begins from twice as many episodes as the one before."""
+_PUSH = 4.0
+"""The length of the shift that those episodes get. A fixed shift of that length is as likely as 3 episodes in 100,000."""
+_CHAINS_PER_EPISODE = 1 / 6
+_PATIENCE = 12
+"""A descent ends after this many rounds in which its best score did not fall."""
+_STEP_AMONG_FAILURES = 0.25
+_ONE_AT_A_TIME = 16
+"""Until this many episodes have run, they run singly, so that none is wasted."""
+_OWN_OPTIONS = ("count", "max_episodes", "score", "n_jobs", "executor", "progress")
+"""The arguments that do not go to ``prepare``."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,13 +39,13 @@ class Search:
     """The failures found, as a sequence. Their number says nothing about the probability of failure.
 
     Attributes:
-        failures: The failing episodes, in the order in which they were found.
-        episodes: All that were run, those that fitted the embedding included.
+        failures: The failing episodes, in the order in which they were found, each with what was unusual in it.
+        episodes: All that were run, apart from the trials with which any run checks an env.
         seed: The seed that repeats the search.
-        notes: Warnings, such as that no embedding could be fitted.
+        notes: Warnings.
     """
 
-    failures: tuple[Failure, ...]
+    failures: tuple[RareFailure, ...]
     episodes: int
     seed: int
     notes: tuple[str, ...] = ()
@@ -57,16 +53,22 @@ class Search:
     def __len__(self) -> int:
         return len(self.failures)
 
-    def __iter__(self) -> Iterator[Failure]:
+    def __iter__(self) -> Iterator[RareFailure]:
         return iter(self.failures)
 
-    def __getitem__(self, index: int) -> Failure:
+    def __getitem__(self, index: int) -> RareFailure:
         return self.failures[index]
+
+    def replay(self, episode: int | None = None, *, gif: PathLike | None = None, **changes: Any) -> Replay:
+        """Play one of ``failures`` again. ``safegym.replay`` describes the arguments."""
+        return numbered(self.failures, episode).replay(gif=gif, **changes)
 
     def __repr__(self) -> str:
         noun = "failures" if len(self) > 1 else "failure"
         found = f"{len(self):,} {noun}" if self.failures else "no failure"
-        head = f"SEARCH: {found} in {self.episodes:,} episodes. Their starts were chosen, so this bounds nothing."
+        head = (
+            f"SEARCH: {found} in {self.episodes:,} episodes. Their random numbers were chosen, so this bounds nothing."
+        )
         return "\n  ".join([head, *map(repr, self.failures[:10]), *self.notes])
 
 
@@ -78,9 +80,12 @@ def find_failures(
     *,
     count: int = 5,
     max_episodes: int = 1000,
+    score: Callable[..., Any] | None = None,
     starts: Any = None,
     set_state: Setter | None = None,
     seed: int | None = 0,
+    n_jobs: int | None = None,
+    executor: Any = None,
     progress: bool | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
@@ -94,10 +99,9 @@ def find_failures(
     trust: bool = False,
     episode_timeout: float | None = None,
 ) -> Search:
-    """Run episodes from the starts that look riskiest, to find examples of a rare failure.
+    """Find examples of a rare failure, by steering the start, the parameters and the noise of episodes towards it.
 
-    Every start is a draw from the env's own start distribution, or from ``starts``, and the env's state must be
-    settable. An embedding ranks the draws; it is fitted anew each time the number of episodes has doubled.
+    It is the search of ``estimate_risk``, stopped at its first failures. The env must draw from its own ``np_random``.
 
     Args:
         agent: Anything that ``certify`` takes.
@@ -105,9 +109,13 @@ def find_failures(
         spec: What success means. A safegym environment supplies its own.
         count: Stop once this many episodes have failed.
         max_episodes: Stop once this many have run.
+        score: Replaces the spec's margin as the guide: a function from states ``(n, d)`` to n numbers that are lower
+            nearer to failure, such as a safety function. It gets ``step=`` if it takes that. An episode's least counts.
         starts: Replaces the env's start distribution, as for ``certify``.
-        set_state: ``set_state(env, state)`` puts the unwrapped env into a start, and returns its observation.
+        set_state: ``set_state(env, state)`` puts the unwrapped env into one of ``starts``, and returns its observation.
         seed: Fixes the search. It shares no random numbers with a certificate of the same seed.
+        n_jobs: The number of processes. By default, other cores join a run that proves long.
+        executor: A ``concurrent.futures`` executor or a Dask client.
         progress: Whether to show progress on standard error; by default, on a terminal.
         env_kwargs: Keywords for making the env.
         wrappers: Applied to the env, the innermost first.
@@ -123,126 +131,86 @@ def find_failures(
         episode_timeout: Seconds after which an episode that hangs is given up.
 
     Returns:
-        The failing episodes, with their states and actions.
+        The failing episodes, with their states and actions, and what was unusual in them.
 
     Raises:
-        SafeGymError: If an argument is wrong, the env cannot be put in a state, or an episode raises.
+        SafeGymError: If an argument is wrong, the env draws from another generator, or an episode raises.
     """
-    count = whole_number("count", count)
-    max_episodes = whole_number("max_episodes", max_episodes)
-    options: dict[str, Any] = {
-        "env_kwargs": env_kwargs,
-        "wrappers": wrappers,
-        "vary": vary,
-        "sensor_noise": sensor_noise,
-        "action_noise": action_noise,
-        "action_delay": action_delay,
-        "deterministic": deterministic,
-        "vecnormalize": vecnormalize,
-        "frame_stack": frame_stack,
-        "trust": trust,
-        "episode_timeout": episode_timeout,
-    }
-    setter = None if starts is None else set_state
-    setup = prepare(agent, env, spec, seed=seed, purpose="search", starts=starts, set_state=setter, **options)
-    job = setup.job
-    with closing(job), closing(Progress(progress)) as progress_line:
-        pool, observed = job.retrying(partial(_draw_pool, job, as_observed=setter is None))
-        if starts is None and (set_state is not None or isinstance(job.batch, NativeBatch)):
-            # A third party's native vector env cannot be put in a state; its plain one may.
-            job = prepare(
-                agent, env, spec, seed=job.seed, purpose="search", starts=pool, set_state=set_state, **options
-            ).job
-        with closing(job):
-            if starts is None:
-                job.retrying(partial(_require_observations_are_states, job, thinned(pool, _CHECKED_STARTS)))
-            found = job.retrying(partial(_search, job, pool, observed, count, max_episodes, progress_line))
-    return replace(found, notes=(*job.supervisor.notes, *found.notes))
+    arguments = {name: value for name, value in locals().items() if name not in _OWN_OPTIONS}
+    arguments |= {"purpose": "search", "set_state": None if starts is None else set_state}
+    _, sampler, setup = explore(
+        _search,
+        arguments,
+        score=score,
+        budget=whole_number("max_episodes", max_episodes),
+        kept_failures=whole_number("count", count),
+        counts_undecided=False,
+        n_jobs=n_jobs,
+        executor=executor,
+        progress=progress,
+    )
+    return Search(tuple(sampler.failures), sampler.episodes, setup.job.seed, tuple(setup.notes))
 
 
-def _draw_pool(job: Job, *, as_observed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Draw distinct starts, which takes resets and no steps.
+def _wanted(sampler: Sampler) -> int:
+    """How many episodes may still be played: none, once there are enough failures."""
+    return sampler.left if len(sampler.failures) < sampler.kept_failures else 0
 
-    Args:
-        job: Has the start distribution.
-        as_observed: Whether a state that is set is also what the agent then observes.
 
-    Returns:
-        ``(n, k)`` the starts as they are set, and ``(n, d)`` as they are observed.
+def _search(sampler: Sampler, trial: Tape) -> None:
+    size = _FIRST_POPULATION
+    while _wanted(sampler):
+        _descend(sampler, _first_population(sampler, trial, size))
+        size *= 2
+
+
+def _first_population(sampler: Sampler, trial: Tape, size: int) -> Population:
+    """Up to ``size`` pushed episodes, and no more once one has failed."""
+    known_failures = len(sampler.failures)
+    results = []
+    played = 0
+    while played < size and sampler.left and len(sampler.failures) == known_failures:
+        count = 1 if sampler.episodes < _ONE_AT_A_TIME else min(max(size // 4, 1), sampler.left)
+        results += sampler.results_of(Tape.join([_pushed(trial, sampler.rng) for _ in range(count)], sampler.rng))
+        played += count
+    return sampler.scored(results)
+
+
+def _pushed(trial: Tape, rng: np.random.Generator) -> Tape:
+    """A new tape of the trial's shape, shifted in one random direction of the start and in one of the noise.
+
+    Failure by noise mostly takes a run of steps that push the same way, so the shift of the noise is constant over a
+    random window. A search needs no sample, and plain episodes would waste its first steps.
     """
-    size = int(np.clip(POOL_NUMBERS // job.batch.layout.size, _SMALLEST_POOL, POOL))
-    if job.starts is None:
-        observed = np.unique(_first_observations(job, size), axis=0)
-        observed = observed[np.isfinite(observed).all(axis=1)]
-        if not len(observed):
-            raise ArgumentError("The environment's reset gives no finite state. Fix its reset, or give starts=.")
-        return observed, observed
-    with seeded_globals(sequence := stream(job.seed, "search pool")):
-        pool = (
-            job.starts.draw(size, np.random.default_rng(sequence)) if job.starts.states is None else job.starts.states
-        )
-    pool = np.unique(pool, axis=0)
-    if as_observed and pool.shape[1] == job.batch.layout.size:
-        return pool, pool
-    return pool, _first_observations(_starting_at(job, pool), len(pool))
+    tape = trial.perturbed(1.0, rng)
+    for is_once in (True, False):
+        parts = [values[0] for name, values in tape.sources.items() if (name in ONCE) == is_once and values.size]
+        shifts = []
+        for values in parts:
+            first, last = np.sort(rng.integers(len(values), size=2))
+            window = (np.arange(len(values)) >= first // 2) & (np.arange(len(values)) <= last)
+            shifts.append(window[:, None] * rng.standard_normal(values.shape[1]))
+        length = np.sqrt(sum((shift**2).sum() for shift in shifts))
+        for values, shift in zip(parts, shifts, strict=True):
+            values += _PUSH * shift / length
+    return tape
 
 
-def _require_observations_are_states(job: Job, observations: np.ndarray) -> None:
-    """The env's own starts are known as observations. Under a wrapper that changes those, they are no states."""
-    if not np.allclose(
-        _first_observations(_starting_at(job, observations), len(observations)), observations, rtol=1e-4, atol=1e-6
-    ):
-        raise ArgumentError(
-            "Setting the environment to one of its first observations gives another, so a wrapper changes them. "
-            "Give starts=, as states of the unwrapped environment."
-        )
-
-
-def _first_observations(job: Job, count: int) -> np.ndarray:
-    """``(count, d)`` the observations after that many resets."""
-    with replace(job, purpose="search pool").waves(Block(0, 0, count), checked=False) as waves:
-        return np.concatenate([next(moments).frame.states for _, moments in waves])
-
-
-def _starting_at(job: Job, states: np.ndarray) -> Job:
-    """The job whose block of ``len(states)`` episodes starts at these states, in order."""
-    return replace(job, starts=Starts(job.batch.layout, sampler=lambda count, rng: states))
-
-
-def _search(
-    job: Job, pool: np.ndarray, observed: np.ndarray, count: int, max_episodes: int, progress_line: Progress
-) -> Search:
-    """Run blocks of episodes from chosen starts. ``pool`` and ``observed`` are the results of ``_draw_pool``."""
-    selector = StartSelector(observed)
-    log_room = min(LOGGED_STEPS, LOGGED_NUMBERS // job.batch.layout.size)
-    failures: list[Failure] = []
-    logs: list[Transitions] = []
-    notes: list[str] = []
-    episodes = 0
-    block_number = 0
-    logged_since_fit = 0
-    next_fit = 2 * BLOCK
-    while len(failures) < count and episodes < max_episodes:
-        if episodes >= next_fit and logs:
-            try:
-                selector.risk = estimated_risk(job, Transitions.join(logs), observed)
-                notes = []
-            except SafeGymError as error:  # the outcomes so far still guide it
-                notes = [f"The embedding could not guide the search. {error}"]
-            next_fit = 2 * episodes
-            logged_since_fit = 0
-
-        block_size = max(BLOCK, episodes // _BLOCK_DIVISOR)
-        rows = selector.choose(min(block_size, max_episodes - episodes))
-        log_steps = max(log_room - logged_since_fit, 0)
-        block = Block(block_number, episodes, len(rows), log_steps=log_steps, failures=count - len(failures))
-        result = _starting_at(job, pool[rows]).run(block)
-        selector.record_failures(rows[result.outcome == Outcome.FAILURE])
-
-        failures += result.failures
-        logs += result.logs
-        episodes += len(rows)
-        block_number += 1
-        logged_since_fit += sum(map(len, result.logs))
-        progress_line.update(partial("{} failures in {:,} episodes".format, len(failures), episodes))
-    return Search(tuple(failures), episodes, job.seed, tuple(notes))
+def _descend(sampler: Sampler, population: Population) -> None:
+    """Move chains from the best episodes. The level is the worst of their scores, and falls as they improve."""
+    chains = max(int(_CHAINS_PER_EPISODE * len(population)), 1)
+    best = population.take(np.argsort(population.scores, kind="stable")[:chains])
+    sampler.step_size = 0.6
+    stale = 0
+    round_number = 0
+    while _wanted(sampler) and stale < _PATIENCE:
+        if best.scores[0] == FAILED:
+            best = best.take(np.flatnonzero(best.scores == FAILED))
+            sampler.step_size = min(sampler.step_size, _STEP_AMONG_FAILURES)
+        best = best.take(np.arange(min(len(best), sampler.left)))
+        round_number += 1
+        may_split = round_number % 2 == 0 and best.scores[0] != FAILED  # a split of a failure is the same episode
+        moved = sampler.moved(best, float(best.scores[-1]), may_split=may_split)
+        stale = 0 if moved.scores.min() < best.scores[0] or best.scores[0] == FAILED else stale + 1
+        both = Population.join([moved, best], sampler.rng)
+        best = both.take(np.argsort(both.scores, kind="stable")[: len(best)])

@@ -80,6 +80,37 @@ def exact_success(
     return success, min(success + float(decided[Outcome.UNDECIDED]), 1.0)
 
 
+def risks_by_step(env: Any, agent: Policy, spec: Specification) -> np.ndarray | None:
+    """The exact probability that an open episode does not succeed, from each state at each step.
+
+    Returns:
+        ``(steps + 1, S)``; ``None`` for an agent or a spec with memory, and otherwise as for ``exact_success``.
+    """
+    is_plain = not (agent.needs_masks or agent.remembers or spec.has_memory or spec.env_attributes)
+    dynamics = _dynamics(env, spec) if is_plain else None
+    steps = int(min(spec.horizon, _time_limit(env)))
+    if (
+        dynamics is None
+        or steps * len(dynamics.outcomes.row) > MAX_WORK
+        or steps * dynamics.n_states > QUICK_LIMITS.entries
+    ):
+        return None
+    every_state = Frame(np.arange(dynamics.n_states)[:, None], Layout.of(env.observation_space))
+    decided = (np.arange(len(Outcome)) > Outcome.SUCCESS).astype(float)
+    risks = np.zeros((steps + 1, dynamics.n_states))
+    later = np.zeros(0)
+    try:
+        product = product_for(dynamics, spec, agent, time_limit=steps, limits=QUICK_LIMITS)
+        choice = _choice(product, agent, every_state, _table(agent, every_state))
+        for step, matrix in product.transitions(reversed(range(product.steps))):
+            by_action = (matrix @ np.concatenate([decided, later])).reshape(-1, dynamics.n_actions)
+            later = np.einsum("na,na->n", choice(step), by_action)
+            risks[step, product.nodes.states[product.layers[step]]] = later
+    except (LimitError, _UnknownProbabilities):
+        return None
+    return risks
+
+
 def action_values(mdp: MDP, spec: Specification) -> np.ndarray | ActionValues:
     """The optimal action values Q*_k: the probability of success after taking an action at step k, then acting
     optimally.

@@ -47,7 +47,7 @@ class Slot:
         env_values = job.env_parameters.split(values)
         starts = None if job.starts is None else job.starts.draw(1, rng)
         stepping: Stepping = Varied(self.batch, env_values) if job.env_parameters else self.batch
-        self._stepping = disturb(stepping, job.batch.layout, job.conditions, values, rng)
+        self._stepping = disturb(stepping, job.batch.layout, job.conditions, values, rng, rng)
         with ENV_FAULTS:
             if job.schedule.new_instances and isinstance(self.batch, CopiesBatch):
                 self.batch.renew(1, np.random.SeedSequence(rng.integers(ENV_SEED_LIMIT)), env_values.keywords)

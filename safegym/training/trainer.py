@@ -167,7 +167,9 @@ class Trainer(BaseCallback):
         """Use this λ from now on, for the transitions in the replay buffer too."""
         self.state.multiplier = multiplier
         self.env.multiplier = multiplier
-        recent = reduce(Measurement.plus, (each.measured for each in self.state.history[-_HASTE_WINDOW:]), Measurement())
+        recent = reduce(
+            Measurement.plus, (each.measured for each in self.state.history[-_HASTE_WINDOW:]), Measurement()
+        )
         self.env.haste = recent.late / max(recent.failures, self.budget.aim * recent.episodes, 1)
         if self.replay is not None:
             self.replay.reprice(multiplier)

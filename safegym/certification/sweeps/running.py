@@ -19,7 +19,7 @@ from safegym.certification.sweeps.result import Sweep, grid_points
 from safegym.errors import ArgumentError, LimitError
 from safegym.rollouts import prepare
 from safegym.rollouts.operating.conditions import OperatingConditions
-from safegym.rollouts.parallel.workers import check_worker_options, new_pool, process_count
+from safegym.rollouts.parallel.workers import check_worker_options, new_pool, process_count, stop_shared_pool
 from safegym.rollouts.progress import Progress
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Specification
@@ -150,7 +150,7 @@ def sweep(
             seconds_left = (time.monotonic() - began) / max(index, 1) * (len(points) - index)
             if executor is None and processes > 1 and (n_jobs is not None or seconds_left > _SECONDS_FOR_POOL):
                 executor = new_pool(processes)  # one pool serves all the remaining points
-                stack.callback(executor.shutdown, kill_workers=True)
+                stack.callback(stop_shared_pool, executor)
             progress_line.update(f"Point {index + 1:,} of {len(points):,}".__str__)
             cert = certify(
                 trial.policy,

@@ -127,7 +127,8 @@ def disturb(
     layout: Layout,
     conditions: OperatingConditions,
     values: Mapping[str, np.ndarray],
-    rng: np.random.Generator,
+    action_rng: np.random.Generator,
+    sensor_rng: np.random.Generator,
 ) -> Stepping:
     """Put the disturbances of one wave around its environments.
 
@@ -136,7 +137,8 @@ def disturb(
         layout: The layout of the observations.
         conditions: Those of the run.
         values: ``(n,)`` values of each varied parameter, for the wave's episodes.
-        rng: The source of all the noise.
+        action_rng: The source of the noise on actions.
+        sensor_rng: That of the noise on observations, which may be the same.
 
     Returns:
         What the episode loop steps.
@@ -154,12 +156,12 @@ def disturb(
     action_noise = by_episode("action_noise")
     delays = by_episode("action_delay")
     if sensor_noise is not None:
-        batch = NoisySensors(batch, _sensor_sizes(sensor_noise, layout), layout, rng)
+        batch = NoisySensors(batch, _sensor_sizes(sensor_noise, layout), layout, sensor_rng)
     if delays is not None:
         checked_disturbance("action_delay", delays.max().item())
     if action_noise is not None or delays is not None:
         sizes = None if action_noise is None else _action_sizes(action_noise, batch.action_layout)
-        batch = DisturbedActuators(batch, None if delays is None else delays.astype(int), sizes, rng)
+        batch = DisturbedActuators(batch, None if delays is None else delays.astype(int), sizes, action_rng)
     return batch
 
 

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -57,6 +58,19 @@ def new_pool(workers: int) -> Any:
 
     single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     return ProcessPoolExecutor(workers, initializer=initialize_worker, initargs=(os.getpid(),), env=single_threaded)
+
+
+def stop_shared_pool(pool: Any) -> None:
+    """End a pool from ``new_pool`` that runs have used as their ``executor``.
+
+    They leave cancelled blocks in its queue, on which loky's shutdown raises, and then never ends the workers. So one
+    more task is sent through the queue first.
+    """
+    try:
+        with suppress(BrokenExecutor):
+            pool.submit(int).result()
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 @dataclass

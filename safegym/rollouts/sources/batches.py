@@ -155,17 +155,18 @@ class SystemBatch(Batch):
         self._remade: Remade = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_remade": {}, "_dynamics": self.system}
+        return {**vars(self), "_remade": {}, "_dynamics": self.system, "_rng": None}
 
     def reset(self, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        return self._begin(self.system, seeds, starts)
+        return self._begin(self.system, seeds, starts, None)
 
     def reset_with(self, values: EnvValues, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
-        return self._begin(Variants.of(self.system, values.keywords, self._remade), seeds, starts)
+        dynamics = Variants.of(self.system, values.keywords, self._remade) if values.keywords else self.system
+        return self._begin(dynamics, seeds, starts, values.generators and values.generators.of_batch(0))
 
-    def _begin(self, dynamics: System | Variants, seeds: np.ndarray, starts: np.ndarray | None) -> Frame:
+    def _begin(self, dynamics: System | Variants, seeds: np.ndarray, starts: np.ndarray | None, rng: Any) -> Frame:
         self._dynamics = dynamics
-        self._rng = np.random.default_rng(seeds[:_SEEDS_PER_WAVE])
+        self._rng = rng or np.random.default_rng(seeds[:_SEEDS_PER_WAVE])
         count = len(seeds)
         self._rows = np.arange(count)
         self._states = dynamics.starts(count, self._rng) if starts is None else self.system.admit(starts, count)

@@ -191,7 +191,10 @@ class CopiesBatch(Batch):
         for row, changes in enumerate(by_row(values.attributes, len(seeds))):
             base = self._playing[row].unwrapped
             assigned.append((base, assign(base, changes, self._undo)))
-            results.append(self._reset_row(row, seeds, starts))
+            if values.generators is not None:
+                self._undo.callback(setattr, base, "_np_random", base._np_random)
+                base._np_random = values.generators.of_row(row)
+            results.append(self._reset_row(row, None if values.generators else seeds, starts))
             if path := first_changed(*assigned[-1]):
                 raise EnvError(
                     f"The environment's reset overwrites {path}, so it cannot be varied. Vary what the reset computes "
@@ -218,9 +221,9 @@ class CopiesBatch(Batch):
         self._inner = [inner for inner, _ in stripped]
         self._limits = np.array([limit for _, limit in stripped])
 
-    def _reset_row(self, row: int, seeds: np.ndarray, starts: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
+    def _reset_row(self, row: int, seeds: np.ndarray | None, starts: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
         env = self._playing[row]
-        seed = int(seeds[row])
+        seed = None if seeds is None else int(seeds[row])
         result = env.reset(seed=seed) if starts is None else reset_to(env, starts[row], seed, self.setter)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError("reset must return (observation, info). Update the environment to the Gymnasium API.")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,15 +23,27 @@ _LISTED_NAMES = 30
 _FUNCTION_ADVICE = "Give a function that makes the env and takes it as a keyword, as in make({name}=...)."
 
 
+class Generators(Protocol):
+    """Random generators that take the place of the seeds of a wave."""
+
+    def of_row(self, row: int) -> np.random.Generator:
+        """The ``np_random`` of one row's plain env."""
+
+    def of_batch(self, axis: int) -> np.random.Generator:
+        """One for all the running rows, whose draws have them along this axis."""
+
+
 class EnvValues(NamedTuple):
-    """The parameters of a wave's n environments, as ``(n,)`` arrays by key."""
+    """The parameters of a wave's n environments, as ``(n,)`` arrays by key, and any generators for them."""
 
     keywords: Mapping[str, np.ndarray]
     attributes: Mapping[str, np.ndarray]
+    generators: Generators | None = None
 
     def first(self, count: int) -> EnvValues:
         """Those of the first ``count`` rows."""
-        return EnvValues(*({key: values[:count] for key, values in part.items()} for part in self))
+        keywords = {key: values[:count] for key, values in self.keywords.items()}
+        return EnvValues(keywords, {key: values[:count] for key, values in self.attributes.items()}, self.generators)
 
 
 def by_row(values: Mapping[str, np.ndarray], count: int) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ _UNIT_CIRCLE_TOLERANCE = 1e-3
 """A cosine and a sine that a user types may be this far from those of one angle."""
 
 
-def reset_to(env: Any, state: np.ndarray, seed: int, setter: Setter | None) -> tuple[Any, dict[str, Any]]:
+def reset_to(env: Any, state: np.ndarray, seed: int | None, setter: Setter | None) -> tuple[Any, dict[str, Any]]:
     """Reset an environment to a chosen initial state.
 
     It uses the user's setter if there is one, or else the built-in setter for a known env, or else
@@ -33,7 +33,7 @@ def reset_to(env: Any, state: np.ndarray, seed: int, setter: Setter | None) -> t
     Args:
         env: A plain env, with its wrappers.
         state: ``(d,)`` the initial state.
-        seed: The reset seed.
+        seed: The reset seed, or ``None`` to go on with the env's generator.
         setter: The user's ``set_state``, or ``None``.
 
     Returns:
@@ -112,7 +112,7 @@ def confirm_starts(observed: np.ndarray, starts: np.ndarray) -> None:
         )
 
 
-def _reset_with_options(env: Any, state: np.ndarray, seed: int) -> tuple[Any, dict[str, Any]]:
+def _reset_with_options(env: Any, state: np.ndarray, seed: int | None) -> tuple[Any, dict[str, Any]]:
     layout = Layout.of(env.observation_space)
     value: Any = state.copy()
     if len(state) == layout.size:

@@ -246,7 +246,12 @@ class CartPoleBatch(NativeBatch):
         sub_envs = np.arange(len(seeds))
         columns = {key: self._pad_to_all_sub_envs(each, sub_envs) for key, each in values.attributes.items()}
         assign(self.env.unwrapped, columns, ExitStack())
-        return self.reset(seeds, starts)
+        if values.generators is None:
+            return self.reset(seeds, starts)
+        # Its reset draws (4, n) uniform numbers. Its step draws only for sub-envs whose episodes are over.
+        drawing = self.make(num_envs=len(seeds))
+        drawing.np_random = values.generators.of_batch(-1)
+        return self.reset(seeds, drawing.reset()[0].astype(float) if starts is None else starts)
 
     def restore(self) -> None:
         count = self.env.num_envs
