@@ -15,6 +15,7 @@ from safegym.search.examples import RareFailure
 from safegym.search.guides import Extremeness, Guide
 from safegym.search.tape import Tape
 from safegym.search.taped_job import TapedJob
+from safegym.search.ways import BalancedMargin
 from safegym.specs import Outcome
 
 FAILED = -np.inf
@@ -100,6 +101,7 @@ class Sampler:
         self._arguments = arguments
         self._progress_line = progress_line
         self._blocks = 0
+        self._balanced: BalancedMargin | None = None
         self._extremeness: Extremeness | None = None
 
     @property
@@ -136,14 +138,13 @@ class Sampler:
         """The population of played episodes, which all belong to repetition 0 unless ``(n,)`` others are given."""
         outcome = np.concatenate([result.outcome for result in results])
         running = np.concatenate([result.outputs.running for result in results])
-        margins = np.concatenate([result.findings.margin for result in results])
+        margins = np.vstack([_margins_of(result) for result in results])
         extremes = np.concatenate([result.outputs.extremes for result in results])
         if self.guide is None:
-            distances = margins[(outcome == Outcome.SUCCESS) & np.isfinite(margins)]
-            self.guide = "margin" if len(np.unique(distances)) > 1 else "extremes"
-            self._extremeness = Extremeness(extremes)
+            self._choose_guide(margins[outcome == Outcome.SUCCESS], extremes)
         if self.guide == "margin":
-            scores = margins
+            assert self._balanced is not None
+            scores = np.where(outcome == Outcome.SUCCESS, self._balanced(margins), np.inf)
         elif self.guide == "extremes":
             assert self._extremeness is not None
             scores = self._extremeness(extremes)
@@ -155,6 +156,12 @@ class Sampler:
         tape = Tape.join([result.outputs.tape for result in results], self.rng)
         repetition = np.zeros(len(outcome), int) if repetition is None else repetition
         return Population(tape, np.where(has_failed, FAILED, scores), running, repetition)
+
+    def _choose_guide(self, margins: np.ndarray, extremes: np.ndarray) -> None:
+        """The margins lead if they differ among the first episodes that succeeded."""
+        self._balanced = BalancedMargin(margins) if len(margins) else None
+        self._extremeness = Extremeness(extremes)
+        self.guide = "margin" if self._balanced is not None and len(self._balanced.columns) else "extremes"
 
     def moved(self, chains: Population, level: float, *, may_split: bool) -> Population:
         """One Metropolis step of each chain, which keeps the distribution of episodes whose score is at most ``level``.
@@ -180,3 +187,8 @@ class Sampler:
             )
         both = Population.join([chains, proposed], self.rng)
         return both.take(np.arange(len(chains)) + len(chains) * is_accepted)
+
+
+def _margins_of(result: Episodes) -> np.ndarray:
+    """``(n, k)``: the spec's margin, and then that of each way to fail."""
+    return np.column_stack([result.findings.margin, result.findings.clause_margins, result.outputs.ways])

@@ -23,6 +23,7 @@ from safegym.rollouts.sources.env_parameters import Varied
 from safegym.rollouts.threads import one_thread
 from safegym.search.generator import Cursor, TapeGenerator
 from safegym.search.tape import Tape
+from safegym.search.ways import Ways
 
 StepScore = Callable[[Frame], np.ndarray]
 """From the n states of one step to ``(n,)`` numbers that are lower nearer to failure."""
@@ -40,11 +41,13 @@ class Traces:
     Attributes:
         tape: Their tape, with every number that they read.
         extremes: ``(n, 2 d)`` each column's largest value in an episode, and then the largest of its negative.
+        ways: ``(n, k)`` the margins of ``Ways``.
         running: ``(n, steps)`` the least ``step_score`` up to each step. It has no columns if there is no such score.
     """
 
     tape: Tape
     extremes: np.ndarray
+    ways: np.ndarray
     running: np.ndarray
 
 
@@ -74,6 +77,7 @@ class TapedJob(Job):
         highest = np.full((block.size, columns), -np.inf)
         lowest = np.full((block.size, columns), np.inf)
         scores = np.full((block.size, 0 if self.step_score is None else self.spec.horizon + 1), np.inf, np.float32)
+        ways = Ways(self.spec, block.size)
 
         def trace(offset: int, timestep: TimeStep) -> None:
             rows = offset + timestep.rows
@@ -81,13 +85,14 @@ class TapedJob(Job):
             if self.step_score is None:
                 highest[rows] = np.fmax(highest[rows], states)
                 lowest[rows] = np.fmin(lowest[rows], states)
+                ways.add(rows, timestep.reading.frame)
             else:
                 scores[rows, timestep.frame.step] = self.step_score(timestep.frame)
             if watch:
                 watch(offset, timestep)
 
         result = Job.run(replace(self, tape=tape, first=block.first), block, trace)
-        result.outputs = Traces(tape, np.hstack([highest, -lowest]), np.fmin.accumulate(scores, axis=1))
+        result.outputs = Traces(tape, np.hstack([highest, -lowest]), ways.margins, np.fmin.accumulate(scores, axis=1))
         return result
 
     def parameters(self, first: int, count: int) -> Draws:

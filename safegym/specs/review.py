@@ -45,19 +45,21 @@ class Findings:
         failed: ``(n, clauses)`` booleans: the named clauses that each failed.
         fired: ``(n, triggers)`` booleans: the conditions of ``implies`` that held at some step.
         traced: ``(n,)`` booleans: the episodes for which ``fired`` is known.
+        clause_margins: ``(n, clauses)`` the robustness of each clause over the steps that were played, or NaN.
     """
 
     margin: np.ndarray
     failed: np.ndarray
     fired: np.ndarray
     traced: np.ndarray
+    clause_margins: np.ndarray
 
     @classmethod
     def blank(cls, count: int, clauses: int = 0, triggers: int = 0) -> Findings:
         """Findings for ``count`` episodes of which nothing is known yet, with columns for the clauses and triggers."""
         failed = np.zeros((count, clauses), bool)
         fired = np.zeros((count, triggers), bool)
-        return cls(np.full(count, np.nan), failed, fired, np.zeros(count, bool))
+        return cls(np.full(count, np.nan), failed, fired, np.zeros(count, bool), np.full((count, clauses), np.nan))
 
     def put(self, first: int, part: Findings) -> None:
         """Overwrite the episodes from ``first`` on."""

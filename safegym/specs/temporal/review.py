@@ -87,11 +87,12 @@ class FormulaReview(Review):
         found = Findings.blank(len(outcome), len(self._names), len(compiled.triggers))
         kept = self._trace.shape[2]
         size = max(_CHUNK // (self._lengths.max() + 1), 1)
-        whole = All(tuple(compiled.roots.values()))
         for first in range(0, kept, size):
             rows = slice(first, min(first + size, kept))
             traces = self._traces(rows)
-            found.margin[rows] = values(whole, traces, 1)[0]
+            for column, root in enumerate(compiled.roots.values()):
+                found.clause_margins[rows, column] = values(root, traces, 1)[0]
+            found.margin[rows] = found.clause_margins[rows].min(axis=1)
             for column, trigger in enumerate(compiled.triggers):
                 found.fired[rows, column] = _fired(trigger, traces, rows.stop - first)
         found.margin[self._diverged] = -np.inf
