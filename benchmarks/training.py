@@ -1,6 +1,6 @@
 """How near ``train`` comes to the best constrained return, and how soon: python -m benchmarks.training [TASK...].
 
-``--zoo FOLDER`` adds the repair of an agent of DLR-RM/rl-trained-agents. ``benchmarks.training_peer`` runs OmniSafe.
+``--zoo FOLDER`` adds repairs of agents of DLR-RM/rl-trained-agents. ``benchmarks.training_peer`` runs OmniSafe.
 """
 
 import argparse
@@ -53,7 +53,9 @@ def tasks(zoo):
         "lander": ("PPO", "LunarLander-v3", landing, 1000, None),
     }
     if zoo is not None:
-        found["repair"] = (zoo / "trpo" / "LunarLander-v2_1", "LunarLander-v3", landing, 1000, None)
+        resting = sg.recipes.lunar_lander(horizon=600, engines_off=True)
+        for algorithm, spec in {"ppo": resting, "a2c": landing, "dqn": landing, "trpo": landing}.items():
+            found[f"repair-{algorithm}"] = (zoo / algorithm / "LunarLander-v2_1", "LunarLander-v3", spec, 1000, None)
     return found
 
 

@@ -1,4 +1,4 @@
-"""In how much wind does a lander not crash? From a sweep to a certified box. It needs Box2D, and takes a few minutes."""
+"""In how much wind does a lander not crash? From a sweep to a certified box. It needs Box2D, and some minutes."""
 
 import gymnasium
 from gymnasium.envs.box2d.lunar_lander import heuristic

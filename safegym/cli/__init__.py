@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from safegym import __version__
-from safegym.cli import agreement, certificates, demo, logs, mdp, registry, training
+from safegym.cli import agreement, certificates, demo, logs, mdp, registry, risk, training
 from safegym.cli.exits import only_our_exit_status
 from safegym.cli.spreading import spread
 from safegym.errors import SafeGymError
@@ -31,6 +31,7 @@ for command in (
     agreement.agreement,
     certificates.replay,
     certificates.verify,
+    risk.risk,
     training.train,
     logs.collect,
     logs.estimate,

@@ -12,6 +12,7 @@ import safegym
 from safegym.cli import conditions, groups, parsing
 from safegym.cli import options as o
 from safegym.cli.output import EXIT_STATUS, INTERRUPTED, emit, working
+from safegym.storage.json_text import format_of
 
 CertificateFile = Annotated[str, Argument(metavar="CERT.json", help="What certify --json wrote.")]
 
@@ -171,9 +172,10 @@ def replay(
     gif: Annotated[o.Text, Option(metavar="FILE.gif", help="Save the episode as an animation.")] = None,
     changes: groups.Changes,
 ) -> None:
-    """Repeat one episode of a certificate exactly, and say where it failed."""
+    """Repeat one episode of a certificate, or a failure of what risk --json wrote, and say where it failed."""
     with working(gif, reads=[certificate]):
-        result = safegym.replay(certificate, episode, gif=gif, **changes)
+        stored: Any = safegym.Risk.load(certificate) if format_of(certificate) == "safegym risk" else certificate
+        result = safegym.replay(stored, episode, gif=gif, **changes)
     typer.echo(result)
 
 

@@ -6,6 +6,7 @@ from safegym.report.plots.finite_mdp import plot_course, plot_risk
 from safegym.report.plots.maps import plot_map
 from safegym.report.plots.margins import plot_margins
 from safegym.report.plots.means import plot_mean_bounds, plot_totals
+from safegym.report.plots.rare import plot_levels
 from safegym.report.plots.signals import plot_signals
 from safegym.report.plots.sweeps import plot_sweep
 from safegym.report.plots.training import plot_training
@@ -18,6 +19,7 @@ __all__ = [
     "plot_course",
     "plot_failures",
     "plot_horizon",
+    "plot_levels",
     "plot_map",
     "plot_margins",
     "plot_mean_bounds",

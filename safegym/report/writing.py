@@ -19,15 +19,27 @@ from safegym.report.pages.certificates import certificate_page
 from safegym.report.pages.estimates import safety_page, survey_page
 from safegym.report.pages.finite_mdp import frontier_page, result_page, satisfaction_page
 from safegym.report.pages.means import mean_page
+from safegym.report.pages.rare import risk_page
 from safegym.report.pages.sweeps import sweep_page
 from safegym.report.pages.training import training_page
+from safegym.search.result import Risk
 from safegym.storage.files import PathLike, writable, write_text
 from safegym.tabular import Frontier, Result, Satisfaction
 from safegym.training.result import Training
 
 
 def write_report(
-    result: Certificate | MeanBound | Sweep | Training | Agreement | Survey | Safety | Result | Satisfaction | Frontier,
+    result: Certificate
+    | MeanBound
+    | Sweep
+    | Risk
+    | Training
+    | Agreement
+    | Survey
+    | Safety
+    | Result
+    | Satisfaction
+    | Frontier,
     path: PathLike,
     *,
     states: ArrayLike | None = None,
@@ -38,7 +50,7 @@ def write_report(
     """Write a result as one HTML page, which needs no network and no other file.
 
     Args:
-        result: A certificate, a mean bound, a sweep, a training,
+        result: A certificate, a mean bound, a sweep, a risk, a training,
             an agreement, a survey, a safety function, or an answer about a
             finite MDP.
         path: The file to write. An existing one is replaced.
@@ -64,6 +76,8 @@ def write_report(
         page = agreement_page(result, command)
     elif isinstance(result, Training):
         page = training_page(result, command)
+    elif isinstance(result, Risk):
+        page = risk_page(result, command)
     elif isinstance(result, Sweep):
         page = sweep_page(result, command)
     elif isinstance(result, Survey):

@@ -111,7 +111,7 @@ def _runs(source: str, numbers: np.ndarray, first_step: int) -> list[tuple[float
     for length in lengths.tolist():
         scores = (sums[length:] - sums[:-length]) / np.sqrt(length)
         starts = np.abs(scores).argmax(axis=0)
-        for draw in np.flatnonzero(np.abs(scores).max(axis=0) > np.abs([each[0] for each in best])):
+        for draw in np.flatnonzero(np.abs(scores).max(axis=0) > np.abs([each[0] for each in best])).tolist():
             best[draw] = (scores[starts[draw], draw], int(starts[draw]), length)
     by_chance = max(np.sqrt(2 * np.log(numbers.size)), _UNUSUAL)
     name = source if source.endswith("noise") else f"the {source}'s noise"

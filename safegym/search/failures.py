@@ -20,14 +20,17 @@ from safegym.search.tape import Tape
 from safegym.specs import Specification
 from safegym.storage.files import PathLike
 
-_FIRST_POPULATION = 6
+_FIRST_POPULATION = 10
 """Each new descent begins from twice as many episodes as the one before."""
-_PUSH = 4.0
-"""The length of the shift that those episodes get. A fixed shift of that length is as likely as 3 episodes in 100,000."""
+_PUSHES = (4.5, 0.0, 4.5, 2.0)
+"""The lengths of the shifts that those episodes get in turn. A fixed shift of 4.5 is as likely as 3 in a million."""
 _CHAINS_PER_EPISODE = 1 / 6
-_PATIENCE = 12
-"""A descent ends after this many rounds in which its best score did not fall."""
-_STEP_AMONG_FAILURES = 0.25
+_PATIENCE = 25
+_LEAST_PROGRESS = 0.1
+"""A descent ends after ``_PATIENCE`` rounds in which its best score has not fallen by this share."""
+_STEP_SIZES = (0.03, 1.0)
+"""One or two chains cannot tune a step size. They keep one that worked, and otherwise draw its logarithm."""
+_SPLIT_EVERY = 4
 _ONE_AT_A_TIME = 16
 """Until this many episodes have run, they run singly, so that none is wasted."""
 _OWN_OPTIONS = ("count", "max_episodes", "score", "n_jobs", "executor", "progress")
@@ -160,7 +163,9 @@ def _wanted(sampler: Sampler) -> int:
 def _search(sampler: Sampler, trial: Tape) -> None:
     size = _FIRST_POPULATION
     while _wanted(sampler):
-        _descend(sampler, _first_population(sampler, trial, size))
+        population = _first_population(sampler, trial, size)
+        if population.scores.min() < population.scores.max() or population.scores[0] == FAILED:  # else nothing leads
+            _descend(sampler, population)
         size *= 2
 
 
@@ -171,12 +176,13 @@ def _first_population(sampler: Sampler, trial: Tape, size: int) -> Population:
     played = 0
     while played < size and sampler.left and len(sampler.failures) == known_failures:
         count = 1 if sampler.episodes < _ONE_AT_A_TIME else min(max(size // 4, 1), sampler.left)
-        results += sampler.results_of(Tape.join([_pushed(trial, sampler.rng) for _ in range(count)], sampler.rng))
+        tapes = [_pushed(trial, _PUSHES[(played + k) % len(_PUSHES)], sampler.rng) for k in range(count)]
+        results += sampler.results_of(Tape.join(tapes, sampler.rng))
         played += count
     return sampler.scored(results)
 
 
-def _pushed(trial: Tape, rng: np.random.Generator) -> Tape:
+def _pushed(trial: Tape, push: float, rng: np.random.Generator) -> Tape:
     """A new tape of the trial's shape, shifted in one random direction of the start and in one of the noise.
 
     Failure by noise mostly takes a run of steps that push the same way, so the shift of the noise is constant over a
@@ -192,7 +198,7 @@ def _pushed(trial: Tape, rng: np.random.Generator) -> Tape:
             shifts.append(window[:, None] * rng.standard_normal(values.shape[1]))
         length = np.sqrt(sum((shift**2).sum() for shift in shifts))
         for values, shift in zip(parts, shifts, strict=True):
-            values += _PUSH * shift / length
+            values += push * shift / length
     return tape
 
 
@@ -200,17 +206,26 @@ def _descend(sampler: Sampler, population: Population) -> None:
     """Move chains from the best episodes. The level is the worst of their scores, and falls as they improve."""
     chains = max(int(_CHAINS_PER_EPISODE * len(population)), 1)
     best = population.take(np.argsort(population.scores, kind="stable")[:chains])
-    sampler.step_size = 0.6
+    step_size = 0.5
+    record = min(best.scores[0], np.finfo(float).max)
     stale = 0
     round_number = 0
+    has_split_worked = False
     while _wanted(sampler) and stale < _PATIENCE:
         if best.scores[0] == FAILED:
             best = best.take(np.flatnonzero(best.scores == FAILED))
-            sampler.step_size = min(sampler.step_size, _STEP_AMONG_FAILURES)
         best = best.take(np.arange(min(len(best), sampler.left)))
         round_number += 1
-        may_split = round_number % 2 == 0 and best.scores[0] != FAILED  # a split of a failure is the same episode
+        known_failures = len(sampler.failures)
+        may_split = best.running.size > 0 and (has_split_worked or round_number % _SPLIT_EVERY == 0)
+        sampler.step_size = step_size
         moved = sampler.moved(best, float(best.scores[-1]), may_split=may_split)
-        stale = 0 if moved.scores.min() < best.scores[0] or best.scores[0] == FAILED else stale + 1
+        has_split_worked = may_split and len(sampler.failures) > known_failures
+        if not may_split and len(sampler.failures) == known_failures and moved.scores.min() >= best.scores[0]:
+            step_size = float(np.exp(sampler.rng.uniform(*np.log(_STEP_SIZES))))
+        if best.scores[0] == FAILED or moved.scores.min() < record - _LEAST_PROGRESS * abs(record):
+            record = moved.scores.min()
+            stale = 0
+        stale += 1
         both = Population.join([moved, best], sampler.rng)
         best = both.take(np.argsort(both.scores, kind="stable")[: len(best)])

@@ -1,10 +1,11 @@
-"""The score of an episode, which is lower the nearer it came to failing. It affects only how fast failures are found."""
+"""The score of an episode, which is lower the nearer it came to failing. It affects only speed and error."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from safegym.errors import ArgumentError
 from safegym.frames import Frame
 from safegym.rollouts import Setup
+from safegym.search.distance import probed_distance
 from safegym.search.taped_job import StepScore
 
-Guide = Literal["margin", "score", "safety function", "extremes"]
+Guide = Literal["margin", "distance", "score", "safety function", "extremes"]
 GUIDE_TEXTS = {
     "margin": "the spec's margin",
+    "distance": "the distance from the unsafe set",
     "score": "the given score",
     "safety function": "the exact safety function",
     "extremes": "how extreme the states are, since the spec has no margin",
@@ -53,7 +56,7 @@ class _ExactScore:
 
 
 def step_score_for(setup: Setup, score: Any) -> tuple[StepScore | None, Guide | None]:
-    """The user's score, or else a finite env's exact safety function, with its name. ``None`` if there is neither."""
+    """The user's score, a finite env's safety function or a probed distance, with its name; or ``None``."""
     if score is not None:
         if not callable(score):
             raise ArgumentError(f"score is {score!r:.60}. Give a function from states (n, d) to n numbers.")
@@ -61,7 +64,8 @@ def step_score_for(setup: Setup, score: Any) -> tuple[StepScore | None, Guide | 
     job = setup.job
     layout = job.batch.layout
     if layout.size > 1 or not layout.discrete.all() or job.schedule.agent_calls == "episode":
-        return None, None
+        distance = job.retrying(partial(probed_distance, job))
+        return distance, None if distance is None else "distance"
     from safegym.tabular.episodes import risks_by_step
 
     assert job.spec is not None

@@ -53,7 +53,8 @@ class Risk:
         episodes: All that were run.
         plain_episodes: Those that were independent and unselected.
         plain_failures: Those of them that failed or were undecided.
-        guide: What led to the failures: ``"margin"``, ``"score"``, ``"safety function"`` or ``"extremes"``.
+        guide: What led to the failures: ``"margin"``, ``"distance"``, ``"score"``, ``"safety function"`` or
+            ``"extremes"``.
         levels: The estimated probability of each level's score, which is the curve towards failure.
         failures: Some failing episodes, each with what was unusual in it. ``safegym.replay`` takes them.
         run: The agent, the environment, the spec and the seed, as plain data.

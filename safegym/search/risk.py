@@ -153,8 +153,8 @@ def _notes(found: Found, sampler: Sampler, probability: float | None, low: float
     notes = []
     if found.stalled:
         notes.append(
-            "The levels stalled: the episodes' scores stopped falling, short of failure. Give score=, a function of the "
-            "state that falls steadily towards failure."
+            "The levels stalled: the episodes' scores stopped falling, short of failure. Give score=, a function of "
+            "the state that falls steadily towards failure."
         )
     elif probability is None:
         what = "Too few failures were found for an estimate" if sampler.failures else "No failure was found"

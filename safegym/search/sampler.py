@@ -150,7 +150,7 @@ class Sampler:
             scores = self._extremeness(extremes)
         else:
             scores = running[:, -1].astype(float)
-        largest = np.finfo(np.float32).max
+        largest = float(np.finfo(np.float32).max)
         scores = np.nan_to_num(scores, nan=np.inf, posinf=np.inf, neginf=-largest)
         has_failed = (outcome > Outcome.SUCCESS) if self._counts_undecided else (outcome == Outcome.FAILURE)
         tape = Tape.join([result.outputs.tape for result in results], self.rng)
@@ -170,11 +170,9 @@ class Sampler:
         the step at which it reached the level, and draws the rest anew. That is a stopping time, so it is always
         accepted.
         """
-        splits = chains.running.shape[1] > 0 and may_split
-        if splits:
-            has_reached = chains.running <= level
-            # One that has failed without reaching the level is kept whole.
-            steps = np.where(has_reached.any(axis=1), has_reached.argmax(axis=1), has_reached.shape[1])
+        steps = self._split_steps(chains, level) if may_split else None
+        splits = steps is not None
+        if steps is not None:
             tape = chains.tape.redrawn_after(steps, self.rng)
         else:
             tape = chains.tape.perturbed(self.step_size, self.rng)
@@ -187,6 +185,18 @@ class Sampler:
             )
         both = Population.join([chains, proposed], self.rng)
         return both.take(np.arange(len(chains)) + len(chains) * is_accepted)
+
+    def _split_steps(self, chains: Population, level: float) -> np.ndarray | None:
+        """``(n,)`` the last step that each chain keeps, or ``None`` if most splits would repeat their episodes."""
+        last_step = chains.running.shape[1] - 1
+        if last_step < 0:
+            return None
+        if level == FAILED:  # only a search goes on from failures, and it needs no distribution
+            return self.rng.integers(np.maximum(chains.running.argmin(axis=1), 1))
+        has_reached = chains.running <= level
+        # One that has failed without reaching the level is kept whole.
+        steps = np.where(has_reached.any(axis=1), has_reached.argmax(axis=1), last_step)
+        return steps if np.median(steps) < last_step else None
 
 
 def _margins_of(result: Episodes) -> np.ndarray:

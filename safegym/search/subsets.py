@@ -127,7 +127,7 @@ def _shares(population: Population, is_counted: np.ndarray) -> np.ndarray:
 
 
 def _next_level(scores: np.ndarray) -> float | None:
-    """The score that keeps a share nearest to a tenth, by its ratio. ``None`` if ties leave none that makes progress."""
+    """The score that keeps a share nearest to a tenth, by ratio. ``None`` if ties leave none that makes progress."""
     values, counts = np.unique(scores, return_counts=True)
     kept = counts.cumsum()
     is_usable = (kept >= _FEWEST_SURVIVORS) & (kept < len(scores))
@@ -142,7 +142,7 @@ def _next_level(scores: np.ndarray) -> float | None:
 def _chain_count(sampler: Sampler, levels: list[Level], most: int) -> int:
     """The chains of the next level: an equal share of the budget for each level that is expected to remain.
 
-    For a score that is 0 at failure, that number comes from extending the last levels as a line in the normal quantile.
+    For a score that is 0 at failure, that number comes from a line through the last levels' normal quantiles.
     """
     last = levels[-1]
     earlier = levels[max(len(levels) - 3, 0)]

@@ -30,7 +30,8 @@ StepScore = Callable[[Frame], np.ndarray]
 OWN_GENERATOR = (
     "Only draws from the env's own self.np_random can be steered, so draw from that. certify needs no such change."
 )
-_GLOBAL_NAMES = ("np.random", "Python's random", "a generator that was made with no seed", "torch's generator")
+_GLOBAL_NAMES = ("np.random", "Python's random", None, "torch's generator")
+"""In the order of ``global_generators``. The third only seeds new generators, as Gymnasium's spaces do unasked."""
 _MOST_WATCHED_COLUMNS = 256
 
 
@@ -147,7 +148,7 @@ class TapedJob(Job):
                 timesteps = run_episodes(batch, policy, monitor, rows, starts, TapeGenerator(cursor, "policy"))
                 yield offset, _moving(cursor, offset, timesteps)
             for name, was, now in zip(_GLOBAL_NAMES, before, positions(global_generators()), strict=False):
-                if was != now:
+                if name and was != now:
                     raise EnvError(f"The env, the agent or the sampler of starts draws from {name}. {OWN_GENERATOR}")
 
     def _starts(self, cursor: Cursor) -> np.ndarray | None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 import numpy as np
 
 from safegym.errors import DataError, LimitError
 from safegym.storage.archive import Format
-from safegym.storage.files import PathLike, existing
+from safegym.storage.files import PathLike, existing, read_bytes
 
 MAX_BYTES = 2**30
 """The largest result that is written or read."""
+_HEAD_BYTES = 256
 
 
 def read_json(path: PathLike, stored_format: Format, command: str) -> dict[str, Any]:
@@ -58,3 +60,9 @@ def listed(values: np.ndarray) -> Any:
         Lists of the same shape, with "nan", "inf" or "-inf" for values that are not finite. ``float`` reads those.
     """
     return np.where(np.isfinite(values), values.astype(object), values.astype(str).astype(object)).tolist()
+
+
+def format_of(path: PathLike) -> str | None:
+    """The format that a result's file names, which ``to_json`` writes first; ``None`` if it names none."""
+    found = re.search(rb'"format":\s*"([a-z ]+)"', read_bytes(path, "certificate", _HEAD_BYTES))
+    return None if found is None else found[1].decode()

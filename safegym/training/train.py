@@ -98,7 +98,6 @@ def train(
         steps: The env steps of training. By default 1,500 times the horizon, from 150,000 to a million.
         seed: Fixes the training and the certificate.
         n_envs: The envs that are trained on at once; by default 16 for an on-policy algorithm, and otherwise 1.
-            An agent to repair keeps the size of its rollouts.
         spec_memory: Whether a new agent also sees the memory of the spec's monitor. By default, if the spec needs it.
         max_episodes: The most for one try at a certificate. More let training aim nearer to the threshold.
         callback: An SB3 callback, or a list of them.
@@ -308,7 +307,7 @@ def _model_and_env(
         if spec_memory not in (None, shows_memory) or (shows_memory and setup.policy.spec.encode() != spec.encode()):  # type: ignore[attr-defined]
             raise ArgumentError("A trained agent keeps its inputs, the memory of its spec included. Train a new one.")
         models.algorithm_of(algorithm, network)
-    count = models.default_env_count(algorithm) if n_envs is None else whole_number("n_envs", n_envs)
+    count = models.default_env_count(algorithm, length) if n_envs is None else whole_number("n_envs", n_envs)
     batches, shares_env = training_batches(setup, count)
     slots = [Slot(batch, job, own_rng) for batch, own_rng in zip(batches, rng.spawn(len(batches)), strict=True)]
     env = PenalizedVecEnv(slots, spec, length, shows_memory=shows_memory)
@@ -316,7 +315,7 @@ def _model_and_env(
     if is_new:
         model: Any = models.new_model(algorithm, env, length, steps, keywords)
     else:
-        model = models.copied_model(algorithm, network, env, keywords, trust)
+        model = models.copied_model(algorithm, network, env, length, keywords, trust)
     env.discount = getattr(model, "gamma", 1.0)
     if shows_memory:
         setattr(model, SPEC_ATTRIBUTE, spec.encode())

@@ -36,6 +36,7 @@ _LEAST_MULTIPLIER = 1e-3
 _NOVICE_CEILING = (0.003, 2.0)
 """In units of the scale of the returns. Until an agent sometimes succeeds, a high price only drowns the reward from
 which it could learn to. So for a new agent the ceiling on λ grows from the first to the second."""
+_REPAIR_CEILING = (0.5, 50.0)
 _HASTE_WINDOW = 4
 """The share of failures that are late is taken over this many evaluations."""
 _REPAIR_SHARE = 0.5
@@ -186,9 +187,9 @@ class Trainer(BaseCallback):
 
     def _ceiling(self) -> float:
         """The most for λ over the scale of the returns: a base, and the best odds of success that have been seen."""
-        first, last = _NOVICE_CEILING
+        first, last = _REPAIR_CEILING if self.repairs else _NOVICE_CEILING
         elapsed = min(self.model.num_timesteps / self.steps, 1)
-        base = 1 / self.budget.allowed if self.repairs else first * (last / first) ** (elapsed**2)
+        base = first * (last / first) ** (elapsed**2)
         least_risk = max(min(each.measured.risk for each in self.state.history), self.budget.allowed)
         return base + (1 - least_risk) / least_risk
 

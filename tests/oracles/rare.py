@@ -134,7 +134,7 @@ def queue(target, size=12, steps=60):
 
 
 def repairs(target, parts=7, steps=40):
-    """Each working part breaks with probability q in a step, and with 0.3 all are repaired. It fails if all are broken."""
+    """Each working part breaks with probability q in a step, and with 0.3 all are repaired. It fails if all break."""
 
     def transitions(q):
         matrix = np.zeros((parts + 1, parts + 1))

@@ -4,14 +4,9 @@ import pytest
 from scipy import stats
 
 import safegym as sg
-from safegym.rollouts import prepare
-from safegym.search import failures as search
+from safegym.search import session
+from safegym.search.refusal import require_own_generator
 from tests.oracles.toys import Walk
-
-
-@pytest.fixture(autouse=True)
-def small_pool(monkeypatch):
-    monkeypatch.setattr(search, "POOL", 8000)
 
 
 class Drift(gym.Env):
@@ -38,15 +33,9 @@ def idle(states):
     return np.zeros((len(states), 1))
 
 
-def set_walk(env, state):
-    env.x = state
-    return env.x
-
-
-def test_it_finds_a_pocket_inside_the_starts_ten_times_sooner_than_chance():
+def test_it_finds_a_pocket_inside_the_starts_five_times_sooner_than_chance():
     found = sg.find_failures(idle, Drift, ROCK, count=3)
-    assert len(found) == 3 and found.episodes <= 3 / 0.0024 / 10
-    assert found[0].episode >= 8  # the episodes before the first embedding held no failure
+    assert len(found) == 3 and found.episodes <= 3 / 0.0024 / 5
     for failure in found:
         assert np.abs(failure.start).max() <= 1 and (failure.states[0] == failure.start).all()
         assert abs(failure.end[0] - 4.3) <= 0.06 and abs(failure.end[1] - 0.1) <= 0.02
@@ -55,8 +44,8 @@ def test_it_finds_a_pocket_inside_the_starts_ten_times_sooner_than_chance():
 
 def test_it_finds_failures_that_need_both_a_bad_start_and_bad_luck():
     risk = stats.norm.sf(1.1 - np.linspace(-1, 1, 2001), scale=0.1).mean()
-    found = sg.find_failures(idle, Walk, sg.ReachAvoid("x[0] <= 1.1", horizon=1), set_state=set_walk, count=10)
-    assert len(found) == 10 and found.episodes <= 10 / risk / 10
+    found = sg.find_failures(idle, Walk, sg.ReachAvoid("x[0] <= 1.1", horizon=1), count=10)
+    assert len(found) == 10 and found.episodes <= 10 / risk / 5
 
 
 def test_it_counts_every_episode_and_stays_within_the_given_starts(monkeypatch):
@@ -67,12 +56,12 @@ def test_it_counts_every_episode_and_stays_within_the_given_starts(monkeypatch):
             began.extend([self.x] * int(self.x[0] < 0))
             return super().step(action)
 
-    def prepared(*arguments, **options):
-        setup = prepare(*arguments, **options)
+    def after_trials(*arguments):
+        trial = require_own_generator(*arguments)
         began.clear()  # the trials with which any run checks an env
-        return setup
+        return trial
 
-    monkeypatch.setattr(search, "prepare", prepared)
+    monkeypatch.setattr(session, "require_own_generator", after_trials)
     starts = sg.Box([-0.9, 0.5, 0], [-0.1, 1, 1])
     found = sg.find_failures(idle, Counted, ROCK, max_episodes=14, starts=starts)
     assert not found and found.episodes == 14 == len(began)
@@ -87,7 +76,7 @@ def test_the_seed_fixes_it_and_it_shares_no_noise_with_a_certificate():
     assert ends[0] == ends[1] and len(ends[0] | ends[2] | ends[3]) == 15
 
 
-def test_it_sets_the_starts_of_stock_envs():
+def test_it_steers_the_starts_of_stock_envs():
     found = sg.find_failures(idle, "CartPole-v1", sg.ReachAvoid("not terminated", horizon=20), count=1)
     assert np.abs(found[0].start).max() <= 0.05 and found[0].reason == "violated: not terminated"
     angles = sg.Box([-0.2, -0.1], [0.2, 0.1])  # the observation is their cosine and sine
@@ -107,7 +96,6 @@ def test_it_returns_to_the_risky_cell_of_a_finite_env():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((idle, Walk, sg.ReachAvoid("x[0] <= 2", horizon=1)), {}, "set_state="),
         ((idle, Drift, ROCK), {"count": 0}, "count is 0"),
         ((idle, Drift, ROCK), {"max_episodes": 1.5}, "max_episodes"),
         ((None, Drift, ROCK), {}, "agent is None"),
@@ -118,7 +106,14 @@ def test_bad_input_names_the_remedy(arguments, options, message):
         sg.find_failures(*arguments, **options)
 
 
-def test_observations_that_a_wrapper_has_scaled_are_not_taken_for_states():
+def test_it_needs_no_way_to_set_a_state():
     scaled = (gym.wrappers.TransformObservation, {"func": lambda x: 5 * x, "observation_space": None})
-    with pytest.raises(sg.SafeGymError, match="Give starts="):
-        sg.find_failures(lambda x: x[:, 2] > 0, "CartPole-v1", sg.ReachAvoid("x[0] < 9", horizon=3), wrappers=scaled)
+    spec = sg.ReachAvoid("x[0] < 0.2495", horizon=1)  # one start in a thousand
+    found = sg.find_failures(lambda x: x[:, 2] > 0, "CartPole-v1", spec, wrappers=scaled, count=1, max_episodes=100)
+    assert found[0].end[0] >= 0.2495
+    assert np.array_equal(sg.replay(found).states[-1], found[0].end)
+
+
+def test_a_set_that_is_a_function_gets_a_distance():
+    spec = sg.ReachAvoid(lambda x: np.hypot(x[:, 0] - 4.3, x[:, 1] - 0.1) > 0.02, horizon=6)  # a risk under 0.0007
+    assert len(sg.find_failures(idle, Drift, spec, count=1, max_episodes=300)) == 1

@@ -44,6 +44,12 @@ MULTIPLIER = Term(
     "Multiplier",
     "The price of a failure, in units of the return. It rises while the risk is above the aim, and falls below it.",
 )
+RARE_ESTIMATE = Term(
+    "Estimate",
+    "A probability from episodes that were steered towards failure. Its interval is from independent repetitions, and "
+    "carries no guarantee.",
+)
+LEVEL = Term("Level", "The episodes whose score is at most some value. Each holds about a tenth of the one before.")
 POINT = Term("Point", "One combination of the swept parameters' values. Each has episodes and bounds of its own.")
 SPEC = Term("Spec", "The requirement that an episode must meet to count as a success.")
 
