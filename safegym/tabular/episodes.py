@@ -17,6 +17,7 @@ from safegym.mdp import MDP
 from safegym.mdp.toy_text import read_outcomes
 from safegym.policies import Policy
 from safegym.policies.controllers import Controller
+from safegym.policies.policy import one_hot
 from safegym.specs import Outcome, Specification
 from safegym.tabular.policies import as_agent
 from safegym.tabular.product.construction import Limits, Product
@@ -81,7 +82,7 @@ def exact_success(
 
 
 def risks_by_step(env: Any, agent: Policy, spec: Specification) -> np.ndarray | None:
-    """The exact probability that an open episode does not succeed, from each state at each step.
+    """The probability that an open episode does not succeed, from each state at each step, to guide a search.
 
     Returns:
         ``(steps + 1, S)``; ``None`` for an agent or a spec with memory, and otherwise as for ``exact_success``.
@@ -101,12 +102,17 @@ def risks_by_step(env: Any, agent: Policy, spec: Specification) -> np.ndarray | 
     later = np.zeros(0)
     try:
         product = product_for(dynamics, spec, agent, time_limit=steps, limits=QUICK_LIMITS)
-        choice = _choice(product, agent, every_state, _table(agent, every_state))
+        table = agent.probabilities(every_state)
+        if table is None:  # a function's actions are taken to be the same at every call
+            actions = agent.actions(every_state, dynamics.action_layout, np.random.default_rng(0), {})
+            choice = by_state(product, lambda step: one_hot(actions, dynamics.n_actions))
+        else:
+            choice = _choice(product, agent, every_state, table)
         for step, matrix in product.transitions(reversed(range(product.steps))):
             by_action = (matrix @ np.concatenate([decided, later])).reshape(-1, dynamics.n_actions)
             later = np.einsum("na,na->n", choice(step), by_action)
             risks[step, product.nodes.states[product.layers[step]]] = later
-    except (LimitError, _UnknownProbabilities):
+    except Exception:  # past the limits, or a function that raises at a state which it never meets
         return None
     return risks
 

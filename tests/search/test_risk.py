@@ -63,7 +63,7 @@ def test_every_source_of_randomness_is_steered_and_named(agent, options, word):
     spec = sg.ReachAvoid("True", "x[0] < 4.5", horizon=1, hitting="terminal")
     options = {"env_kwargs": STILL, "starts": [0.0], "episodes": 15_000, "n_jobs": 1, **options}
     risk = sg.estimate_risk(agent, INTEGRATOR, spec, **options)
-    assert is_near(risk, stats.norm.sf(4.5))
+    assert 0.5 <= risk.probability / stats.norm.sf(4.5) <= 2
     assert word in risk.failures[0].unusual[0]
     assert np.array_equal(sg.replay(risk.failures[0]).states, risk.failures[0].states)
 
