@@ -97,7 +97,7 @@ def test_the_tutorial_fits_the_api():
             keywords = {keyword.arg: keyword.value for keyword in node.keywords}
             inspect.signature(function).bind(*node.args, **keywords)
             called.add(name)
-    assert {"sg.recipes.lunar_lander", "sg.certify", "sg.replay", "sg.write_report"} <= called
+    assert {"sg.recipes.lunar_lander", "sg.certify", "sg.replay", "sg.write_report", "sg.train"} <= called
 
 
 def test_the_reference_lists_every_public_name():
