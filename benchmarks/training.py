@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
 
 import safegym as sg
 from tests.oracles.constrained import LEDGE_SPEC, Ledge, best_ledge_return
@@ -31,6 +32,19 @@ class StepCost(gymnasium.Wrapper):
     def step(self, action):
         state, _, terminated, truncated, info = self.env.step(action)
         return state, -info["step_cost"], terminated, truncated, info
+
+
+class Clock(BaseCallback):
+    """The CPU time at which each step was reached, the evaluations before it included."""
+
+    def __init__(self):
+        super().__init__()
+        self.began = time.process_time()
+        self.seconds = {0: 0.0}
+
+    def _on_step(self):
+        self.seconds[self.num_timesteps] = time.process_time() - self.began
+        return True
 
 
 def ridge():
@@ -85,14 +99,15 @@ def main():
         algorithm, env, spec, length, best_return = known[name]
         best = best_return and best_return()
         for seed in [0] if arguments.quick else arguments.seeds:
-            began = time.process_time()
-            result = sg.train(algorithm, env, spec, threshold=THRESHOLD, seed=seed, n_jobs=1)
-            seconds = time.process_time() - began
+            clock = Clock()
+            result = sg.train(algorithm, env, spec, threshold=THRESHOLD, seed=seed, n_jobs=1, callback=clock)
+            seconds = time.process_time() - clock.began
             value = fresh_return(result.policy, env, length)
             is_good = result.history["risk"].to_numpy() <= 0.9 * (1 - THRESHOLD)
             if best:
                 is_good &= share_of(result.history["return"].to_numpy(), best) >= 0.95
-            first_good = f"{result.history['step'][int(np.argmax(is_good))]:,}" if is_good.any() else ""
+            step = result.history["step"][int(np.argmax(is_good))]
+            first_good = f"{step:,} ({clock.seconds[step]:.0f} s)" if is_good.any() else ""
             cert = result.certificate
             share = f"{share_of(value, best):.1%}" if best else ""
             cells = [name, seed, cert.verdict, f"{cert.successes / cert.episodes:.3f}", f"{value:.4g}", share]
