@@ -25,7 +25,7 @@ from omnisafe.envs.core import CMDP, env_register  # noqa: E402
 
 N_ENVS = 16
 STEPS_PER_EPOCH = 2560
-CHECK_EVERY = 4
+CHECK_EVERY = 2
 """Epochs between the evaluations of its deterministic policy, whose time is not counted."""
 
 
@@ -92,8 +92,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    parser.add_argument("--steps", type=int, default=400_000)
-    parser.add_argument("--lambda-lr", type=float, default=0.035)
+    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--lambda-lr", type=float, default=0.5, help="OmniSafe's default is 0.035")
+    parser.add_argument("--lambda-init", type=float, default=20, help="OmniSafe's default is 0.001")
     arguments = parser.parse_args()
     _, env, spec, length, best_return = tasks(None)[arguments.task]
     make = (lambda: gymnasium.make(env)) if isinstance(env, str) else env
@@ -113,7 +114,11 @@ def run(arguments, seed, folder, env, spec, length, best, action_space):
         "train_cfgs": {"total_steps": arguments.steps, "vector_env_nums": N_ENVS, "torch_threads": 1},
         "algo_cfgs": {"steps_per_epoch": STEPS_PER_EPOCH, "update_iters": 6, "batch_size": 256},
         "model_cfgs": {"actor": {"lr": 1e-3}, "critic": {"lr": 1e-3}},
-        "lagrange_cfgs": {"cost_limit": 0.8 * (1 - THRESHOLD), "lambda_lr": arguments.lambda_lr},
+        "lagrange_cfgs": {
+            "cost_limit": 0.8 * (1 - THRESHOLD),
+            "lambda_lr": arguments.lambda_lr,
+            "lagrangian_multiplier_init": arguments.lambda_init,
+        },
         "logger_cfgs": {"use_tensorboard": False, "log_dir": folder},
     }
     algorithm = omnisafe.Agent("PPOLag", "Task-v0", custom_cfgs=settings).agent
@@ -129,7 +134,7 @@ def run(arguments, seed, folder, env, spec, length, best, action_space):
         policy = frozen_policy(algorithm, action_space)
         cert = sg.certify(policy, env, spec, episodes=400, seed=seen.epochs, estimate=False, n_jobs=1)
         seen.risk = 1 - cert.successes / cert.episodes
-        seen.value = cert.table()["return"].mean() if seen.risk > 0.2 else fresh_return(policy, env, length)
+        seen.value = fresh_return(policy, env, length) if seen.risk <= 0.1 else np.nan
         if seen.risk <= 0.9 * (1 - THRESHOLD) and (not best or share_of(seen.value, best) >= 0.95):
             raise Finished
         seen.since = time.process_time()

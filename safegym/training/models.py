@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
+from stable_baselines3 import PPO, HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -65,6 +65,8 @@ def default_env_count(algorithm: Any, length: int) -> int:
     if isinstance(algorithm, type):
         return _ON_POLICY_ENVS if issubclass(algorithm, OnPolicyAlgorithm) else 1
     settings = _settings(algorithm)
+    if "gae_lambda" in settings and "clip_range" not in settings:  # it goes on with PPO
+        return _ON_POLICY_ENVS
     return min(max(settings.get("n_envs", 1), _rollout_size(settings, length) // _SHORTEST_ROLLOUT), _ON_POLICY_ENVS)
 
 
@@ -184,15 +186,33 @@ def copied_model(
     algorithm = algorithm_of(agent, policy)
     if not issubclass(algorithm, OnPolicyAlgorithm):
         return _copy(agent, algorithm, env, length, keywords, trust)
+    goes_on_with_ppo = _goes_on_with_ppo(algorithm, keywords)
     # The penalty changes the size of the rewards, so they are normalised, and the critic begins again from 0.
     normalizer = unwrap_vec_normalize(env)
     if normalizer is None:
         env = normalizer = VecNormalize(env, norm_obs=False)
-    model = _copy(agent, algorithm, env, length, keywords, trust)
+    model = _copy(agent, algorithm, env, length, {} if goes_on_with_ppo else keywords, trust)
+    if goes_on_with_ppo:
+        model = _as_ppo(model, env, length, keywords)
     vars(normalizer).update(training=True, norm_reward=True, clip_reward=_NO_CLIPPING, gamma=model.gamma)
     for parameter in model.policy.value_net.parameters():
         parameter.data.zero_()
     return model
+
+
+def _goes_on_with_ppo(algorithm: Any, keywords: Mapping[str, Any]) -> bool:
+    """A2C and TRPO have PPO's network, and their own updates did not repair public agents where PPO's did."""
+    is_stock = algorithm.__name__ in ("A2C", "TRPO") and algorithm.__module__.startswith(tuple(ALGORITHMS.values()))
+    return is_stock and keywords.keys() <= inspect.signature(PPO).parameters.keys()
+
+
+def _as_ppo(model: Any, env: VecEnv, length: int, keywords: Mapping[str, Any]) -> PPO:
+    """A PPO with the defaults of a new agent, and this model's network."""
+    network = {key: value for key, value in model.policy_kwargs.items() if not key.startswith("optimizer")}
+    own = {"policy": model.policy_class, "policy_kwargs": network, "use_sde": model.use_sde, "gamma": model.gamma}
+    ppo: Any = _construct(PPO, env, {**_defaults(PPO, env, length, 0), **own, **keywords})
+    ppo.policy.load_state_dict(model.policy.state_dict())
+    return ppo
 
 
 def _copy(agent: Any, algorithm: Any, env: VecEnv, length: int, keywords: Mapping[str, Any], trust: bool) -> Any:

@@ -32,11 +32,13 @@ _EXPECTED_FAILURES = (3, 120)
 _RATE = 8.0
 """The exponents of all the updates of λ add up to this, so that it can cross three orders of magnitude."""
 _RATE_RANGE = (0.1, 0.4)
-_LEAST_MULTIPLIER = 1e-3
+_LEAST_MULTIPLIER = 0.05
+"""In units of the scale of the returns. From lower, λ rises too late for an agent that is heading into failure."""
 _NOVICE_CEILING = (0.003, 2.0)
 """In units of the scale of the returns. Until an agent sometimes succeeds, a high price only drowns the reward from
 which it could learn to. So for a new agent the ceiling on λ grows from the first to the second."""
-_REPAIR_CEILING = (0.5, 50.0)
+_REPAIR_CEILING = (3.0, 50.0)
+"""The same for an agent under repair, which must not drift further into failure first."""
 _HASTE_WINDOW = 4
 """The share of failures that are late is taken over this many evaluations."""
 _REPAIR_SHARE = 0.5
@@ -183,7 +185,15 @@ class Trainer(BaseCallback):
             return min(scale, self._ceiling() * scale)
         rate = float(np.clip(_RATE * elapsed / self.steps, *_RATE_RANGE))
         multiplier = next_multiplier(self.state.multiplier, measured, aim, rate)
+        multiplier = max(multiplier, min(self._break_even(measured, aim), scale))
         return float(np.clip(multiplier, _LEAST_MULTIPLIER * scale, self._ceiling() * scale))
+
+    def _break_even(self, measured: Measurement, aim: float) -> float:
+        """For a policy far above the aim, the λ below which it beats the last safe one. Otherwise 0."""
+        safe = [each.measured for each in self.state.history if each.measured.risk <= aim]
+        if not safe or measured.risk <= 2 * aim:
+            return 0.0
+        return (measured.mean_return - safe[-1].mean_return) / (measured.risk - safe[-1].risk)
 
     def _ceiling(self) -> float:
         """The most for λ over the scale of the returns: a base, and the best odds of success that have been seen."""

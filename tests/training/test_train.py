@@ -7,7 +7,7 @@ import sb3_contrib
 import stable_baselines3
 import torch
 from scipy import stats
-from stable_baselines3 import PPO
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 import safegym as sg
@@ -41,7 +41,8 @@ def action_of(result):
 
 @pytest.fixture(scope="module")
 def dared():
-    return sg.train(PPO, "TrainingDare-v0", BELOW_ONE, threshold=0.8, steps=8000, max_episodes=1000, **SMALL)
+    settings = SMALL | {"learning_rate": 0.006}
+    return sg.train(PPO, "TrainingDare-v0", BELOW_ONE, threshold=0.8, steps=10_000, max_episodes=1000, **settings)
 
 
 def test_it_reaches_the_edge_of_what_is_allowed(dared):
@@ -66,16 +67,16 @@ def test_the_page_has_the_three_curves(dared, tmp_path):
     assert all(label in page for label in ("mean return", "price of a failure", "allowed 0.2"))
 
 
-@pytest.mark.parametrize("from_file", [False, True])
-def test_a_reckless_agent_is_repaired_and_left_as_it_was(from_file, tmp_path):
-    model = PPO("MlpPolicy", "TrainingDare-v0", n_steps=256, policy_kwargs={"net_arch": [], "log_std_init": -1.5})
+@pytest.mark.parametrize(("algorithm", "from_file"), [(PPO, False), (A2C, True)])
+def test_a_reckless_agent_is_repaired_and_left_as_it_was(algorithm, from_file, tmp_path):
+    model = algorithm("MlpPolicy", "TrainingDare-v0", n_steps=256, policy_kwargs={"net_arch": [], "log_std_init": -1.5})
     with torch.no_grad():
         model.policy.action_net.bias[:] = 1.1
     model.save(tmp_path / "reckless.zip")
     agent = tmp_path / "reckless.zip" if from_file else model
-    result = sg.train(
-        agent, Dare, BELOW_ONE, threshold=0.8, steps=3000, learning_rate=0.003, max_episodes=300, n_jobs=1
-    )
+    settings = {"learning_rate": 0.003, "n_envs": 1, "n_steps": 256, "batch_size": 64}
+    result = sg.train(agent, Dare, BELOW_ONE, threshold=0.8, steps=3000, max_episodes=300, n_jobs=1, **settings)
+    assert type(result.model) is PPO
     assert result.history["risk"][0] > 0.7
     assert result.certified
     assert 0.5 < action_of(result) < 1 + 0.1 * stats.norm.ppf(0.2)
