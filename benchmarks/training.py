@@ -73,9 +73,9 @@ def tasks(zoo):
     return found
 
 
-def fresh_return(policy, env, length):
+def fresh_return(policy, env, length, episodes=2000):
     """The env's own return over new episodes, steps after a failure included."""
-    episodes = 100 if length > 100 else 2000
+    episodes = 100 if length > 100 else episodes
     limits = {"minimum": -1e5, "maximum": 1e5}
     return sg.certify_mean(policy, env, "reward", horizon=length, episodes=episodes, seed=99, n_jobs=1, **limits).mean
 

@@ -134,7 +134,7 @@ def run(arguments, seed, folder, env, spec, length, best, action_space):
         policy = frozen_policy(algorithm, action_space)
         cert = sg.certify(policy, env, spec, episodes=400, seed=seen.epochs, estimate=False, n_jobs=1)
         seen.risk = 1 - cert.successes / cert.episodes
-        seen.value = fresh_return(policy, env, length) if seen.risk <= 0.1 else np.nan
+        seen.value = fresh_return(policy, env, length, 400) if seen.risk <= 0.9 * (1 - THRESHOLD) else np.nan
         if seen.risk <= 0.9 * (1 - THRESHOLD) and (not best or share_of(seen.value, best) >= 0.95):
             raise Finished
         seen.since = time.process_time()
