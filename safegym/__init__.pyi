@@ -19,11 +19,14 @@ from .embedding import Model as Model
 from .embedding import Residual as Residual
 from .embedding import fit as fit
 from .embedding.survey import survey as survey
+from .envs.equations import Equations as Equations
 from .errors import SafeGymError as SafeGymError
 from .policies import Policy as Policy
 from .policies import TimeVarying as TimeVarying
 from .policies import as_policy as as_policy
 from .policies import load_policy as load_policy
+from .proofs.prove import prove as prove
+from .proofs.result import Proof as Proof
 from .report import write_report as write_report
 from .rollouts import collect as collect
 from .search.failures import find_failures as find_failures

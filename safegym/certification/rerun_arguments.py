@@ -17,7 +17,7 @@ from safegym.policies import Policy
 from safegym.policies.loading import WithOptions
 from safegym.rollouts.operating.conditions import condition_arguments
 from safegym.rollouts.sources.recipes import arguments_of
-from safegym.rollouts.starts import decode_starts
+from safegym.envs.starts import decode_starts
 from safegym.specs import decode_spec
 from safegym.storage.files import PathLike
 

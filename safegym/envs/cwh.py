@@ -116,6 +116,11 @@ class CWH(LinearSystem):
     def noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return self._deviations * rng.standard_normal((count, 4))
 
+    def distributions(self) -> list[Any]:
+        from scipy import stats
+
+        return [stats.norm(0, deviation) if deviation else None for deviation in self._deviations]
+
     def distance(self, states: np.ndarray) -> np.ndarray:
         """``(n,)`` distances from the dock to where the craft would coast in one step, so that braking is rewarded."""
         offset = states - self._dock

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
@@ -123,6 +125,19 @@ class Integrator(LinearSystem):
         else:
             draws = rng.exponential(1 / self.rate, shape)
         return self.shift + self.scale * draws
+
+    def distributions(self) -> list[Any]:
+        from scipy import stats
+
+        if self.scale < 0:
+            raise EnvError("A proof takes no negative scale. Write the system as safegym.Equations.")
+        if self.scale == 0 or (self.kind == "gaussian" and self.variance == 0):
+            return [stats.randint(0, 1, loc=self.shift) if self.shift else None] * self.size
+        if self.kind == "gaussian":
+            return [stats.norm(self.shift, self.scale * np.sqrt(self.variance))] * self.size
+        if self.kind == "beta":
+            return [stats.beta(self.alpha, self.beta, self.shift, self.scale)] * self.size
+        return [stats.expon(self.shift, self.scale / self.rate)] * self.size
 
     def distance(self, states: np.ndarray) -> np.ndarray:
         """``(n,)`` root mean squares of the rows of ``(n, d)`` states."""

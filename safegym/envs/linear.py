@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
+from scipy import sparse
 
+from safegym.envs.equations import Equations
 from safegym.envs.system import Step, System
 from safegym.errors import EnvError
 from safegym.specs import Box, Set
@@ -91,6 +93,17 @@ class LinearSystem(System):
     @abstractmethod
     def noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Sample ``(count, d)`` independent values of w from ``rng``."""
+
+    @abstractmethod
+    def distributions(self) -> list[Any]:
+        """The SciPy distribution of each column of w, which ``noise`` samples; ``None`` where it is 0."""
+
+    def equations(self) -> Equations:
+        """The same ``drift`` and noise, as ``prove`` takes them."""
+        dense = copy.copy(self)
+        dense.A = sparse.csr_array(self.A).toarray()
+        limits = np.full(self.B.shape[1], self.max_input)
+        return Equations(dense.drift, self.distributions(), Box(-limits, limits), names=self.state_names)
 
     @abstractmethod
     def distance(self, states: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.envs.system import make_system
+from safegym.envs.system import System, make_system
 from safegym.frames import Layout
 
 
@@ -15,15 +15,15 @@ class SystemEnv(gymnasium.Env[Any, Any]):
     """Plays one episode at a time. ``reset(options={"state": x})`` starts it at ``x``.
 
     Args:
-        entry: The registered id, which ``gymnasium.make`` passes.
+        entry: The registered id, which ``gymnasium.make`` passes; or a system that has none.
         render_mode: ``"rgb_array"`` or ``None``.
         **keywords: Values that override the ``[constants]`` of the environment's TOML file.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
-    def __init__(self, entry: str, render_mode: str | None = None, **keywords: Any) -> None:
-        self.system = make_system(entry, **keywords)
+    def __init__(self, entry: str | System, render_mode: str | None = None, **keywords: Any) -> None:
+        self.system = entry if isinstance(entry, System) else make_system(entry, **keywords)
         self.observation_space = self.system.observation_space
         self.action_space = self.system.action_space
         self.state_names = self.system.state_names
@@ -31,6 +31,9 @@ class SystemEnv(gymnasium.Env[Any, Any]):
         self._layout = Layout.of(self.observation_space)
         self._action_layout = Layout.of(self.action_space)
         self._states = np.zeros((1, self._layout.size), self._layout.dtype)
+
+    def __str__(self) -> str:
+        return super().__str__() if hasattr(self.system, "entry") else str(self.system)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

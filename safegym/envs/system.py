@@ -116,6 +116,15 @@ class System(ABC):
         """
         raise NotImplementedError
 
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The names of the constants that ``vary=`` can change."""
+        return constant_names(self.entry)
+
+    def code_hash(self) -> str:
+        """A hash of the user's code that it runs. Our own systems run none."""
+        return ""
+
     def default_spec(self) -> ReachAvoid:
         """The spec that ``certify`` uses when it is given none. By default, the ``[spec]`` table of the TOML file."""
         return ReachAvoid(**self.entry.spec)

@@ -27,7 +27,7 @@ from safegym.rollouts.seeds import ENV_SEED_LIMIT, seeded_globals, stream
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
 from safegym.rollouts.sources.env_parameters import EnvParameters, Varied
-from safegym.rollouts.starts import Starts
+from safegym.envs.starts import Starts
 from safegym.rollouts.threads import one_thread
 from safegym.rollouts.timeouts import TimedOut, deadline
 from safegym.rollouts.views import View

@@ -13,7 +13,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names
-from safegym.envs.system import constant_names
+from safegym.envs.equations import Equations
 from safegym.errors import ArgumentError, EnvError, PolicyError
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.checks.supervisor import Supervisor
@@ -32,7 +32,7 @@ from safegym.rollouts.sources.normalizers import observation_normalizers, set_le
 from safegym.rollouts.sources.opening import Source, open_env
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.sources.vectors import CartPoleBatch
-from safegym.rollouts.starts import Starts
+from safegym.envs.starts import Starts
 from safegym.rollouts.views import View
 from safegym.specs import Specification
 
@@ -233,6 +233,8 @@ def _open(
     starts: Any,
 ) -> Source:
     """The user's environment, completed by what the agent's run folder says of it."""
+    if isinstance(env, Equations):
+        env = env.env(starts)
     run_folder = None if policy is None else policy.env_setup
     named_by_folder = env is None
     if run_folder is not None and (env is None or isinstance(env, str)):
@@ -266,7 +268,7 @@ def _env_parameters(conditions: OperatingConditions, source: Source) -> EnvParam
         return EnvParameters()
     examples = {key: conditions.vary[key].contrasts()[0] for key in conditions.env_keys}
     if isinstance(source.batch, SystemBatch):
-        constants = constant_names(source.batch.system.entry)
+        constants = source.batch.system.keywords
         function_keywords = source.keywords if "kwargs" not in source.recipe else ()  # which come before the system's
         if examples.keys() <= set(constants) - set(function_keywords):
             return EnvParameters(keywords=tuple(examples))
@@ -275,7 +277,7 @@ def _env_parameters(conditions: OperatingConditions, source: Source) -> EnvParam
             f"vary= cannot reach {conditions.env_keys[0]} inside this vector env. Give an id, or a function that makes "
             "one plain env."
         )
-    others = (*DISTURBANCES, *(constant_names(source.system.entry) if source.system else ()))
+    others = (*DISTURBANCES, *(source.system.keywords if source.system else ()))
     found = resolve(examples, source.env.unwrapped, source.keywords, others)
     if not (isinstance(source.batch, CartPoleBatch) and examples.keys() <= CartPoleBatch.CONSTANTS):
         source.use_plain_envs(constructed=bool(found.keywords))

@@ -39,7 +39,7 @@ class OnnxNetwork(Network):
 
     def __init__(self, model: Any, name: str) -> None:
         self.name = name
-        self._model = model
+        self.model = model
         try:
             self._session = open_session(model)
             self.inputs = inputs_of(model)
@@ -63,11 +63,11 @@ class OnnxNetwork(Network):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._session = open_session(self._model)
+        self._session = open_session(self.model)
 
     def run(self, inputs: Arrays, rng: np.random.Generator) -> Arrays:
         if self._noises is None:  # the shapes of the noise follow from those of the first inputs
-            rewritten, noises = with_noise_as_inputs(self._model, inputs)
+            rewritten, noises = with_noise_as_inputs(self.model, inputs)
             self._session = open_session(rewritten)
             self._noises = noises
         if self._noises:
@@ -75,8 +75,8 @@ class OnnxNetwork(Network):
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
 
     def lineages(self, inputs: Arrays) -> dict[str, Lineage]:
-        found = {tensor.name: Lineage(False, frozenset([tensor.name])) for tensor in self._model.graph.initializer}
-        for node in self._model.graph.node:  # the format lists nodes in topological order
+        found = {tensor.name: Lineage(False, frozenset([tensor.name])) for tensor in self.model.graph.initializer}
+        for node in self.model.graph.node:  # the format lists nodes in topological order
             sources = [found.get(name, Lineage(False)) for name in node.input]
             squashed: bool | None = node.op_type in _SQUASHING
             if node.op_type in _KEEPING_VALUES:

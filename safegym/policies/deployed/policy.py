@@ -137,6 +137,12 @@ class NetworkPolicy(Policy):
         outputs = self._fit.feeding.run(self.network, parts, rng)
         return self._fit.reading(outputs, None if self.deterministic else rng)
 
+    @property
+    def fit(self) -> _Fit:
+        """How it acts on the spaces of the last ``check``."""
+        assert self._fit is not None
+        return self._fit
+
     def describe(self) -> dict[str, Any]:
         description = {
             "kind": self.network.kind,

@@ -52,6 +52,10 @@ class Reading:
         is_masked = values == -np.inf if self.rule == "logits" else False
         if not (np.isfinite(values) | is_masked).all():  # argmax and clip would hide them
             raise PolicyError("The network returned NaN or infinity for a finite state. Check its weights.")
+        return self.convert(values, rng)
+
+    def convert(self, values: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """The same from the ``(n, ...)`` values of the output that decides, which are not checked."""
         if self.rule in DISCRETE_RULES:
             return self._choose(values.reshape(len(values), -1).astype(float), rng)
         if self.layout is None:

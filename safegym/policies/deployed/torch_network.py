@@ -64,7 +64,7 @@ class TorchNetwork(Network):
 
     def run(self, inputs: Arrays, rng: np.random.Generator) -> Arrays:
         with torch.no_grad():
-            outputs = self._forward(self.module, self._tensors(inputs))
+            outputs = self.forward(self.module, self.tensors(inputs))
         return {name: _array(value) for name, value in outputs.items()}
 
     def lineages(self, inputs: Arrays) -> dict[str, Lineage]:
@@ -73,17 +73,18 @@ class TorchNetwork(Network):
         for weights in module.parameters():
             weights.requires_grad_(weights.is_floating_point())
         with torch.enable_grad():
-            outputs = self._forward(module, self._tensors(inputs))
+            outputs = self.forward(module, self.tensors(inputs))
         return {name: _lineage(getattr(value, "grad_fn", None), names) for name, value in outputs.items()}
 
-    def _tensors(self, inputs: Arrays) -> dict[Any, torch.Tensor]:
+    def tensors(self, inputs: Arrays) -> dict[Any, torch.Tensor]:
         """Copies, since a module may write into its argument. Floats take the type of its weights."""
         return {
             key: torch.tensor(values, dtype=self._dtype if values.dtype.kind == "f" else None)
             for key, values in inputs.items()
         }
 
-    def _forward(self, module: Any, tensors: dict[Any, torch.Tensor]) -> dict[str, Any]:
+    def forward(self, module: Any, tensors: dict[Any, torch.Tensor]) -> dict[str, Any]:
+        """The module's outputs by name, as it returns them."""
         if None in tensors:
             result = module(tensors[None])
         elif len(tensors) > 1 and tensors.keys() <= self._keywords:

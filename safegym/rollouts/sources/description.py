@@ -149,7 +149,7 @@ def _add_layer(found: EnvDescription, layer: Any, name: str, given: Mapping[str,
     values = {key: None if value is UNSET else _canonical(value) for key, value in arguments.items()}
     values["its code"] = _source_hash(type(layer))
     if isinstance(system := vars(layer).get("system"), System):
-        values["its system"] = _dynamics_hash(system) + str(_source_hash(type(system)))
+        values["its system"] = _dynamics_hash(system) + str(_source_hash(type(system))) + system.code_hash()
     found.hashed.append(f"{name} {sorted(values.items())}")
     found.unhashed += [f"{key} of {name}" for key, value in values.items() if value is None]
 

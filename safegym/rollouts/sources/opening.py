@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, get_env_id, load_env_creator, p
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from safegym.envs.single import SystemEnv
-from safegym.envs.system import System, constant_names
+from safegym.envs.system import System
 from safegym.envs.vector import SystemVectorEnv
 from safegym.errors import ArgumentError, EnvError, SafeGymError
 from safegym.frames import state_names
@@ -188,7 +188,7 @@ def _from_id(
     source.recipe = {"name": label, **recipe_of(name, kwargs, wrappers)}
     source.given = given
     source.make = make
-    named = _keywords_of(creator) if source.system is None else constant_names(source.system.entry)
+    named = _keywords_of(creator) if source.system is None else source.system.keywords
     source.keywords = tuple(key for key in dict.fromkeys([*named, *spec.kwargs, *kwargs]) if key not in _NOT_PARAMETERS)
     inner, limit = strip_outer_wrappers(source.env)
     has_no_wrappers = inner is source.env.unwrapped

@@ -1,0 +1,1 @@
+"""Each kind of agent as a function that can be traced."""

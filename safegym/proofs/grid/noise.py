@@ -1,0 +1,173 @@
+"""The expectation over one column's noise, bounded for a whole interval of means.
+
+Let F be constant on each cell, and let the mean m lie in [a, b]. As m goes from a to b, F(m + w) changes only where
+m + w passes an edge e, by the step ΔF_e there. So, with D_e = P(a + w ≤ e < b + w),
+
+    E F(a + w) − Σ max(−ΔF_e, 0) D_e  ≤  E F(m + w)  ≤  E F(a + w) + Σ max(ΔF_e, 0) D_e.
+
+This needs no density and no curvature. The upper bound adds only terms that are not negative, so a tiny one keeps its
+digits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ROWS = 96
+"""Intervals of means that share one block of the kernel, which covers only the cells that they reach."""
+_CDF_ERROR = 1e-11
+"""The relative error that is allowed for in SciPy's tail probabilities, and in sums of them."""
+_COMPLEMENT_ERROR = 1e-15
+"""The absolute error of an upper tail that SciPy computes as 1 − cdf."""
+_QUADRATURE_ERROR = 1e-7
+"""That of a distribution function which SciPy integrates numerically."""
+_SHIFT_ERROR = 1e-12
+_NEGLIGIBLE = 1e-100
+"""A lower bound below this becomes 0, since arithmetic on subnormal numbers is slow."""
+
+
+class _Block(NamedTuple):
+    """The kernel from r intervals of means to c cells.
+
+    Attributes:
+        rows: The intervals.
+        columns: The cells.
+        masses: ``(r, c)`` P(a + w is in the cell).
+        doubt: ``(r, c)`` bounds on the errors of those.
+        passing: ``(r, c − 1)`` upper bounds on D_e, for the edges between the cells.
+        before: ``(r, 1)`` an upper bound on the probability of landing before the first cell.
+        after: The same for after the last.
+    """
+
+    rows: slice
+    columns: slice
+    masses: np.ndarray
+    doubt: np.ndarray
+    passing: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+
+
+class Noise:
+    """One column's noise, from a SciPy distribution of either interface.
+
+    Attributes:
+        scale: The size of its usual values.
+    """
+
+    def __init__(self, distribution: Any) -> None:
+        is_frozen = hasattr(distribution, "sf")
+        self._cdf = distribution.cdf
+        self._tail = distribution.sf if is_frozen else distribution.ccdf
+        self._quantile = distribution.ppf if is_frozen else distribution.icdf
+        self._tail_quantile = distribution.isf if is_frozen else distribution.iccdf
+        self._support = np.array(distribution.support(), float)
+        self._median = float(self._quantile(0.5))
+        self._errors = _absolute_errors(distribution)
+        usual = [self._quantile(1e-3), self._tail_quantile(1e-3), *self._support[np.isfinite(self._support)]]
+        self.scale = float(np.abs(usual).max())
+
+    def slack(self, means: np.ndarray) -> np.ndarray:
+        """How far to widen a mean, to cover the rounding of m + w, and of the arguments of the distribution."""
+        return _SHIFT_ERROR * (np.abs(means) + self.scale) + 1e-300
+
+    def reach(self, tail: float) -> tuple[float, float]:
+        """Its least and greatest values, or where there are none, quantiles that leave out about ``tail`` each."""
+        ends = []
+        for end, quantile in zip(self._support, (self._quantile, self._tail_quantile), strict=True):
+            # Some of SciPy's quantiles are infinite or NaN far out in a tail.
+            candidates = [end] if np.isfinite(end) else quantile(np.array([tail, max(tail, 1e-15), 1e-6]))
+            ends.append(next(float(value) for value in candidates if np.isfinite(value)))
+        margin = _SHIFT_ERROR * self.scale + 1e-300
+        return ends[0] - margin, ends[1] + margin
+
+    def expect(
+        self, bounds: np.ndarray, edges: np.ndarray, mean_edges: np.ndarray, reach: tuple[float, float]
+    ) -> np.ndarray:
+        """Bound E F(m + w), for F in [0, 1] that is unknown outside the cells.
+
+        Args:
+            bounds: ``(2, n, k)`` lower and upper bounds on k functions F, on each of n cells.
+            edges: ``(n + 1,)`` of the cells.
+            mean_edges: ``(r + 1,)`` of the intervals of means.
+            reach: Noise beyond this counts against both bounds.
+
+        Returns:
+            ``(2, r, k)`` lower and upper bounds that hold for every mean of each interval.
+        """
+        lower, upper = bounds
+        falls = np.maximum(lower[:-1] - lower[1:], 0)
+        rises = np.maximum(upper[1:] - upper[:-1], 0)
+        result = np.empty((2, len(mean_edges) - 1, lower.shape[1]))
+        for block in self._blocks(edges, mean_edges, reach):
+            inner = slice(block.columns.start, block.columns.stop - 1)
+            least = np.maximum(block.masses - block.doubt, 0) @ lower[block.columns]
+            least -= block.passing @ falls[inner]
+            least -= block.after
+            result[0, block.rows] = np.where(least > _NEGLIGIBLE, least, 0)
+            most = (block.masses + block.doubt) @ upper[block.columns]
+            most += block.passing @ rises[inner]
+            most += block.before + block.after
+            result[1, block.rows] = np.where(most > 0, most.clip(_NEGLIGIBLE, 1), 0)
+        return result
+
+    def spread(
+        self, masses: np.ndarray, edges: np.ndarray, mean_edges: np.ndarray, reach: tuple[float, float]
+    ) -> np.ndarray:
+        """``(c, n, k)`` roughly where the ``(c, r, k)`` masses on the intervals of means land among n cells."""
+        result = np.zeros((len(masses), len(edges) - 1, masses.shape[2]))
+        for block in self._blocks(edges, (mean_edges[:-1] + mean_edges[1:]) / 2, reach, has_widths=False):
+            result[:, block.columns] += block.masses.T @ masses[:, block.rows]
+        return result
+
+    def _blocks(
+        self, edges: np.ndarray, means: np.ndarray, reach: tuple[float, float], *, has_widths: bool = True
+    ) -> Iterator[_Block]:
+        count = len(means) - has_widths
+        for first in range(0, count, _ROWS):
+            last = min(first + _ROWS, count)
+            ends = means[first : last + has_widths]
+            start = int(np.clip(edges.searchsorted(ends[0] + reach[0]) - 1, 0, len(edges) - 2))
+            stop = int(np.clip(edges.searchsorted(ends[-1] + reach[1], "right"), start + 1, len(edges) - 1))
+            tails, is_right, errors = self._tails(edges[start : stop + 1] - ends[:, None])
+            # P(w ≤ z) is is_right + tails. Their differences are taken apart, so that a right tail keeps its digits.
+            at_low = slice(0, last - first)
+            masses = np.diff(is_right[at_low]) + np.diff(tails[at_low])
+            passing = -np.diff(is_right, axis=0) - np.diff(tails, axis=0) + errors[:-1] + errors[1:]
+            yield _Block(
+                slice(first, last),
+                slice(start, stop),
+                np.maximum(masses, 0),
+                errors[at_low, :-1] + errors[at_low, 1:],
+                np.maximum(passing[:, 1:-1], 0),
+                (is_right + tails + errors)[at_low, :1],
+                (1 - is_right[1:, -1:]) - tails[1:, -1:] + errors[1:, -1:],
+            )
+
+    def _tails(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """P(w ≤ z) left of the median, and −P(w > z) right of it; 1 for the right; and bounds on their errors."""
+        is_right = points >= self._median
+        is_inside = (points >= self._support[0]) & (points < self._support[1])
+        tails = np.zeros(points.shape)
+        errors = np.zeros(points.shape)
+        for side, function, sign, absolute in zip(
+            (is_inside & ~is_right, is_inside & is_right), (self._cdf, self._tail), (1, -1), self._errors, strict=True
+        ):
+            if side.any():
+                values = function(points[side])
+                tails[side] = sign * np.where(values > _NEGLIGIBLE, values, 0)
+                errors[side] = _CDF_ERROR * values + max(absolute, _NEGLIGIBLE)
+        return tails, is_right.astype(float), errors
+
+
+def _absolute_errors(distribution: Any) -> tuple[float, float]:
+    """For the left and the right tail, by which of them its class computes by a formula of its own."""
+    family = type(getattr(distribution, "dist", distribution))
+    is_generic = {"rv_continuous", "rv_discrete", "UnivariateDistribution", "ContinuousDistribution"}
+    own = {name for base in family.__mro__ if base.__name__ not in is_generic for name in vars(base)}
+    has_cdf = bool(own & {"_cdf", "_cdf_formula"})
+    left = 0.0 if has_cdf else _QUADRATURE_ERROR
+    return left, 0.0 if own & {"_sf", "_ccdf_formula"} else max(left, _COMPLEMENT_ERROR)
