@@ -36,6 +36,7 @@ nav:
       - requirements.md
       - recipes.md
       - conditions.md
+      - rare.md
       - agents.md
       - deployed.md
       - report.md
@@ -51,6 +52,7 @@ nav:
       - reference/cli.md
       - reference/certify.md
       - reference/conditions.md
+      - reference/rare.md
       - reference/specs.md
       - formulas.md
       - reference/agents.md
@@ -64,6 +66,7 @@ nav:
       - formats.md
   - API:
       - api/certify.md
+      - api/rare.md
       - api/specs.md
       - api/agents.md
       - api/report.md
@@ -73,6 +76,7 @@ nav:
       - api/errors.md
   - Methods:
       - methods/certificates.md
+      - methods/rare.md
       - methods/embedding.md
       - methods/decisions.md
       - methods/tabular.md
@@ -80,6 +84,7 @@ nav:
       - benchmarks/index.md
       - benchmarks/certify.md
       - benchmarks/conditions.md
+      - benchmarks/risk.md
       - benchmarks/deployed.md
       - benchmarks/formulas.md
       - benchmarks/tails.md
