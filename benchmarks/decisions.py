@@ -63,16 +63,17 @@ def envelope(wanted, quick):
 
 
 def search(wanted, quick):
-    row = table("System", "Random starts, a failure", "Search, first failure", "Search, five failures", "CPU s")
+    row = table("System", "Plain, a failure", "Search, first failure", "Search, five failures", "CPU s")
     for name in filter(wanted, RARE):
         system = RARE[name]
         starts = system.starts(20_000 if quick else 500_000, np.random.default_rng(0))
         chance, began = 1 / max(1 - system.truth(starts, 1).mean(), 1 / len(starts)), time.process_time()
         env = partial(One, system, TORQUE)
-        found = [sg.find_failures(system.policy, env, system.spec, seed=seed) for seed in range(1 if quick else 8)]
+        seeds = range(1 if quick else 30)
+        found = [sg.find_failures(system.policy, env, system.spec, seed=seed, n_jobs=1) for seed in seeds]
         first = np.mean([each[0].episode + 1 if each else each.episodes for each in found])
         five = 5 * sum(each.episodes for each in found) / max(sum(map(len, found)), 1)
-        gains = f"{first:.0f} ({chance / first:.0f}x)", f"{five:.0f} ({5 * chance / five:.0f}x)"
+        gains = f"{first:.1f} ({chance / first:.0f}x)", f"{five:.1f} ({5 * chance / five:.0f}x)"
         row(name, f"{chance:,.0f}", *gains, f"{(time.process_time() - began) / len(found):.1f}")
 
 

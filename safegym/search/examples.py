@@ -14,15 +14,13 @@ from scipy.special import ndtr
 from safegym.certification.replay import CHANGED, Replay, drawing, play_block, save_gif
 from safegym.errors import EnvError
 from safegym.rollouts import Block, Failure, Job, prepare
-from safegym.search.tape import Tape
+from safegym.search.tape import ONCE, Tape
 from safegym.search.taped_job import TapedJob
 from safegym.storage.files import PathLike
 
 _UNUSUAL = 2.0
 """The standard deviations from which one draw is worth naming. A run of draws must exceed what chance would give."""
 _MOST_NAMED = 4
-ONCE = ("start", "reset", "parameter")
-"""The sources that are drawn from once in an episode, before its first step."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

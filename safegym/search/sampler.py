@@ -157,6 +157,13 @@ class Sampler:
         repetition = np.zeros(len(outcome), int) if repetition is None else repetition
         return Population(tape, np.where(has_failed, FAILED, scores), running, repetition)
 
+    def provisional_scores(self, results: list[Episodes]) -> np.ndarray:
+        """``(n,)`` scores of episodes that are still too few to choose the guide."""
+        guide = self.guide
+        scores = self.scored(results).scores
+        self.guide = guide
+        return scores
+
     def _choose_guide(self, margins: np.ndarray, extremes: np.ndarray) -> None:
         """The margins lead if they differ among the first episodes that succeeded."""
         self._balanced = BalancedMargin(margins) if len(margins) else None

@@ -11,6 +11,8 @@ from safegym.errors import LimitError
 
 MAX_NUMBERS = 500_000
 """The most random numbers of one source in one episode."""
+ONCE = ("start", "reset", "parameter")
+"""The sources that are drawn from once in an episode, before its first step."""
 
 
 @dataclass

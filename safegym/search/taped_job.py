@@ -33,6 +33,7 @@ OWN_GENERATOR = (
 _GLOBAL_NAMES = ("np.random", "Python's random", None, "torch's generator")
 """In the order of ``global_generators``. The third only seeds new generators, as Gymnasium's spaces do unasked."""
 _MOST_WATCHED_COLUMNS = 256
+_MOST_KEPT_COLUMNS = 64
 
 
 @dataclass
@@ -44,12 +45,14 @@ class Traces:
         extremes: ``(n, 2 d)`` each column's largest value in an episode, and then the largest of its negative.
         ways: ``(n, k)`` the margins of ``Ways``.
         running: ``(n, steps)`` the least ``step_score`` up to each step. It has no columns if there is no such score.
+        states: ``(steps + 1, d)`` if the block is one episode with few columns; else empty.
     """
 
     tape: Tape
     extremes: np.ndarray
     ways: np.ndarray
     running: np.ndarray
+    states: np.ndarray
 
 
 @dataclass
@@ -79,6 +82,7 @@ class TapedJob(Job):
         lowest = np.full((block.size, columns), np.inf)
         scores = np.full((block.size, 0 if self.step_score is None else self.spec.horizon + 1), np.inf, np.float32)
         ways = Ways(self.spec, block.size)
+        kept = [np.empty((0, columns))]
 
         def trace(offset: int, timestep: TimeStep) -> None:
             rows = offset + timestep.rows
@@ -89,11 +93,14 @@ class TapedJob(Job):
                 ways.add(rows, timestep.reading.frame)
             else:
                 scores[rows, timestep.frame.step] = self.step_score(timestep.frame)
+            if block.size == 1 and columns <= _MOST_KEPT_COLUMNS:
+                kept.append(states.astype(float))
             if watch:
                 watch(offset, timestep)
 
         result = Job.run(replace(self, tape=tape, first=block.first), block, trace)
-        result.outputs = Traces(tape, np.hstack([highest, -lowest]), ways.margins, np.fmin.accumulate(scores, axis=1))
+        extremes = np.hstack([highest, -lowest])
+        result.outputs = Traces(tape, extremes, ways.margins, np.fmin.accumulate(scores, axis=1), np.vstack(kept))
         return result
 
     def parameters(self, first: int, count: int) -> Draws:

@@ -6,6 +6,7 @@ from scipy import stats
 import safegym as sg
 from safegym.search import session
 from safegym.search.refusal import require_own_generator
+from tests.oracles import rare
 from tests.oracles.toys import Walk
 
 
@@ -117,3 +118,35 @@ def test_it_needs_no_way_to_set_a_state():
 def test_a_set_that_is_a_function_gets_a_distance():
     spec = sg.ReachAvoid(lambda x: np.hypot(x[:, 0] - 4.3, x[:, 1] - 0.1) > 0.02, horizon=6)  # a risk under 0.0007
     assert len(sg.find_failures(idle, Drift, spec, count=1, max_episodes=300)) == 1
+
+
+@pytest.mark.parametrize("as_formula", [False, True])
+def test_it_finds_a_failure_by_noise_of_one_in_a_million_within_twenty_episodes(as_formula):
+    (agent, env, spec), options, _ = rare.integrator(1e-6)
+    spec = sg.Spec(f"always({spec.safe})", horizon=spec.horizon) if as_formula else spec
+    assert len(sg.find_failures(agent, env, spec, **options, count=1, max_episodes=20)) == 1
+
+
+def test_half_of_a_long_search_is_plain_whatever_the_guide():
+    """The score leads ever further to the left."""
+    ends = []
+
+    class Watched(rare.Chain):
+        def step(self, action):
+            result = super().step(action)
+            ends.append(self.x)
+            return result
+
+    spec = sg.ReachAvoid("x[0] < 9", horizon=1)
+    sg.find_failures(idle, Watched, spec, score=lambda x: np.exp(100 * x[:, 0]), max_episodes=460, n_jobs=1)
+    # Of 200 plain episodes, 68% end within one deviation.
+    assert (np.abs(ends) < 0.1).sum() >= stats.binom.ppf(0.001, 200, 0.68)
+
+
+def test_a_score_may_raise_at_predicted_states():
+    def score(states):
+        if len(states) > 1:
+            raise RuntimeError("These were never reached.")
+        return -states[:, 0]
+
+    assert not sg.find_failures(idle, rare.Chain, sg.ReachAvoid("x[0] < 9", horizon=2), score=score, max_episodes=3)
