@@ -69,7 +69,7 @@ def search(wanted, quick):
         starts = system.starts(20_000 if quick else 500_000, np.random.default_rng(0))
         chance, began = 1 / max(1 - system.truth(starts, 1).mean(), 1 / len(starts)), time.process_time()
         env = partial(One, system, TORQUE)
-        seeds = range(1 if quick else 30)
+        seeds = range(1000, 1001 if quick else 1050)  # others chose the constants
         found = [sg.find_failures(system.policy, env, system.spec, seed=seed, n_jobs=1) for seed in seeds]
         first = np.mean([each[0].episode + 1 if each else each.episodes for each in found])
         five = 5 * sum(each.episodes for each in found) / max(sum(map(len, found)), 1)

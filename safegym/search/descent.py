@@ -9,17 +9,17 @@ from safegym.search.sampler import FAILED, Population, Sampler
 from safegym.search.surrogate import Surrogate, can_model, state_score_for
 from safegym.search.tape import ONCE, Tape
 
-_SINGLE_EPISODES = 40
+_SINGLE_EPISODES = 64
 """The first episodes run one at a time, so that each is proposed from all the earlier ones."""
 _FRESH_EVERY = 5
 """One in this many of those is a new, pushed episode, which gives the model data from elsewhere."""
 _MODEL_PUSHES = (4.5, 6.0)
 """The range of the model's push. A fixed shift of 4.5 is as likely as 3e-6, and one of 6 as 1e-9."""
-_RANK_PER_TRY = 0.5
+_RANK_PER_TRY = 1.5
 """An episode falls by this many ranks each time the model sets out from it, so that a dead end is left."""
-_PUSHES = (4.5, 0.0, 4.5, 2.0)
+_PUSHES = (4.5, 4.5, 0.0, 2.0)
 """The lengths of the random shifts that new episodes get in turn."""
-_FREE_EPISODES = 60
+_FREE_EPISODES = 12
 """After this many, every steered episode that finds nothing is matched by a plain one."""
 _FIRST_RESTART = 20
 """Each new descent begins from twice as many episodes as the one before."""
@@ -71,7 +71,10 @@ class Descent:
         pushed = 0
         while len(results) < _SINGLE_EPISODES and sampler.left and not sampler.failures:
             traces = [result.outputs for result in results]
-            if len(results) % _FRESH_EVERY and can_model(sampler.job, traces):
+            if self._plain_due():
+                tape = Tape(1)
+                self._plain_episodes += 1
+            elif (len(results) - self._plain_episodes) % _FRESH_EVERY and can_model(sampler.job, traces):
                 scores = sampler.provisional_scores(results)
                 base = int(np.argmin(scores.argsort().argsort() + _RANK_PER_TRY * tries[: len(scores)]))
                 tries[base] += 1
@@ -96,15 +99,19 @@ class Descent:
                 break
         return Population.join(parts, sampler.rng)
 
-    def _plain_ones_due(self) -> list[Population]:
-        """Keep half of the episodes plain, so that a misleading guide at most doubles the wait for a failure."""
+    def _plain_due(self) -> int:
+        """Half of the episodes are plain, so that a misleading guide at most doubles the wait for a failure."""
         sampler = self._sampler
         due = sampler.episodes - _FREE_EPISODES - len(sampler.failures) - 2 * self._plain_episodes
-        count = min(due, self._wanted())
-        if count <= 0:
+        return int(np.clip(due, 0, self._wanted()))
+
+    def _plain_ones_due(self) -> list[Population]:
+        """Play the plain episodes that are due, if any are."""
+        count = self._plain_due()
+        if not count:
             return []
         self._plain_episodes += count
-        return [sampler.play(Tape(count))]
+        return [self._sampler.play(Tape(count))]
 
     def _descend(self, population: Population) -> None:
         """Move chains from the best episodes. The level is the worst of their scores, and falls as they improve."""

@@ -95,7 +95,8 @@ class Risk:
         """What was measured and how, as labelled lines."""
         run = self.run
         plain = f"{self.plain_failures:,} of {self.plain_episodes:,} plain episodes failed"
-        levels = f", in {len(self.levels)} levels guided by {GUIDE_TEXTS[self.guide]}" if self.levels else ""
+        steps = f"{len(self.levels)} level{'s' * (len(self.levels) > 1)}"
+        levels = f", in {steps} guided by {GUIDE_TEXTS[self.guide]}" if self.levels else ""
         stated: Any = self  # it has a certificate's `run`
         return [
             ("Success", run.claim),

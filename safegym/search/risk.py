@@ -151,7 +151,12 @@ def _estimate(found: Found, bound: float, alpha: float) -> tuple[float | None, f
 
 def _notes(found: Found, sampler: Sampler, probability: float | None, low: float, high: float) -> list[str]:
     notes = []
-    if found.stalled:
+    if not sampler.has_varied and sampler.guide in ("margin", "extremes"):
+        notes.append(
+            "All the episodes were alike, so there is nothing to steer. Give starts=, vary=, sensor_noise= or "
+            "action_noise=."
+        )
+    elif found.stalled:
         notes.append(
             "The levels stalled: the episodes' scores stopped falling, short of failure. Give score=, a function of "
             "the state that falls steadily towards failure."

@@ -70,6 +70,7 @@ class Sampler:
     Attributes:
         episodes: How many have been played.
         undecided: How many of those were undecided.
+        has_varied: Whether any two of them had different outcomes, margins, scores or extreme states.
         failures: The examples, in the order in which they were found.
         step_size: s of the next ``Tape.perturbed``.
     """
@@ -94,6 +95,7 @@ class Sampler:
         self.rng = rng
         self.episodes = 0
         self.undecided = 0
+        self.has_varied = False
         self.failures: list[RareFailure] = []
         self.step_size = 0.6
         self._workers = workers
@@ -103,6 +105,7 @@ class Sampler:
         self._blocks = 0
         self._balanced: BalancedMargin | None = None
         self._extremeness: Extremeness | None = None
+        self._first_summary: np.ndarray | None = None
 
     @property
     def left(self) -> int:
@@ -140,6 +143,10 @@ class Sampler:
         running = np.concatenate([result.outputs.running for result in results])
         margins = np.vstack([_margins_of(result) for result in results])
         extremes = np.concatenate([result.outputs.extremes for result in results])
+        if not self.has_varied:
+            summaries = np.nan_to_num(np.column_stack([outcome, margins, extremes, running]))
+            self._first_summary = summaries[0] if self._first_summary is None else self._first_summary
+            self.has_varied = bool((summaries != self._first_summary).any())
         if self.guide is None:
             self._choose_guide(margins[outcome == Outcome.SUCCESS], extremes)
         if self.guide == "margin":

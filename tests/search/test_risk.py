@@ -171,3 +171,11 @@ def test_the_command_writes_a_page_and_a_file_whose_failures_replay(command, tmp
 def test_a_stored_estimate_opens_and_replays():
     risk = sg.Risk.load(Path(__file__).parents[1] / "stored" / "risk-v1.json")
     assert np.array_equal(sg.replay(risk, agent=rest).states, risk.failures[0].states)
+
+
+def test_episodes_that_are_all_alike_say_so():
+    risk = sg.estimate_risk(
+        rest, INTEGRATOR, sg.ReachAvoid("x[0] < 1", horizon=2), episodes=1000, **LINE | {"env_kwargs": STILL}
+    )
+    assert risk.probability is None
+    assert "nothing to steer" in risk.notes[0]

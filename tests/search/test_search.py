@@ -138,7 +138,7 @@ def test_half_of_a_long_search_is_plain_whatever_the_guide():
             return result
 
     spec = sg.ReachAvoid("x[0] < 9", horizon=1)
-    sg.find_failures(idle, Watched, spec, score=lambda x: np.exp(100 * x[:, 0]), max_episodes=460, n_jobs=1)
+    sg.find_failures(idle, Watched, spec, score=lambda x: np.exp(100 * x[:, 0]), max_episodes=412, n_jobs=1)
     # Of 200 plain episodes, 68% end within one deviation.
     assert (np.abs(ends) < 0.1).sum() >= stats.binom.ppf(0.001, 200, 0.68)
 
