@@ -4,9 +4,10 @@ import argparse
 import time
 
 import numpy as np
+from scipy import stats
 
 import safegym as sg
-from tests.oracles.rare import KEPT_ASIDE, SYSTEMS
+from tests.oracles.rare import KEPT_ASIDE, SYSTEMS, rest
 
 PLAIN_ENVS = ("nonlinear_chain", "laplace_chain")
 """These are stepped one episode at a time, and get fewer seeds."""
@@ -33,34 +34,49 @@ def balance(states):
 
 def against_plain(name, agent, env, spec, episodes, plain_episodes, **options):
     began = time.process_time()
-    risk = sg.estimate_risk(agent, env, spec, episodes=episodes, n_jobs=1, **options)
-    seconds = time.process_time() - began
+    runs = [sg.estimate_risk(agent, env, spec, episodes=episodes, seed=seed, n_jobs=1, **options) for seed in range(3)]
+    seconds = (time.process_time() - began) / len(runs)
+    began = time.process_time()
     plain = sg.certify(agent, env, spec, episodes=plain_episodes, confidence=0.975, estimate=False, n_jobs=1, **options)
-    estimate = f"{risk.probability or np.nan:.2g} ({risk.low:.2g} to {risk.high:.2g})"
-    counted = (
-        f"{plain.episodes - plain.successes} of {plain_episodes:,} ({1 - plain.upper:.2g} to {1 - plain.lower:.2g})"
-    )
-    print(f"| {name} | {risk.guide} | {risk.episodes:,} | {estimate} | {seconds:.0f} | {counted} |", flush=True)
+    estimates = "; ".join(f"{run.probability or np.nan:.1e} ({run.low:.1e} to {run.high:.1e})" for run in runs)
+    interval = f"{1 - plain.upper:.1e} to {1 - plain.lower:.1e}"
+    counted = f"{plain.episodes - plain.successes} of {plain_episodes:,} ({interval})"
+    cells = [name, runs[0].guide, f"{episodes:,}", estimates, f"{seconds:.0f}", counted]
+    print(f"| {' | '.join(cells)} | {time.process_time() - began:.0f} |", flush=True)
 
 
 def agents(lander):
-    print("\n| Agent | Guide | Episodes | Estimate | Seconds | Plain run |\n|---|---|--:|--:|--:|--:|")
+    print("\n| Agent | Guide | Episodes | Estimates | Seconds | Plain run | Seconds |\n|---|---|--:|---|--:|---|--:|")
     spec = sg.ReachAvoid("not terminated", horizon=50)
-    against_plain("CartPole, sensor noise", balance, "CartPole-v1", spec, 40_000, 1_000_000, sensor_noise=0.1)
+    against_plain("CartPole", balance, "CartPole-v1", spec, 40_000, 1_000_000, sensor_noise=0.082)
     if lander:
-        spec = sg.ReachAvoid("abs(angle) <= 0.3", horizon=30)
-        against_plain("LunarLander", lander, "LunarLander-v3", spec, 8000, 60_000)
+        spec = sg.ReachAvoid("abs(angle) <= 0.203", horizon=20)
+        against_plain("LunarLander", lander, "LunarLander-v3", spec, 10_000, 280_000, sensor_noise=0.05)
+
+
+def misled():
+    """The margin falls to the left, and one normal step fails only in a narrow band on the right."""
+    print("\n| Band | Plain, a failure | Search, first failure |\n|---|--:|--:|")
+    options = {"env_kwargs": {"dim": 1}, "starts": [0.0], "count": 1, "max_episodes": 20_000, "n_jobs": 1}
+    for low, high in (0.05, 0.052), (0.148, 0.152):
+        spec = sg.ReachAvoid(f"(0.1 + exp(x[0])) * ((x[0] < {low}) + (x[0] > {high})) > 0.05", horizon=1)
+        found = [sg.find_failures(rest, "safegym/Integrator-v0", spec, seed=seed, **options) for seed in range(200)]
+        risk = stats.norm.sf(low / 0.1) - stats.norm.sf(high / 0.1)
+        print(f"| {low} to {high} | {1 / risk:.0f} | {np.mean([each.episodes for each in found]):.0f} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("systems", nargs="*")
     parser.add_argument("--targets", type=float, nargs="+", default=[1e-4, 1e-6, 1e-9])
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=25)
     parser.add_argument("--agents", action="store_true", help="only the comparisons with plain runs")
+    parser.add_argument("--misled", action="store_true", help="only the search under a misleading margin")
     parser.add_argument("--lander", help="the run folder of a LunarLander agent")
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
+    if arguments.misled:
+        return misled()
     if arguments.agents:
         return agents(arguments.lander)
     print("| System | Truth | Runs | Within 2x | Interval holds | Median span | Largest | Error | Gain | Seconds |")
