@@ -51,7 +51,7 @@ def agents(lander):
     against_plain("CartPole", balance, "CartPole-v1", spec, 40_000, 1_000_000, sensor_noise=0.082)
     if lander:
         spec = sg.ReachAvoid("abs(angle) <= 0.203", horizon=20)
-        against_plain("LunarLander", lander, "LunarLander-v3", spec, 10_000, 280_000, sensor_noise=0.05)
+        against_plain("LunarLander", lander, "LunarLander-v3", spec, 40_000, 280_000, sensor_noise=0.05)
 
 
 def misled():
