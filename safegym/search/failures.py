@@ -54,9 +54,8 @@ class Search:
     def __repr__(self) -> str:
         noun = "failures" if len(self) > 1 else "failure"
         found = f"{len(self):,} {noun}" if self.failures else "no failure"
-        head = (
-            f"SEARCH: {found} in {self.episodes:,} episodes. Their random numbers were chosen, so this bounds nothing."
-        )
+        tried = f"{self.episodes:,} episodes" if self.episodes > 1 else "1 episode"
+        head = f"SEARCH: {found} in {tried}. Their random numbers were chosen, so this bounds nothing."
         return "\n  ".join([head, *map(repr, self.failures[:10]), *self.notes])
 
 
