@@ -12,12 +12,12 @@ import gymnasium
 
 from safegym.certification.certificate import Certificate
 from safegym.certification.running.record import RunRecord
+from safegym.envs.starts import decode_starts
 from safegym.errors import ArgumentError, EnvError
 from safegym.policies import Policy
 from safegym.policies.loading import WithOptions
 from safegym.rollouts.operating.conditions import condition_arguments
 from safegym.rollouts.sources.recipes import arguments_of
-from safegym.envs.starts import decode_starts
 from safegym.specs import decode_spec
 from safegym.storage.files import PathLike
 

@@ -13,13 +13,17 @@ from safegym.errors import EnvError, PolicyError
 from safegym.frames import Frame, Layout
 from safegym.policies import Policy
 from safegym.proofs.agents.traceable import traceable
-from safegym.proofs.grid.cells import Grid
+from safegym.proofs.grid.cells import Grid, joined_faces
 from safegym.proofs.grid.noise import Noise
 from safegym.proofs.purity import pure_graph
-from safegym.proofs.regions import Membership, Regions, joined_faces
+from safegym.proofs.regions import Membership, Regions
 from safegym.proofs.symbolic.graph import Graph, Unsupported
 from safegym.proofs.symbolic.values import objects, wrapped
 from safegym.specs import ReachAvoid
+
+_SHARING_COLUMNS = 2
+_SHARING_HORIZON = 4
+"""With more columns, one grid cannot be fine wherever episodes go. With fewer steps, sharing saves little."""
 
 
 class Problem:
@@ -33,6 +37,7 @@ class Problem:
 
     Attributes:
         noises: For each column, or ``None``.
+        shares_grids: Whether all steps after the first use the same grids.
 
     Raises:
         PolicyError: If the agent cannot be bounded. The message names the operation.
@@ -43,10 +48,13 @@ class Problem:
     def __init__(self, policy: Policy, equations: Equations, spec: ReachAvoid, examples: np.ndarray) -> None:
         self.spec = spec
         self.size = equations.size
+        self.horizon = spec.horizon
+        is_stationary = not (policy.time_varying or spec.time_varying)
+        self.shares_grids = is_stationary and self.size <= _SHARING_COLUMNS and spec.horizon >= _SHARING_HORIZON
+        self.examples = examples
         self.noises = [None if distribution is None else Noise(distribution) for distribution in equations.noise]
         self._policy = policy
         self._equations = equations
-        self._examples = examples
         self._layout = Layout.of(equations.observation_space, equations.state_names)
         self._action_layout = Layout.of(equations.action_space)
         self._regions = Regions(self._layout, examples)
@@ -89,7 +97,7 @@ class Problem:
 
         try:
             owner = self._policy.hashed_parts() if self._policy.foreign else None
-            pure_graph(traced_action, real_action, owner, self._examples)
+            pure_graph(traced_action, real_action, owner, self.examples)
         except Unsupported as error:
             raise PolicyError(f"The agent {error}") from error
         try:
@@ -97,7 +105,7 @@ class Problem:
                 lambda states: self._traced_mean(states, traced_action(states)),
                 lambda states: self._equations.mean(states, real_action(states)),
                 self._equations.function,
-                self._examples,
+                self.examples,
             )
         except Unsupported as error:
             raise EnvError(f"The function of the equations {error}") from error

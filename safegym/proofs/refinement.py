@@ -8,17 +8,19 @@ from collections.abc import Callable
 import numpy as np
 
 from safegym.proofs.bounds import StartBounds
-from safegym.proofs.grid.cells import MOST_PER_AXIS, Demand
+from safegym.proofs.grid.cells import MOST_PER_AXIS, Demand, Grid, joined_faces
+from safegym.proofs.grid.layers import Layer, Plan, Slot, forward
 from safegym.proofs.grid.losses import losses
-from safegym.proofs.grid.recursion import Layer, Plan, Slot, backward, forward
+from safegym.proofs.grid.recursion import backward
 from safegym.proofs.problem import Problem
-from safegym.proofs.regions import joined_faces
 from safegym.proofs.starts import StartBoxes
 
 MOST_CELLS = 20_000_000
 """Of the grids of states of one round. With the next limit, it keeps the memory under 2 GB."""
 _MOST_CELLS_OF_GRID = 4_000_000
 _FIRST_CELLS = {1: 64, 2: 256, 3: 1000, 4: 4000}
+_SHARED_GRIDS = 12
+"""Shared grids take the memory of about this many steps."""
 _GROWTH = 4.0
 _TIME_EXPONENT = 1.2
 """A round's time grows with this power of its cells, since the noise spans more of them."""
@@ -66,12 +68,12 @@ class Refinement:
         self._allowed = allowed
         self._last_step = min(last_step, problem.spec.horizon)
         self._most_cells = most_cells
-        self._cells = float(_FIRST_CELLS[problem.size])
+        self._cells = float(_FIRST_CELLS[problem.size] * (_SHARED_GRIDS if problem.shares_grids else 1))
         self._steps = self._last_step + 1
         self._gap = 1.0
         self._duration = 0.0
         self._rounds_at_limit = 0
-        self._demands: dict[Slot, Demand] = {}
+        self._demands = _first_demands(problem)
         self._unlearned: tuple[list[Layer], Plan, StartBounds] | None = None
 
     def can_improve(self, seconds: float) -> bool:
@@ -90,15 +92,16 @@ class Refinement:
             affordable = self._affordable_growth(seconds)
             # The last round is to get most of the time, so the one before it grows less.
             self._cells *= affordable if affordable < 1.5 * _GROWTH else np.clip(affordable / _GROWTH, 1.5, _GROWTH)
-        limit = min(self._most_cells / self._steps, _MOST_CELLS_OF_GRID, MOST_PER_AXIS**self.problem.size)
+        grids = _SHARED_GRIDS if self.problem.shares_grids else self._steps
+        limit = min(self._most_cells / grids, _MOST_CELLS_OF_GRID, MOST_PER_AXIS**self.problem.size)
         self._rounds_at_limit += self._cells >= limit
         self._cells = min(self._cells, limit)
 
         plan = self._plan(check_time)
         faces = joined_faces([self.starts.faces(), self.problem.faces(0)], self.problem.size)
         grid = plan.grid((0, "states"), self.starts.extents(), faces)
-        layers = forward(self.problem, self.problem.spec.horizon, grid, self.starts.weights(grid) > 0, plan)
-        backward(self.problem, layers, plan)
+        layers = forward(self.problem, grid, self.starts.weights(grid) > 0, plan)
+        backward(layers, check_time)
         bounds = StartBounds.rounded(self.starts, grid, layers[0].risks)
 
         self._unlearned = layers, plan, bounds
@@ -122,7 +125,7 @@ class Refinement:
         weights = bounds.weights
         if self._allowed is not None and (is_open := (weights > 0) & (bounds.risks[1] > self._allowed)).any():
             weights = weights * is_open
-        self._demands, still_open = losses(self.problem, layers, weights / weights.sum(), self._sides, plan)
+        self._demands, still_open = losses(layers, weights / weights.sum(), self._sides, plan.check_time)
         if len(layers) > self._last_step and still_open > 0.1 * min(self._gap, self._allowed or 1):
             self._last_step = min(self._last_step * 3 // 2 + 1, self.problem.spec.horizon)
             self._steps = self._last_step + 1
@@ -135,6 +138,8 @@ class Refinement:
         cells = self._cells
 
         def cells_of(slot: Slot) -> float:
+            if self.problem.shares_grids and slot[0]:
+                return cells
             wish = wishes.get(slot, 0) / mean_wish if mean_wish else 1
             return min(cells * (_EQUAL_SHARE + (1 - _EQUAL_SHARE) * wish), _MOST_CELLS_OF_GRID)
 
@@ -142,3 +147,14 @@ class Refinement:
         tail = max(_TAIL_SHARE * scale / (size * max(self._last_step, 1)), _LEAST_TAIL)
         reaches = [noise and noise.reach(tail) for noise in self.problem.noises]
         return Plan(cells_of, self._demands, reaches, self._last_step, int(1.2 * self._most_cells), check_time)
+
+
+def _first_demands(problem: Problem) -> dict[Slot, Demand]:
+    """Shared grids may span far more than episodes visit, so they begin finer where simulated ones went."""
+    if not problem.shares_grids:
+        return {}
+    low = problem.examples.min(axis=0)
+    high = problem.examples.max(axis=0)
+    margin = (high - low) / 4 + 1e-9 * np.abs(high) + 1e-100
+    visited = Demand(Grid(tuple(np.column_stack([low - margin, high + margin]))), [np.ones(1)] * problem.size)
+    return {(1, "states"): visited, (1, "means"): visited}

@@ -11,7 +11,7 @@ import numpy as np
 
 from safegym.errors import SpecError
 from safegym.frames import Frame, Layout
-from safegym.proofs.grid.cells import Grid
+from safegym.proofs.grid.cells import Grid, joined_faces
 from safegym.proofs.purity import pure_graph
 from safegym.proofs.symbolic.graph import Graph, Unsupported
 from safegym.proofs.symbolic.intervals import interval_bounds
@@ -108,7 +108,10 @@ class Regions:
         rng = np.random.default_rng(axis)
         column = self._examples[:, axis]
         spread = np.ptp(column) / 2 or np.abs(column).max() or 1.0
-        lines = np.repeat(rng.choice(self._examples, _PROBE_LINES)[:, None], _PROBE_POINTS, axis=1)
+        # No two lines are the same, so that they agree only on a face that lies along the other axes.
+        through = rng.choice(self._examples, _PROBE_LINES)
+        through += 0.01 * (self._examples.std(axis=0) + 1e-6) * rng.standard_normal(through.shape)
+        lines = np.repeat(through[:, None], _PROBE_POINTS, axis=1)
         lines[:, :, axis] = np.median(column) + spread * np.sinh(
             np.linspace(-_PROBE_REACH, _PROBE_REACH, _PROBE_POINTS)
         )
@@ -160,7 +163,3 @@ def _is_leaf(region: Set) -> bool:
 def box_faces(low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
     """For each column, the edges of the cell that holds just the floats of a closed box."""
     return list(np.column_stack([low, np.nextafter(high, np.inf)]))
-
-
-def joined_faces(parts: list[list[np.ndarray]], size: int) -> list[np.ndarray]:
-    return [np.concatenate([np.empty(0), *(part[axis] for part in parts)]) for axis in range(size)]

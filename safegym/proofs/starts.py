@@ -11,8 +11,8 @@ import numpy as np
 from safegym.envs.starts import Starts
 from safegym.errors import ArgumentError, LimitError
 from safegym.frames import Layout, state_text
-from safegym.proofs.grid.cells import Grid
-from safegym.proofs.regions import box_faces, joined_faces
+from safegym.proofs.grid.cells import Grid, joined_faces
+from safegym.proofs.regions import box_faces
 from safegym.proofs.symbolic.rules import Range
 from safegym.specs import Box
 from safegym.specs.sets import Union

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from safegym.envs.starts import Starts
 from safegym.errors import EnvError
 from safegym.policies import Policy
 from safegym.rollouts.checks.supervisor import Supervisor
@@ -27,7 +28,6 @@ from safegym.rollouts.seeds import ENV_SEED_LIMIT, seeded_globals, stream
 from safegym.rollouts.sources.batches import Batch
 from safegym.rollouts.sources.copies import CopiesBatch
 from safegym.rollouts.sources.env_parameters import EnvParameters, Varied
-from safegym.envs.starts import Starts
 from safegym.rollouts.threads import one_thread
 from safegym.rollouts.timeouts import TimedOut, deadline
 from safegym.rollouts.views import View

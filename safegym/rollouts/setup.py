@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names
 from safegym.envs.equations import Equations
+from safegym.envs.starts import Starts
 from safegym.errors import ArgumentError, EnvError, PolicyError
 from safegym.policies import Policy, as_policy
 from safegym.rollouts.checks.supervisor import Supervisor
@@ -32,7 +33,6 @@ from safegym.rollouts.sources.normalizers import observation_normalizers, set_le
 from safegym.rollouts.sources.opening import Source, open_env
 from safegym.rollouts.sources.setters import Setter
 from safegym.rollouts.sources.vectors import CartPoleBatch
-from safegym.envs.starts import Starts
 from safegym.rollouts.views import View
 from safegym.specs import Specification
 

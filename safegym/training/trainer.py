@@ -32,8 +32,7 @@ _EXPECTED_FAILURES = (3, 120)
 _RATE = 8.0
 """The exponents of all the updates of λ add up to this, so that it can cross three orders of magnitude."""
 _RATE_RANGE = (0.1, 0.4)
-_LEAST_MULTIPLIER = 0.05
-"""In units of the scale of the returns. From lower, λ rises too late for an agent that is heading into failure."""
+_LEAST_MULTIPLIER = 1e-3
 _NOVICE_CEILING = (0.003, 2.0)
 """In units of the scale of the returns. Until an agent sometimes succeeds, a high price only drowns the reward from
 which it could learn to. So for a new agent the ceiling on λ grows from the first to the second."""

@@ -33,33 +33,47 @@ def covered(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return counts[tuple(slice(count) for count in shape)] > 0
 
 
-def extremes(bounds: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Over each box, the least of ``bounds[0]`` and the greatest of ``bounds[1]``.
+class Boxes:
+    """Boxes on a grid of this ``shape``, prepared for finding extremes over them again and again."""
 
-    Returns:
-        ``(2, n)`` those values, and ``(2, n)`` the flat indices of cells at or near which they are taken.
-    """
-    shape = bounds.shape[1:]
-    count = boxes.shape[2]
-    values = np.empty((2, count))
-    places = np.empty((2, count), np.int32)
-    pending = np.arange(count)
-    level = 0
-    while len(pending):
-        coarse = (boxes if len(pending) == count else boxes[:, :, pending]) >> level
-        is_small = (coarse[1] - coarse[0] + 1).prod(axis=0, dtype=np.int64) <= _MOST_READS[len(shape)]
-        chosen = slice(None) if level == 0 and is_small.all() else pending[is_small]
-        values[:, chosen], found = _scanned(bounds, coarse if is_small.all() else coarse[:, :, is_small])
-        if level:
-            found = np.ravel_multi_index(
-                tuple(each << level for each in np.unravel_index(found, bounds.shape[1:])), shape
-            )
-        places[:, chosen] = found
-        pending = pending[~is_small]
-        if len(pending):
-            bounds = np.array([_halved(np.minimum, bounds[0]), _halved(np.maximum, bounds[1])])
-            level += 1
-    return values, places
+    def __init__(self, boxes: np.ndarray, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._count = boxes.shape[2]
+        self._levels: list[tuple[np.ndarray, np.ndarray]] = []
+        pending = np.arange(self._count, dtype=np.int32)
+        while len(pending):
+            is_small = (boxes[1] - boxes[0] + 1).prod(axis=0, dtype=np.int64) <= _MOST_READS[len(shape)]
+            # All get four axes, so that one loop is compiled for every system.
+            padded = np.zeros((is_small.sum(), 2, MAX_COLUMNS), np.int16)
+            padded[:, :, MAX_COLUMNS - len(shape) :] = boxes.transpose(2, 0, 1)[is_small]
+            self._levels.append((pending[is_small], padded))
+            pending = pending[~is_small]
+            boxes = boxes[:, :, ~is_small] >> 1
+
+    def write_extremes(self, bounds: np.ndarray, result: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Over each box, find the least of ``bounds[0]`` and the greatest of ``bounds[1]``.
+
+        Args:
+            bounds: ``(2, *shape)``.
+            result: ``(2, cells)``, which receives them.
+            positions: ``(n,)`` where in it each box's belong.
+
+        Returns:
+            ``(2, n)`` the flat indices of cells at or near which they are taken.
+        """
+        places = np.empty((2, self._count), np.int32)
+        for level, (numbers, padded) in enumerate(self._levels):
+            if level:
+                bounds = np.array([_halved(np.minimum, bounds[0]), _halved(np.maximum, bounds[1])])
+            shape = bounds.shape[1:]
+            lengths = np.array((1,) * (MAX_COLUMNS - len(shape)) + shape, np.int64)
+            flat = np.ascontiguousarray(bounds).reshape(2, -1)
+            compiled_scan()(flat, lengths, padded, numbers, positions, result, places)
+            if level:
+                coarse = np.unravel_index(places[:, numbers].ravel(), shape)
+                fine = np.ravel_multi_index(tuple(index << level for index in coarse), self._shape)
+                places[:, numbers] = fine.reshape(2, -1)
+        return places
 
 
 def _halved(join: np.ufunc, values: np.ndarray) -> np.ndarray:
@@ -68,28 +82,34 @@ def _halved(join: np.ufunc, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _scanned(bounds: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pads to four axes, so that one loop is compiled for all systems."""
-    missing = MAX_COLUMNS - boxes.shape[1]
-    padded = np.zeros((boxes.shape[2], 2, MAX_COLUMNS), np.int32)
-    padded[:, :, missing:] = boxes.transpose(2, 0, 1)
-    values = np.empty((2, len(padded)))
-    places = np.empty((2, len(padded)), np.int32)
-    lengths = np.array((1,) * missing + bounds.shape[1:], np.int64)
-    compiled_scan()(np.ascontiguousarray(bounds).reshape(2, -1), lengths, padded, values, places)
-    return values, places
-
-
 @cache
 def compiled_scan() -> Callable[..., None]:
-    """The loop of ``extremes``. The first call compiles it, or loads it from Numba's cache."""
+    """The loop of ``write_extremes``. The first call compiles it, or loads it from Numba's cache."""
     scan = compile_loop(_scan, _nrt=False)
-    no_boxes = np.empty((0, 2, MAX_COLUMNS), np.int32)
-    scan(np.empty((2, 1)), np.ones(MAX_COLUMNS, np.int64), no_boxes, np.empty((2, 1)), np.empty((2, 1), np.int32))
+    bounds = np.empty((2, 1))
+    no_boxes = np.empty((0, 2, MAX_COLUMNS), np.int16)
+    no_numbers = np.empty(0, np.int32)
+    scan(
+        bounds,
+        np.ones(MAX_COLUMNS, np.int64),
+        no_boxes,
+        no_numbers,
+        np.empty(0, np.intp),
+        bounds,
+        no_numbers.reshape(2, 0),
+    )
     return scan
 
 
-def _scan(bounds: np.ndarray, lengths: np.ndarray, boxes: np.ndarray, values: np.ndarray, places: np.ndarray) -> None:
+def _scan(
+    bounds: np.ndarray,
+    lengths: np.ndarray,
+    boxes: np.ndarray,
+    numbers: np.ndarray,
+    positions: np.ndarray,
+    result: np.ndarray,
+    places: np.ndarray,
+) -> None:
     for box in range(len(boxes)):
         middle = 0
         for axis in range(MAX_COLUMNS):
@@ -109,7 +129,8 @@ def _scan(bounds: np.ndarray, lengths: np.ndarray, boxes: np.ndarray, values: np
                         if bounds[1, cell] > most:
                             most = bounds[1, cell]
                             most_at = cell
-        values[0, box] = least
-        values[1, box] = most
-        places[0, box] = least_at
-        places[1, box] = most_at
+        number = numbers[box]
+        result[0, positions[number]] = least
+        result[1, positions[number]] = most
+        places[0, number] = least_at
+        places[1, number] = most_at

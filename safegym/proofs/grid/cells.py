@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,10 +59,25 @@ class Demand(NamedTuple):
     Attributes:
         grid: That grid.
         losses: For each axis, ``(n,)`` the part of the gap that is due to the width of each interval.
+        visits: For each cell, the mass that passed through it times its gap; ``None`` if that is not known.
     """
 
     grid: Grid
     losses: list[np.ndarray]
+    visits: np.ndarray | None = None
+
+    def importance(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """``(b,)`` the share of the visits in the cells that each box meets, for ``(d, b)`` corners."""
+        if self.visits is None or not self.visits.any():
+            return np.ones(low.shape[1])
+        sums = np.pad(self.visits.astype(float), [(1, 0)] * len(low))
+        for axis in range(len(low)):
+            np.cumsum(sums, axis=axis, out=sums)
+        ends = np.array(self.grid.locate(low.T)[0]), np.array(self.grid.locate(high.T)[0]) + 1
+        total = np.zeros(low.shape[1])
+        for corner in itertools.product((0, 1), repeat=len(low)):
+            total += (-1) ** corner.count(0) * sums[tuple(ends[side][axis] for axis, side in enumerate(corner))]
+        return np.maximum(total, 0) / sums.flat[-1]
 
     def difficulties(self) -> np.ndarray:
         """``(d,)`` each axis's loss times its number of cells, if those were placed at best.
@@ -72,7 +88,13 @@ class Demand(NamedTuple):
         return np.maximum(found, found.max() / _MOST_IMBALANCE)
 
 
-def placed(extents: Sequence[Range], cells: float, demand: Demand | None, faces: Sequence[np.ndarray]) -> Grid:
+def placed(
+    extents: Sequence[Range],
+    cells: float,
+    demand: Demand | None,
+    faces: Sequence[np.ndarray],
+    kept: Sequence[np.ndarray | None] = (),
+) -> Grid:
     """A grid that spends its cells where they narrow the gap most.
 
     Args:
@@ -80,8 +102,12 @@ def placed(extents: Sequence[Range], cells: float, demand: Demand | None, faces:
         cells: About how many cells it may have.
         demand: From the grid that it replaces, if there was one.
         faces: For each axis, edges that it must have if they lie inside.
+        kept: For each axis, the edges that it is to have; ``None`` where they are to be chosen.
     """
+    given = {axis: edges for axis, edges in enumerate(kept) if edges is not None}
+    cells = max(cells / np.prod([len(edges) - 1 for edges in given.values()]), 1)
     is_wide = np.array([extent.high - extent.low > 1e-9 * extent.magnitude + 1e-200 for extent in extents])
+    is_wide[list(given)] = False
     weights = np.ones(len(extents))
     if demand is not None and demand.difficulties().any():
         weights = np.sqrt(demand.difficulties() / demand.difficulties().max() * demand.grid.shape)
@@ -90,7 +116,7 @@ def placed(extents: Sequence[Range], cells: float, demand: Demand | None, faces:
         ends = np.array([extent.low, np.nextafter(extent.high, np.inf)])
         inner = np.concatenate([_cuts(ends, count, demand, axis), faces[axis]])
         edges.append(np.unique(np.concatenate([ends, inner[(ends[0] < inner) & (inner < ends[1])]])))
-    return Grid(tuple(edges))
+    return Grid(tuple(given.get(axis, own) for axis, own in enumerate(edges)))
 
 
 def _counts(weights: np.ndarray, cells: float) -> np.ndarray:
@@ -119,3 +145,20 @@ def _cuts(ends: np.ndarray, count: int, demand: Demand | None, axis: int) -> np.
         if weights.any():
             cumulative += share * np.interp(points, old, np.append(0, weights.cumsum() / weights.sum()))
     return np.interp(cumulative[0] + shares * (cumulative[-1] - cumulative[0]), cumulative, points)
+
+
+def joined_faces(parts: list[list[np.ndarray]], size: int) -> list[np.ndarray]:
+    """For each of ``size`` columns, the faces of all the parts."""
+    return [np.concatenate([np.empty(0), *(part[axis] for part in parts)]) for axis in range(size)]
+
+
+def on_axis(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray, axis: int) -> np.ndarray:
+    """Apply a function from ``(c, n, k)`` to ``(c, r, k)`` along one axis of ``(c, *shape)`` values."""
+    moved = np.moveaxis(values, axis + 1, 1)
+    result = function(np.ascontiguousarray(moved).reshape(*moved.shape[:2], -1))
+    return np.moveaxis(result.reshape(*result.shape[:2], *moved.shape[2:]), 1, axis + 1)
+
+
+def shrinking_first(before: tuple[int, ...], after: tuple[int, ...]) -> list[int]:
+    """The order of the axes in which no array between two shapes is larger than both."""
+    return np.argsort(np.divide(after, before)).tolist()

@@ -11,12 +11,12 @@ digits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_ROWS = 96
+_ROWS = 48
 """Intervals of means that share one block of the kernel, which covers only the cells that they reach."""
 _CDF_ERROR = 1e-11
 """The relative error that is allowed for in SciPy's tail probabilities, and in sums of them."""
@@ -25,6 +25,8 @@ _COMPLEMENT_ERROR = 1e-15
 _QUADRATURE_ERROR = 1e-7
 """That of a distribution function which SciPy integrates numerically."""
 _SHIFT_ERROR = 1e-12
+_MOST_KEPT = 2**24
+"""The most entries of a kernel's matrix that are kept for the next step."""
 _NEGLIGIBLE = 1e-100
 """A lower bound below this becomes 0, since arithmetic on subnormal numbers is slow."""
 
@@ -35,8 +37,8 @@ class _Block(NamedTuple):
     Attributes:
         rows: The intervals.
         columns: The cells.
-        masses: ``(r, c)`` P(a + w is in the cell).
-        doubt: ``(r, c)`` bounds on the errors of those.
+        least: ``(r, c)`` lower bounds on P(a + w is in the cell).
+        most: Upper bounds on the same.
         passing: ``(r, c − 1)`` upper bounds on D_e, for the edges between the cells.
         before: ``(r, 1)`` an upper bound on the probability of landing before the first cell.
         after: The same for after the last.
@@ -44,8 +46,8 @@ class _Block(NamedTuple):
 
     rows: slice
     columns: slice
-    masses: np.ndarray
-    doubt: np.ndarray
+    least: np.ndarray
+    most: np.ndarray
     passing: np.ndarray
     before: np.ndarray
     after: np.ndarray
@@ -84,70 +86,7 @@ class Noise:
         margin = _SHIFT_ERROR * self.scale + 1e-300
         return ends[0] - margin, ends[1] + margin
 
-    def expect(
-        self, bounds: np.ndarray, edges: np.ndarray, mean_edges: np.ndarray, reach: tuple[float, float]
-    ) -> np.ndarray:
-        """Bound E F(m + w), for F in [0, 1] that is unknown outside the cells.
-
-        Args:
-            bounds: ``(2, n, k)`` lower and upper bounds on k functions F, on each of n cells.
-            edges: ``(n + 1,)`` of the cells.
-            mean_edges: ``(r + 1,)`` of the intervals of means.
-            reach: Noise beyond this counts against both bounds.
-
-        Returns:
-            ``(2, r, k)`` lower and upper bounds that hold for every mean of each interval.
-        """
-        lower, upper = bounds
-        falls = np.maximum(lower[:-1] - lower[1:], 0)
-        rises = np.maximum(upper[1:] - upper[:-1], 0)
-        result = np.empty((2, len(mean_edges) - 1, lower.shape[1]))
-        for block in self._blocks(edges, mean_edges, reach):
-            inner = slice(block.columns.start, block.columns.stop - 1)
-            least = np.maximum(block.masses - block.doubt, 0) @ lower[block.columns]
-            least -= block.passing @ falls[inner]
-            least -= block.after
-            result[0, block.rows] = np.where(least > _NEGLIGIBLE, least, 0)
-            most = (block.masses + block.doubt) @ upper[block.columns]
-            most += block.passing @ rises[inner]
-            most += block.before + block.after
-            result[1, block.rows] = np.where(most > 0, most.clip(_NEGLIGIBLE, 1), 0)
-        return result
-
-    def spread(
-        self, masses: np.ndarray, edges: np.ndarray, mean_edges: np.ndarray, reach: tuple[float, float]
-    ) -> np.ndarray:
-        """``(c, n, k)`` roughly where the ``(c, r, k)`` masses on the intervals of means land among n cells."""
-        result = np.zeros((len(masses), len(edges) - 1, masses.shape[2]))
-        for block in self._blocks(edges, (mean_edges[:-1] + mean_edges[1:]) / 2, reach, has_widths=False):
-            result[:, block.columns] += block.masses.T @ masses[:, block.rows]
-        return result
-
-    def _blocks(
-        self, edges: np.ndarray, means: np.ndarray, reach: tuple[float, float], *, has_widths: bool = True
-    ) -> Iterator[_Block]:
-        count = len(means) - has_widths
-        for first in range(0, count, _ROWS):
-            last = min(first + _ROWS, count)
-            ends = means[first : last + has_widths]
-            start = int(np.clip(edges.searchsorted(ends[0] + reach[0]) - 1, 0, len(edges) - 2))
-            stop = int(np.clip(edges.searchsorted(ends[-1] + reach[1], "right"), start + 1, len(edges) - 1))
-            tails, is_right, errors = self._tails(edges[start : stop + 1] - ends[:, None])
-            # P(w ≤ z) is is_right + tails. Their differences are taken apart, so that a right tail keeps its digits.
-            at_low = slice(0, last - first)
-            masses = np.diff(is_right[at_low]) + np.diff(tails[at_low])
-            passing = -np.diff(is_right, axis=0) - np.diff(tails, axis=0) + errors[:-1] + errors[1:]
-            yield _Block(
-                slice(first, last),
-                slice(start, stop),
-                np.maximum(masses, 0),
-                errors[at_low, :-1] + errors[at_low, 1:],
-                np.maximum(passing[:, 1:-1], 0),
-                (is_right + tails + errors)[at_low, :1],
-                (1 - is_right[1:, -1:]) - tails[1:, -1:] + errors[1:, -1:],
-            )
-
-    def _tails(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def tails(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """P(w ≤ z) left of the median, and −P(w > z) right of it; 1 for the right; and bounds on their errors."""
         is_right = points >= self._median
         is_inside = (points >= self._support[0]) & (points < self._support[1])
@@ -161,6 +100,92 @@ class Noise:
                 tails[side] = sign * np.where(values > _NEGLIGIBLE, values, 0)
                 errors[side] = _CDF_ERROR * values + max(absolute, _NEGLIGIBLE)
         return tails, is_right.astype(float), errors
+
+
+class Kernel:
+    """From r intervals of means to n cells, on one axis.
+
+    Args:
+        noise: That of the axis.
+        edges: ``(n + 1,)`` of the cells.
+        mean_edges: ``(r + 1,)`` of the intervals.
+        reach: Noise beyond this counts against both bounds.
+    """
+
+    def __init__(self, noise: Noise, edges: np.ndarray, mean_edges: np.ndarray, reach: tuple[float, float]) -> None:
+        self._noise = noise
+        self._edges = edges
+        self._mean_edges = mean_edges
+        self._reach = reach
+        self._kept: list[_Block] | None = None
+
+    def keep(self) -> None:
+        """Compute the matrices once, for many steps, unless they are too large."""
+        spans = self._spans()
+        if sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in spans) <= _MOST_KEPT:
+            self._kept = [self._block(*span) for span in spans]
+
+    def expect(self, bounds: np.ndarray) -> np.ndarray:
+        """Bound E F(m + w), for F in [0, 1] that is unknown outside the cells.
+
+        Args:
+            bounds: ``(2, n, k)`` lower and upper bounds on k functions F, on each cell.
+
+        Returns:
+            ``(2, r, k)`` lower and upper bounds that hold for every mean of each interval.
+        """
+        lower, upper = bounds
+        falls = np.maximum(lower[:-1] - lower[1:], 0)
+        rises = np.maximum(upper[1:] - upper[:-1], 0)
+        result = np.empty((2, len(self._mean_edges) - 1, lower.shape[1]))
+        for block in self._blocks():
+            inner = slice(block.columns.start, block.columns.stop - 1)
+            least = np.matmul(block.least, lower[block.columns], out=result[0, block.rows])
+            least -= block.passing @ falls[inner]
+            least -= block.after
+            np.copyto(least, 0, where=least < _NEGLIGIBLE)
+            most = np.matmul(block.most, upper[block.columns], out=result[1, block.rows])
+            most += block.passing @ rises[inner]
+            most += block.before + block.after
+            np.clip(most, _NEGLIGIBLE, 1, out=most, where=most > 0)
+        return result
+
+    def spread(self, masses: np.ndarray) -> np.ndarray:
+        """``(c, n, k)`` roughly where the ``(c, r, k)`` masses on the intervals land among the cells."""
+        result = np.zeros((len(masses), len(self._edges) - 1, masses.shape[2]))
+        for block in self._blocks():
+            # The mean of the two ends of each interval: D_e moves from the cell before an edge to the one after.
+            moved = np.diff(block.passing, axis=1, prepend=0, append=0)
+            result[:, block.columns] += np.maximum(block.least - moved / 2, 0).T @ masses[:, block.rows]
+        return result
+
+    def _blocks(self) -> Iterable[_Block]:
+        return self._kept or (self._block(*span) for span in self._spans())
+
+    def _spans(self) -> list[tuple[slice, slice]]:
+        """The intervals of each block, and the cells that they reach."""
+        cells = len(self._edges) - 1
+        spans = []
+        for first in range(0, len(self._mean_edges) - 1, _ROWS):
+            last = min(first + _ROWS, len(self._mean_edges) - 1)
+            start = min(max(self._edges.searchsorted(self._mean_edges[first] + self._reach[0]) - 1, 0), cells - 1)
+            stop = min(
+                max(self._edges.searchsorted(self._mean_edges[last] + self._reach[1], "right"), start + 1), cells
+            )
+            spans.append((slice(first, last), slice(start, stop)))
+        return spans
+
+    def _block(self, rows: slice, columns: slice) -> _Block:
+        points = self._edges[columns.start : columns.stop + 1] - self._mean_edges[rows.start : rows.stop + 1, None]
+        tails, is_right, errors = self._noise.tails(points)
+        # P(w ≤ z) is is_right + tails. Their differences are taken apart, so that a right tail keeps its digits.
+        masses = np.diff(is_right[:-1]) + np.diff(tails[:-1])
+        doubt = errors[:-1, :-1] + errors[:-1, 1:]
+        passing = errors[:-1] + errors[1:] - (np.diff(is_right, axis=0) + np.diff(tails, axis=0))
+        before = is_right[:-1, :1] + tails[:-1, :1] + errors[:-1, :1]
+        after = (1 - is_right[1:, -1:]) - tails[1:, -1:] + errors[1:, -1:]
+        matrices = (np.maximum(each, 0) for each in (masses - doubt, masses + doubt, passing[:, 1:-1]))
+        return _Block(rows, columns, *matrices, before, after)  # type: ignore[call-arg]
 
 
 def _absolute_errors(distribution: Any) -> tuple[float, float]:

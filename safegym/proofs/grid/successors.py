@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safegym.proofs.grid.cells import Grid
+from safegym.proofs.grid.cells import Demand, Grid
 from safegym.proofs.symbolic.affine import OWN_ROUNDING, Form, affine_bounds, centres_of
 from safegym.proofs.symbolic.graph import Graph
 from safegym.proofs.symbolic.rules import Range
 
-_FIRST_BLOCKS = 200
-_FEWEST_BLOCKS = 600
-_CELLS_PER_BLOCK = 16
-"""A step bounds up to one block for this many cells, which then costs about as much as the rest of its work."""
+_FIRST_BLOCKS = 150
+_LEAST_IMPORTANCE = 1e-6
 _TOLERANCE = 0.2
 _CELLS_AT_ONCE = 2**16
 
@@ -45,6 +43,9 @@ class Successors(NamedTuple):
     def is_known(self) -> np.ndarray:
         """``(b,)`` whether a block's successors are bounded."""
         return np.isfinite(self.form.low + self.form.high + self.form.centre + self.form.error).all(axis=0)
+
+    def of_cells(self, is_kept: np.ndarray) -> Successors:
+        return self if is_kept.all() else self._replace(cells=self.cells[:, is_kept], owners=self.owners[is_kept])
 
     def extents(self) -> list[Range]:
         """For each column, the range of all the successors that are bounded."""
@@ -83,18 +84,21 @@ class Successors(NamedTuple):
         return result
 
 
-def successors(graph: Graph, grid: Grid, cells: np.ndarray, check_time: Callable[[], None]) -> Successors:
+def successors(
+    graph: Graph, grid: Grid, cells: np.ndarray, budget: int, demand: Demand | None, check_time: Callable[[], None]
+) -> Successors:
     """Bound one step from some cells.
 
     Args:
         graph: From a state to the mean of the next.
         grid: Of the states.
         cells: ``(d, n)`` the indices of the cells.
+        budget: About the most blocks to bound.
+        demand: That of the last round's grid, which says which blocks matter.
         check_time: Is called often, and may raise.
     """
     size, count = cells.shape
-    budget = max(_FEWEST_BLOCKS, count // _CELLS_PER_BLOCK)
-    level = 0 if count <= _FEWEST_BLOCKS else int(np.ceil(np.log2(count / _FIRST_BLOCKS) / size))
+    level = 0 if count <= 2 * _FIRST_BLOCKS else int(np.ceil(np.log2(count / _FIRST_BLOCKS) / size))
     owners = np.empty(count, np.int32)
     pending = np.arange(count)
     centres: list[np.ndarray] = []
@@ -110,8 +114,12 @@ def successors(graph: Graph, grid: Grid, cells: np.ndarray, check_time: Callable
             resolution = np.ptp(known, axis=1, keepdims=True) / count ** (1 / size) / 2
         excess = (form.error / (_TOLERANCE * (extent / 2**level + resolution) + 1e-300)).max(axis=0)
         budget -= low.shape[1]
-        affordable = max(budget, 0) // 2**size // (2 if level > 1 else 1) if level else 0
-        is_split = _largest(np.nan_to_num(excess, nan=np.inf), affordable)
+        affordable = max(budget, 0) // 2**size // min(level, 3) if level else 0
+        excess = np.nan_to_num(excess, nan=np.inf)
+        is_split = (excess > 1) & (affordable > 0)
+        if is_split.sum() > affordable:
+            importance = 1 if demand is None else np.sqrt(demand.importance(low, high) + _LEAST_IMPORTANCE)
+            is_split[np.argsort(np.where(is_split, -excess * importance, 0))[affordable:]] = False
         is_final = ~is_split[blocks]
         owners[pending[is_final]] = sum(each.shape[1] for each in centres) + (~is_split).cumsum()[blocks[is_final]] - 1
         # `boxes` evaluates the plane in float64, at points that are themselves rounded.
@@ -139,10 +147,3 @@ def _blocks(grid: Grid, cells: np.ndarray, level: int) -> tuple[np.ndarray, np.n
         low.append(ends.low[index << level])
         high.append(ends.high[np.minimum((index + 1) << level, grid.shape[axis]) - 1])
     return np.array(low), np.array(high), is_used.cumsum()[flat] - 1
-
-
-def _largest(excess: np.ndarray, most: int) -> np.ndarray:
-    """``(b,)`` booleans for the largest values above 1, up to ``most`` of them."""
-    is_chosen = np.zeros(len(excess), bool)
-    is_chosen[np.argsort(-excess)[:most]] = True
-    return is_chosen & (excess > 1)
