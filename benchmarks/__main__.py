@@ -23,6 +23,7 @@ NAMES = (
     "decisions",
     "tabular",
     "products",
+    "proofs",
     "risk",
     "training",
 )

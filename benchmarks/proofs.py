@@ -6,6 +6,7 @@ FOLDER is a checkout of LAVA-LAB/logRASM, whose policies are read from ``ckpt_pr
 import argparse
 import itertools
 import resource
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import numpy as np
 from scipy import stats
 
 import safegym as sg
+from safegym.demo import SAFE, train_agent
 from safegym.envs.controllers import open_loop
 
 INF = np.inf
@@ -114,13 +116,19 @@ def lograsm(folder, names, seeds, seconds):
         run = f"{name}_alg={algorithm}_layers=3_neurons=128_outfn=None_seed={seed}_steps=100000"
         policy = published_policy(folder / "ckpt_pretrain_sb3" / run / "checkpoint", observed)
         proof = sg.prove(policy, system, spec, starts=starts, threshold=THRESHOLD, seconds=seconds)
-        verdict = proof.verdict
+        taken = proof.seconds
         if (
-            verdict == "refuted"
-            and name.startswith("MyPendulum")
+            name.startswith("MyPendulum")
+            and proof.verdict == "refuted"
             and abs(observed(proof.worst_start[None])[0, 0]) > 0.3
         ):
-            verdict = "inconclusive"  # that start is not one of the original's
+            # That start is not one of the original's, so look again in the largest box that lies inside them.
+            inner = sg.Box([-0.285, -0.3], [0.285, 0.3])
+            proof = sg.prove(policy, system, spec, starts=inner, threshold=THRESHOLD, seconds=max(seconds - taken, 1))
+            taken += proof.seconds
+            verdict = "refuted" if proof.verdict == "refuted" else "inconclusive"
+        else:
+            verdict = proof.verdict
         plain = sg.certify(policy, system, spec, starts=proof.worst_start, episodes=1000, estimate=False, n_jobs=1)
         cells = [
             name,
@@ -129,8 +137,8 @@ def lograsm(folder, names, seeds, seconds):
             f"{proof.lower:.7g} to {proof.upper:.7g}",
             plain.successes / 1000,
         ]
-        print(f"| {' | '.join(map(str, cells))} | {proof.seconds:.1f} |", flush=True)
-        results.append((verdict, proof.seconds))
+        print(f"| {' | '.join(map(str, cells))} | {taken:.1f} |", flush=True)
+        results.append((verdict, taken))
     verdicts, times = zip(*results, strict=True)
     counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts)))
     print(f"\n{counts}; median {np.median(times):.1f} s")
@@ -146,19 +154,18 @@ def gaps(name, agent, env, spec, seconds, starts=None):
     print(f"| {name} | {proof.mean_gap:.2g} | {worst} | {proof.cells:,} | {taken:.0f} | {peak:.1f} |", flush=True)
 
 
-def trained(path, train):
-    if not path.exists():
-        train().save(path)
-    return path
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help="integrator, cwh, or with --lograsm the names of its systems")
     parser.add_argument("--lograsm", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seconds", type=float, default=60, help="for each of logRASM's policies")
-    parser.add_argument("--agents", type=Path, default=Path("proof-agents"), help="where trained agents are kept")
+    parser.add_argument(
+        "--agents",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "safegym-proofs"),
+        help="where trained agents are kept",
+    )
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
     if arguments.lograsm:
@@ -166,21 +173,24 @@ def main():
     print("| Case | Mean gap | Worst start | Simulated there | Cells | Seconds | Peak GB |\n|---" + "|--:" * 6 + "|")
     if arguments.quick:
         return gaps("Integrator, no input", lambda x: 0 * x[:, :1], "safegym/Integrator-v0", None, 3)
-    from stable_baselines3 import PPO
-
+    arguments.agents.mkdir(exist_ok=True)
     tasks = arguments.tasks or ["integrator", "cwh"]
     if "integrator" in tasks:
         env = "safegym/Integrator-v0"
-        agent = trained(arguments.agents / "integrator.zip", lambda: PPO("MlpPolicy", env, seed=0).learn(20_000))
-        gaps("Integrator, PPO, 20 steps", agent, env, sg.ReachAvoid(sg.Box(-1, 1), horizon=20), 10)
+        agent = arguments.agents / "integrator.zip"
+        if not agent.exists():
+            train_agent(agent, steps=100_000, seed=0)
+        parking = sg.ReachAvoid(SAFE, "hypot(position, velocity) <= 0.3", 20)
+        gaps("Integrator, PPO, park within 20 steps", agent, env, parking, 10)
+        gaps("Integrator, PPO, stay safe for 20 steps", agent, env, sg.ReachAvoid(SAFE, horizon=20), 10)
     if "cwh" in tasks:
         env = "safegym/CWH-v0"
-        start = np.array([-0.72, -0.78, 0, 0])
+        if not (arguments.agents / "cwh").exists():
+            sg.train("PPO", env).save(arguments.agents / "cwh")
         radius = np.array([0.01, 0.01, 1e-4, 1e-4])
-        starts = sg.Box(start - radius, start + radius)
-        gaps("CWH, open loop", open_loop(env, start), env, None, 120, starts)
-        starts = sg.Box([-0.25, -0.85, -1e-3, -1e-3], [-0.15, -0.75, 1e-3, 1e-3])
-        gaps("CWH, PPO", trained(arguments.agents / "cwh", lambda: sg.train(PPO, env)), env, None, 120, starts)
+        for place, start in {"inside": [-0.2, -0.8, 0, 0], "by the cone": [-0.72, -0.78, 0, 0]}.items():
+            for name, agent in {"open loop": open_loop(env, start), "PPO": arguments.agents / "cwh"}.items():
+                gaps(f"CWH, {name}, {place}", agent, env, None, 120, sg.Box(start - radius, start + radius))
     return None
 
 

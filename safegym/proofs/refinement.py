@@ -22,14 +22,15 @@ _FIRST_CELLS = {1: 64, 2: 256, 3: 1000, 4: 4000}
 _SHARED_GRIDS = 12
 """Shared grids take the memory of about this many steps."""
 _GROWTH = 4.0
-_TIME_EXPONENT = 1.2
+_TIME_EXPONENT = 1.15
 """A round's time grows with this power of its cells, since the noise spans more of them."""
 _ROUNDS_AT_LIMIT = 3
 """At the limit of memory, further rounds can only move the edges."""
-_EQUAL_SHARE = 0.3
+_EQUAL_SHARE = 0.04
 """Of a round's cells, this share is divided equally among its grids, and the rest by their losses."""
 _TAIL_SHARE = 1e-4
 """The noise's tails that are not followed add about this share of the gap, or of the allowed risk."""
+_SATURATED = 0.2
 _LEAST_TAIL = 1e-30
 
 
@@ -114,7 +115,7 @@ class Refinement:
         return bounds
 
     def _affordable_growth(self, seconds: float) -> float:
-        return float((0.8 * max(seconds, 0) / max(self._duration, 1e-3)) ** (1 / _TIME_EXPONENT))
+        return float((0.88 * max(seconds, 0) / max(self._duration, 1e-3)) ** (1 / _TIME_EXPONENT))
 
     def _learn(self) -> None:
         """Find the last round's losses. That waits until now, since the final round needs none."""
@@ -126,7 +127,9 @@ class Refinement:
         if self._allowed is not None and (is_open := (weights > 0) & (bounds.risks[1] > self._allowed)).any():
             weights = weights * is_open
         self._demands, still_open = losses(layers, weights / weights.sum(), self._sides, plan.check_time)
-        if len(layers) > self._last_step and still_open > 0.1 * min(self._gap, self._allowed or 1):
+        # While the upper bound is saturated, mass stays open because the cells are coarse, and not for lack of steps.
+        needs_steps = still_open > 0.1 * min(self._gap, self._allowed or 1) and still_open < _SATURATED
+        if len(layers) > self._last_step and needs_steps:
             self._last_step = min(self._last_step * 3 // 2 + 1, self.problem.spec.horizon)
             self._steps = self._last_step + 1
 

@@ -18,6 +18,8 @@ from safegym.rollouts.progress import Progress
 _SPARE_STEPS = 6
 _SUSPECT_RATIO = {True: 3.0, False: 0.25}
 """The time for the worst start over that for all, by whether an episode from it was seen to fail."""
+_SUSPICIOUS_SHARE = 1e-4
+"""A start is looked at apart once the lower bound on its risk is this share of what is allowed."""
 _CLOSE_ENOUGH = 1e-3
 """With no threshold, the work ends once the mean gap is this share of the mean risk, or of the mean success."""
 _NO_GAP = 1e-24
@@ -124,8 +126,8 @@ class _Solver:
             findings.bounds = bounds
             findings.cells = self.everywhere.cells_used
         findings.note(bounds)
-        is_informed = bounds.worst[0] > 0 or bounds.worst[1] < 1
-        if self.looks_apart and is_informed and not (self.was_seen_to_fail and self.has_suspect):
+        is_suspicious = self.allowed is not None and bounds.worst[0] > _SUSPICIOUS_SHARE * self.allowed
+        if self.looks_apart and is_suspicious and not (self.was_seen_to_fail and self.has_suspect):
             self._suspect(bounds.worst_start())
 
     def _refine_suspect(self, left: float) -> None:

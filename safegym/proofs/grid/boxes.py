@@ -14,7 +14,8 @@ import numpy as np
 from safegym.tabular.numerics.jit import compile_loop
 
 MAX_COLUMNS = 4
-_MOST_READS = {1: 256, 2: 256, 3: 512, 4: 2048}
+_BOXES_AT_ONCE = 2**15
+_MOST_READS = {1: 128, 2: 128, 3: 512, 4: 2048}
 """By the number of axes. A box of more cells reads a coarser copy of the array, which loosens its bounds a little."""
 
 
@@ -22,12 +23,13 @@ def covered(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Booleans of this shape for the cells that lie in any box. Each box marks its corners, and sums fill it in."""
     counts = np.zeros([count + 1 for count in shape], np.int32)
     strides = [stride // counts.itemsize for stride in counts.strides]
-    offsets = [
-        [(boxes[side, axis].astype(np.intp) + side) * strides[axis] for side in (0, 1)] for axis in range(len(shape))
-    ]
-    for corner in itertools.product((0, 1), repeat=len(shape)):
-        flat = sum(offsets[axis][side] for axis, side in enumerate(corner))
-        np.add.at(counts.reshape(-1), flat, np.int32((-1) ** sum(corner)))
+    for first in range(0, boxes.shape[2], _BOXES_AT_ONCE):
+        corners = boxes[:, :, first : first + _BOXES_AT_ONCE].astype(np.intp)
+        corners[1] += 1
+        corners *= np.array(strides)[:, None]
+        for sides in itertools.product((0, 1), repeat=len(shape)):
+            flat = sum(corners[side, axis] for axis, side in enumerate(sides))
+            np.add.at(counts.reshape(-1), flat, np.int32((-1) ** sum(sides)))
     for axis in range(len(shape)):
         np.cumsum(counts, axis=axis, out=counts)
     return counts[tuple(slice(count) for count in shape)] > 0
@@ -78,7 +80,10 @@ class Boxes:
 
 def _halved(join: np.ufunc, values: np.ndarray) -> np.ndarray:
     for axis, count in enumerate(values.shape):
-        values = join.reduceat(values, np.arange(0, count, 2), axis=axis)
+        even, odd, paired = ((slice(None),) * axis + (part,) for part in np.s_[::2, 1::2, : count // 2])
+        halved = values[even].copy()
+        join(halved[paired], values[odd], out=halved[paired])
+        values = halved
     return values
 
 
@@ -94,7 +99,7 @@ def compiled_scan() -> Callable[..., None]:
         np.ones(MAX_COLUMNS, np.int64),
         no_boxes,
         no_numbers,
-        np.empty(0, np.intp),
+        no_numbers,
         bounds,
         no_numbers.reshape(2, 0),
     )

@@ -13,10 +13,12 @@ from safegym.proofs.symbolic.rules import Range
 
 MOST_PER_AXIS = 8000
 """The kernel of a column's noise grows with the square of this."""
-_EVEN_SHARE = 0.15
+_EVEN_SHARE = 0.12
 _KEPT_SHARE = 0.3
 """Of an axis's cells, these shares are spread evenly, and as they were. The rest go where the last gap arose."""
-_MOST_IMBALANCE = 300
+_INERTIA = 0.3
+"""The weight of the last grid's proportions in those of the next."""
+_MOST_IMBALANCE = 100
 """The most by which one axis is taken to matter more than another."""
 
 
@@ -110,7 +112,9 @@ def placed(
     is_wide[list(given)] = False
     weights = np.ones(len(extents))
     if demand is not None and demand.difficulties().any():
-        weights = np.sqrt(demand.difficulties() / demand.difficulties().max() * demand.grid.shape)
+        weights = (demand.difficulties() / demand.difficulties().max()) ** (1 - _INERTIA) * np.power(
+            demand.grid.shape, _INERTIA
+        )
     edges = []
     for axis, (extent, count) in enumerate(zip(extents, _counts(weights * is_wide, cells), strict=True)):
         ends = np.array([extent.low, np.nextafter(extent.high, np.inf)])

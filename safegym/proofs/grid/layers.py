@@ -27,7 +27,7 @@ Slot = tuple[int, str]
 Reach = tuple[float, float]
 
 _FEWEST_BLOCKS = 400
-_CELLS_PER_BLOCK = {"own": 24, "shared": 300}
+_CELLS_PER_BLOCK = {"own": 24, "shared": 700}
 """To bound one block costs about as much as this many cells cost in one step."""
 _SURVEY_CELLS = 150
 _SURVEY_STEPS = 24
@@ -99,7 +99,7 @@ class Layer:
     must_fail: np.ndarray
     may_succeed: np.ndarray
     must_succeed: np.ndarray
-    open: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    open: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     means: Grid | None = None
     boxes: Boxes | None = None
     kernels: dict[int, Kernel] = field(default_factory=dict)
@@ -215,7 +215,7 @@ def _link(model: Model, layer: Layer, found: Successors, means: Grid, following:
     """Give a layer its way to the next grid. Returns the ``(2, d, n)`` indices of its boxes."""
     boxes = found.boxes(means, [noise and noise.slack for noise in model.noises])
     is_inside = ((boxes[0] >= 0) & (boxes[1] < np.array(means.shape)[:, None])).all(axis=0)
-    layer.open = np.ravel_multi_index(tuple(found.cells), layer.grid.shape)[is_inside]
+    layer.open = np.ravel_multi_index(tuple(found.cells), layer.grid.shape)[is_inside].astype(np.int32)
     boxes = boxes if is_inside.all() else boxes[:, :, is_inside]
     layer.means = means
     layer.boxes = Boxes(boxes, means.shape)

@@ -24,7 +24,7 @@ _LEAST_MASS = 1e-30
 
 @dataclass
 class _Charges:
-    """Those of one grid: by ``changes`` for each interval of each axis, and Σ mass × gap and × gap² for each cell."""
+    """Those of one grid: by ``changes`` for each interval of each axis, and Σ mass × gap and × gap³ for each cell."""
 
     grid: Grid
     changes: list[np.ndarray]
@@ -41,7 +41,7 @@ class _Charges:
         gap = bounds[1] - bounds[0]
         weighted = masses.sum(axis=0) * gap
         self.gaps += weighted
-        self.wide_gaps += weighted * gap
+        self.wide_gaps += weighted * np.square(gap)
         for axis, loss in enumerate(self.changes):
             before, after = ((slice(None),) * axis + (part,) for part in (slice(-1), slice(1, None)))
             counts = True if layer is None else _costly_changes(layer, before, after)
@@ -117,6 +117,8 @@ def _demands(charges: dict[Slot, _Charges]) -> dict[Slot, Demand]:
     weight = _FLAT_WEIGHT * (changes or 1) / gaps if gaps > 0 else 0
     demands = {}
     for slot, each in charges.items():
-        found = [loss + weight * _marginal(each.wide_gaps, axis) for axis, loss in enumerate(each.changes)]
+        # The chain passes the starts only once, so it cannot circle there.
+        own = 0 if slot == (0, "states") and changes else weight
+        found = [loss + own * _marginal(each.wide_gaps, axis) for axis, loss in enumerate(each.changes)]
         demands[slot] = Demand(each.grid, [np.maximum(loss, 0) for loss in found], each.gaps)
     return demands

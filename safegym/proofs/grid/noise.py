@@ -28,7 +28,7 @@ _SHIFT_ERROR = 1e-12
 _MOST_KEPT = 2**24
 """The most entries of a kernel's matrix that are kept for the next step."""
 _NEGLIGIBLE = 1e-100
-"""A lower bound below this becomes 0, since arithmetic on subnormal numbers is slow."""
+"""Each bound is loosened by this much, so that nothing underflows."""
 
 
 class _Block(NamedTuple):
@@ -142,13 +142,11 @@ class Kernel:
             inner = slice(block.columns.start, block.columns.stop - 1)
             least = np.matmul(block.least, lower[block.columns], out=result[0, block.rows])
             least -= block.passing @ falls[inner]
-            least -= block.after
-            np.copyto(least, 0, where=least < _NEGLIGIBLE)
+            least -= block.after + _NEGLIGIBLE
             most = np.matmul(block.most, upper[block.columns], out=result[1, block.rows])
             most += block.passing @ rises[inner]
-            most += block.before + block.after
-            np.clip(most, _NEGLIGIBLE, 1, out=most, where=most > 0)
-        return result
+            most += block.before + block.after + _NEGLIGIBLE * (most > 0)
+        return result.clip(0, 1, out=result)
 
     def spread(self, masses: np.ndarray) -> np.ndarray:
         """``(c, n, k)`` roughly where the ``(c, r, k)`` masses on the intervals land among the cells."""
