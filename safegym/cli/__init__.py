@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from safegym import __version__
-from safegym.cli import agreement, certificates, demo, logs, mdp, registry, risk, training
+from safegym.cli import agreement, certificates, demo, logs, mdp, proofs, registry, risk, training
 from safegym.cli.exits import only_our_exit_status
 from safegym.cli.spreading import spread
 from safegym.errors import SafeGymError
@@ -32,6 +32,7 @@ for command in (
     certificates.replay,
     certificates.verify,
     risk.risk,
+    proofs.prove,
     training.train,
     logs.collect,
     logs.estimate,

@@ -17,7 +17,7 @@ from safegym.errors import ArgumentError
 from safegym.storage.files import writable, write_text
 from safegym.storage.json_text import to_json
 
-EXIT_STATUS = {"certified": 0, None: 0, "refuted": 3, "inconclusive": 4}
+EXIT_STATUS = {"certified": 0, "proved": 0, None: 0, "refuted": 3, "inconclusive": 4}
 INTERRUPTED = 130
 
 

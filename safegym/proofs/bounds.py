@@ -64,7 +64,7 @@ class StartBounds:
     def at(self, states: np.ndarray) -> np.ndarray:
         """``(2, n)`` the bounds of ``(n, d)`` states: 0 and 1 outside the grid."""
         index, is_inside = self.grid.locate(states)
-        return np.where(is_inside, self.risks[(slice(None), *index)].astype(float), [[0.0], [1.0]])
+        return np.where(is_inside, np.array([side[index] for side in self.risks], float), [[0.0], [1.0]])
 
 
 def _short(low: float, high: float) -> float:

@@ -59,8 +59,9 @@ class Problem:
         self._action_layout = Layout.of(equations.action_space)
         self._regions = Regions(self._layout, examples)
         self._graphs: dict[int, Graph] = {}
-        for region in filter(lambda each: each is not None, (spec.safe, spec.target)):
-            self._regions.check(region)
+        self._regions.check(spec.safe)
+        if spec.target is not None:
+            self._regions.check(spec.target)
         try:
             self._act = traceable(policy, self._layout)
         except Unsupported as error:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import SafeGymError
-from safegym.introspection.generators import global_generators, positions, rewound
-from safegym.policies.code import digest
+from safegym.introspection.generators import global_generators, positions
+from safegym.introspection.snapshot import Snapshot
 from safegym.proofs.symbolic.affine import affine_bounds
 from safegym.proofs.symbolic.functions import trace
 from safegym.proofs.symbolic.graph import Graph, Unsupported
+from safegym.rollouts.seeds import seeded_globals
 
 _PURE = "A proof takes a pure function, and noise only through Equations' noise=."
 
@@ -29,15 +30,16 @@ def pure_graph(traced: Callable[[Any], Any], real: Callable[[Any], Any], owner: 
     Raises:
         Unsupported: If it leaves the subset of NumPy, draws, keeps state, or mixes the rows of a batch.
     """
-    generators = global_generators()
-    with rewound(generators), np.errstate(all="ignore"):
-        real(examples[:1].copy())  # which may fill a cache
-        before = digest(owner), positions(generators)
+    with seeded_globals(np.random.SeedSequence(0)), np.errstate(all="ignore"):
+        real(examples[-1:].copy())  # which may fill a cache
+        snapshot = Snapshot(owner)
+        generators = [*global_generators(), *snapshot.generators]
+        before = positions(generators)
         values = np.asarray(real(examples.copy()), float).reshape(len(examples), -1).T
-        if positions(generators) != before[1]:
+        if positions(generators) != before:
             raise Unsupported(f"draws random numbers. {_PURE}")
-        if digest(owner) != before[0]:
-            raise Unsupported(f"keeps state or draws random numbers: a call changed what it holds. {_PURE}")
+        if snapshot.iterators or any(place.user_owned for place in snapshot.changed_places()):
+            raise Unsupported(f"keeps state: a call changed what it holds. {_PURE}")
         graph = _traced(traced, examples.shape[1])
         if not graph.matches(_traced(traced, examples.shape[1])):
             raise Unsupported(f"keeps state or draws random numbers: two calls differed. {_PURE}")

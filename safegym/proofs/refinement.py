@@ -148,7 +148,7 @@ class Refinement:
 
         scale = self._gap if self._allowed is None else self._allowed
         tail = max(_TAIL_SHARE * scale / (size * max(self._last_step, 1)), _LEAST_TAIL)
-        reaches = [noise and noise.reach(tail) for noise in self.problem.noises]
+        reaches = [None if noise is None else noise.reach(tail) for noise in self.problem.noises]
         return Plan(cells_of, self._demands, reaches, self._last_step, int(1.2 * self._most_cells), check_time)
 
 

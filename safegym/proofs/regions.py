@@ -51,7 +51,7 @@ class Regions:
         self._faces: dict[int, list[np.ndarray]] = {}
 
     def membership(self, region: Set, grid: Grid, step: int) -> Membership:
-        """Test the cells. One on the set's edge, or on which a test may meet a NaN, is possibly but not surely in it."""
+        """Test the cells. One on the set's edge, or where a test may meet a NaN, is possibly but not surely in it."""
         if isinstance(region, Tube):
             return self.membership(region.at(step), grid, step)
         if _is_leaf(region):
@@ -71,9 +71,10 @@ class Regions:
             return joined_faces([self.faces(part, step) for part in region.children()], self._layout.size)
         if id(region) not in self._faces:
             size = self._layout.size
-            is_box = isinstance(region, Box)
-            found = box_faces(*region.bounds(size)) if is_box else [self._probed(region, axis) for axis in range(size)]
-            self._faces[id(region)] = found
+            if isinstance(region, Box):
+                self._faces[id(region)] = box_faces(*region.bounds(size))
+            else:
+                self._faces[id(region)] = [self._probed(region, axis) for axis in range(size)]
         return self._faces[id(region)]
 
     def check(self, region: Set) -> None:

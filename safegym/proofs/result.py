@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from safegym.certification import stored
 from safegym.certification.rounding import at_least, at_most
 from safegym.certification.running.record import RunRecord
-from safegym.certification.wording import env_lines
 from safegym.errors import ArgumentError, DataError
 from safegym.proofs.bounds import StartBounds, success_bounds
 from safegym.proofs.grid.cells import Grid
@@ -130,15 +129,11 @@ class Proof:
 
     def rows(self) -> list[tuple[str, str]]:
         """What was proved and how, as labelled lines."""
-        stated: Any = self  # it has a certificate's `run`
         worst = f"{at_least(self.lower, self.threshold)} to {at_most(self.upper, self.threshold)}"
         return [
             ("Success", self.run.claim),
             ("Agent", self.run.agent_name),
-            (
-                "System",
-                self.run.env["name"] if self.run.env.get("id") is None else env_lines(stated)[0].split(", wrapped")[0],
-            ),
+            ("System", self.run.env["layers"][0] if self.run.env.get("id") else self.run.env["name"]),
             ("Starts", str(self.start_bounds.starts)),
             ("Worst", f"{worst}; the upper bound is that of {self.worst_start.tolist()}"),
             ("Gap", f"{self.mean_gap:.2g} between a start's bounds, on average"),

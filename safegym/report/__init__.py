@@ -6,6 +6,7 @@ from safegym.report.plots.finite_mdp import plot_course, plot_risk
 from safegym.report.plots.maps import plot_map
 from safegym.report.plots.margins import plot_margins
 from safegym.report.plots.means import plot_mean_bounds, plot_totals
+from safegym.report.plots.proofs import plot_proof
 from safegym.report.plots.rare import plot_levels
 from safegym.report.plots.signals import plot_signals
 from safegym.report.plots.sweeps import plot_sweep
@@ -23,6 +24,7 @@ __all__ = [
     "plot_map",
     "plot_margins",
     "plot_mean_bounds",
+    "plot_proof",
     "plot_risk",
     "plot_signals",
     "plot_sweep",

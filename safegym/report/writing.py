@@ -14,11 +14,13 @@ from safegym.certification.sweeps.result import Sweep
 from safegym.embedding import Safety
 from safegym.embedding.survey import Survey
 from safegym.errors import ArgumentError
+from safegym.proofs.result import Proof
 from safegym.report.pages.agreements import agreement_page
 from safegym.report.pages.certificates import certificate_page
 from safegym.report.pages.estimates import safety_page, survey_page
 from safegym.report.pages.finite_mdp import frontier_page, result_page, satisfaction_page
 from safegym.report.pages.means import mean_page
+from safegym.report.pages.proofs import proof_page
 from safegym.report.pages.rare import risk_page
 from safegym.report.pages.sweeps import sweep_page
 from safegym.report.pages.training import training_page
@@ -33,6 +35,7 @@ def write_report(
     | MeanBound
     | Sweep
     | Risk
+    | Proof
     | Training
     | Agreement
     | Survey
@@ -50,9 +53,8 @@ def write_report(
     """Write a result as one HTML page, which needs no network and no other file.
 
     Args:
-        result: A certificate, a mean bound, a sweep, a risk, a training,
-            an agreement, a survey, a safety function, or an answer about a
-            finite MDP.
+        result: A certificate, a mean bound, a sweep, a risk, a proof, a training, an agreement, a survey, a safety
+            function, or an answer about a finite MDP.
         path: The file to write. An existing one is replaced.
         states: For a bare safety function, the ``(n, d)`` states to evaluate it at; by default, those of its log.
         command: The words of the command that gave the result. The page shows it where it cannot work one out.
@@ -76,6 +78,8 @@ def write_report(
         page = agreement_page(result, command)
     elif isinstance(result, Training):
         page = training_page(result, command)
+    elif isinstance(result, Proof):
+        page = proof_page(result, command)
     elif isinstance(result, Risk):
         page = risk_page(result, command)
     elif isinstance(result, Sweep):

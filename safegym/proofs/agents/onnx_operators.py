@@ -24,9 +24,18 @@ _MOVING = frozenset(
 _UFUNCS = {
     **{name: getattr(np, name.lower()) for name in ("Abs", "Add", "Cos", "Equal", "Exp", "Floor", "Greater", "Less")},
     **{name: getattr(np, name.lower()) for name in ("Log", "MatMul", "Sign", "Sin", "Sqrt", "Tanh", "Where")},
-    **{"Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Neg": np.negative, "Pow": np.power},
-    **{"And": np.logical_and, "Or": np.logical_or, "Not": np.logical_not, "Atan": np.arctan},
-    **{"GreaterOrEqual": np.greater_equal, "LessOrEqual": np.less_equal, "Reciprocal": np.reciprocal},
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Neg": np.negative,
+    "Pow": np.power,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Not": np.logical_not,
+    "Atan": np.arctan,
+    "GreaterOrEqual": np.greater_equal,
+    "LessOrEqual": np.less_equal,
+    "Reciprocal": np.reciprocal,
 }
 
 

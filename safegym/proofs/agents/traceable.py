@@ -83,7 +83,7 @@ def _deployed_action(policy: NetworkPolicy, states: Any, step: int) -> Any:
     else:
         from safegym.proofs.agents.torch_operators import run_traced
     fit = policy.fit
-    parts = {None: states}
+    parts: dict[Any, Any] = {None: states}
     for preprocess in fit.steps:
         parts = preprocess(parts, {})
     (feed,) = fit.feeding.feeds

@@ -52,7 +52,7 @@ class Grid:
         """The cells of ``(n, d)`` states, as an index, and ``(n,)`` booleans for the states that lie in one."""
         found = [edges.searchsorted(column, "right") - 1 for edges, column in zip(self.edges, states.T, strict=True)]
         index = tuple(each.clip(0, count - 1) for each, count in zip(found, self.shape, strict=True))
-        return index, np.equal(found, index).all(axis=0)
+        return index, np.asarray(np.equal(found, index).all(axis=0))
 
 
 class Demand(NamedTuple):

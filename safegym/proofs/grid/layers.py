@@ -182,10 +182,14 @@ def _with_noise(extents: list[Range], plan: Plan) -> list[Range]:
 def _judged(model: Model, grid: Grid, step: int, slot: int) -> Layer:
     safe, target = model.memberships(grid, step)
     is_last = step == model.horizon
-    may_fail = ~safe.surely | (is_last & ~target.surely)
-    must_fail = ~safe.possibly | (is_last & ~target.possibly)
-    masks = (may_fail, must_fail, target.possibly, target.surely)
-    return Layer(slot, grid, *(np.broadcast_to(mask, grid.shape) for mask in masks))
+    return Layer(
+        slot,
+        grid,
+        may_fail=np.broadcast_to(~safe.surely | (is_last & ~target.surely), grid.shape),
+        must_fail=np.broadcast_to(~safe.possibly | (is_last & ~target.possibly), grid.shape),
+        may_succeed=np.broadcast_to(target.possibly, grid.shape),
+        must_succeed=np.broadcast_to(target.surely, grid.shape),
+    )
 
 
 def _successors(model: Model, layer: Layer, is_reached: Any, plan: Plan, blocks_per_cell: float) -> Successors | None:
@@ -213,7 +217,7 @@ def _grid_of_means(model: Model, found: Successors, slot: int, plan: Plan, follo
 
 def _link(model: Model, layer: Layer, found: Successors, means: Grid, following: Grid, plan: Plan) -> np.ndarray:
     """Give a layer its way to the next grid. Returns the ``(2, d, n)`` indices of its boxes."""
-    boxes = found.boxes(means, [noise and noise.slack for noise in model.noises])
+    boxes = found.boxes(means, [None if noise is None else noise.slack for noise in model.noises])
     is_inside = ((boxes[0] >= 0) & (boxes[1] < np.array(means.shape)[:, None])).all(axis=0)
     layer.open = np.ravel_multi_index(tuple(found.cells), layer.grid.shape)[is_inside].astype(np.int32)
     boxes = boxes if is_inside.all() else boxes[:, :, is_inside]

@@ -19,7 +19,9 @@ import numpy as np
 _ROWS = 48
 """Intervals of means that share one block of the kernel, which covers only the cells that they reach."""
 _CDF_ERROR = 1e-11
-"""The relative error that is allowed for in SciPy's tail probabilities, and in sums of them."""
+"""The relative error that is allowed for in SciPy's tail probabilities."""
+_SUM_ERROR = 2e-12
+"""That of a sum over all the cells of an axis."""
 _COMPLEMENT_ERROR = 1e-15
 """The absolute error of an upper tail that SciPy computes as 1 − cdf."""
 _QUADRATURE_ERROR = 1e-7
@@ -178,7 +180,7 @@ class Kernel:
         tails, is_right, errors = self._noise.tails(points)
         # P(w ≤ z) is is_right + tails. Their differences are taken apart, so that a right tail keeps its digits.
         masses = np.diff(is_right[:-1]) + np.diff(tails[:-1])
-        doubt = errors[:-1, :-1] + errors[:-1, 1:]
+        doubt = errors[:-1, :-1] + errors[:-1, 1:] + _SUM_ERROR * np.abs(masses)
         passing = errors[:-1] + errors[1:] - (np.diff(is_right, axis=0) + np.diff(tails, axis=0))
         before = is_right[:-1, :1] + tails[:-1, :1] + errors[:-1, :1]
         after = (1 - is_right[1:, -1:]) - tails[1:, -1:] + errors[1:, -1:]

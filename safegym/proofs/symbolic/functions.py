@@ -207,7 +207,7 @@ def _along(axis: Any, keepdims: bool, function: Callable[[Any], Any], x: Any) ->
 
 def _reduction(function: Callable[[Any], Any]) -> Callable[..., Any]:
     def reduced(x: Any, axis: Any = 0, keepdims: bool = False, **options: Any) -> Any:
-        if any(value is not np._NoValue for value in options.values()):  # type: ignore[attr-defined]
+        if any(value is not np._NoValue for value in options.values()):
             raise Unsupported(f"reduces with {min(options)}=, which has no bound.")
         return _along(axis, keepdims, function, x)
 

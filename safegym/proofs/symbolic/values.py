@@ -117,7 +117,7 @@ class Traced(np.ndarray):
     def __deepcopy__(self, memo: Any) -> Any:
         return self.copy()
 
-    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
         return wrapped(FUNCTIONS["astype"](self, dtype))
 
     def argmax(self, axis: Any = None, **options: Any) -> Any:  # type: ignore[override]

@@ -49,6 +49,12 @@ RARE_ESTIMATE = Term(
     "A probability from episodes that were steered towards failure. Its interval is from independent repetitions, and "
     "carries no guarantee.",
 )
+PROOF = Term(
+    "Proof",
+    "Bounds that are computed from the equations, and hold for every single start with no chance of error. They are "
+    "only as true of the real system as the equations are.",
+)
+GAP = Term("Gap", "The distance between a start's two bounds, which finer cells narrow. The truth lies in between.")
 LEVEL = Term("Level", "The episodes whose score is at most some value. Each holds about a tenth of the one before.")
 POINT = Term("Point", "One combination of the swept parameters' values. Each has episodes and bounds of its own.")
 SPEC = Term("Spec", "The requirement that an episode must meet to count as a success.")
