@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--lambda-lr", type=float, default=0.5, help="OmniSafe's default is 0.035")
-    parser.add_argument("--lambda-init", type=float, default=20, help="OmniSafe's default is 0.001")
+    parser.add_argument("--lambda-init", type=float, default=20.0, help="OmniSafe's default is 0.001")
     arguments = parser.parse_args()
     _, env, spec, length, best_return = tasks(None)[arguments.task]
     make = (lambda: gymnasium.make(env)) if isinstance(env, str) else env

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from safegym.errors import SafeGymError
-from safegym.introspection.generators import global_generators, positions
+from safegym.introspection.generators import ENTROPY, positions
+from safegym.introspection.global_draws import GlobalDraws
 from safegym.introspection.snapshot import Snapshot
 from safegym.proofs.symbolic.affine import affine_bounds
 from safegym.proofs.symbolic.functions import trace
@@ -33,10 +34,11 @@ def pure_graph(traced: Callable[[Any], Any], real: Callable[[Any], Any], owner: 
     with seeded_globals(np.random.SeedSequence(0)), np.errstate(all="ignore"):
         real(examples[-1:].copy())  # which may fill a cache
         snapshot = Snapshot(owner)
-        generators = [*global_generators(), *snapshot.generators]
+        generators = [ENTROPY, *snapshot.generators]
         before = positions(generators)
-        values = np.asarray(real(examples.copy()), float).reshape(len(examples), -1).T
-        if positions(generators) != before:
+        with GlobalDraws(uses_hook=True).watch() as drawn:
+            values = np.asarray(real(examples.copy()), float).reshape(len(examples), -1).T
+        if drawn or positions(generators) != before:
             raise Unsupported(f"draws random numbers. {_PURE}")
         if snapshot.iterators or any(place.user_owned for place in snapshot.changed_places()):
             raise Unsupported(f"keeps state: a call changed what it holds. {_PURE}")

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 
 from safegym.errors import EnvError
 from safegym.frames import Frame
-from safegym.introspection.generators import global_generators, positions
+from safegym.introspection.global_draws import GlobalDraws
 from safegym.rollouts import Block, Episodes, Job
 from safegym.rollouts.loop import ENV_FAULTS, Stepping, TimeStep, run_episodes
 from safegym.rollouts.operating.conditions import Draws
@@ -30,8 +30,6 @@ StepScore = Callable[[Frame], np.ndarray]
 OWN_GENERATOR = (
     "Only draws from the env's own self.np_random can be steered, so draw from that. certify needs no such change."
 )
-_GLOBAL_NAMES = ("np.random", "Python's random", None, "torch's generator")
-"""In the order of ``global_generators``. The third only seeds new generators, as Gymnasium's spaces do unasked."""
 _MOST_WATCHED_COLUMNS = 256
 _MOST_KEPT_COLUMNS = 64
 
@@ -63,11 +61,13 @@ class TapedJob(Job):
         step_score: Is evaluated at each state, if there is one.
         tape: That of the block that is being played.
         first: The number of that block's first episode.
+        global_draws: Watches each wave for random numbers that are not on the tape.
     """
 
     step_score: StepScore | None = None
     tape: Tape | None = field(default=None, repr=False)
     first: int = 0
+    global_draws: GlobalDraws = field(default_factory=GlobalDraws, repr=False)
 
     @classmethod
     def of(cls, job: Job, step_score: StepScore | None = None) -> TapedJob:
@@ -144,8 +144,7 @@ class TapedJob(Job):
             if self.schedule.new_instances and isinstance(self.batch, CopiesBatch):
                 with seeded_globals(for_constructors.spawn(1)[0]), ENV_FAULTS:
                     self.batch.renew(len(rows), for_constructors.spawn(1)[0], env_values.keywords)
-            before = positions(global_generators())
-            with ExitStack() as after_wave:
+            with self.global_draws.watch() as drawn, ExitStack() as after_wave:
                 after_wave.callback(self.batch.restore)
                 noises = TapeGenerator(cursor, "action noise"), TapeGenerator(cursor, "sensor noise")
                 batch: Stepping = Varied(self.batch, env_values)
@@ -154,9 +153,8 @@ class TapedJob(Job):
                 monitor = self.monitor(margins=block.keep_starts)
                 timesteps = run_episodes(batch, policy, monitor, rows, starts, TapeGenerator(cursor, "policy"))
                 yield offset, _moving(cursor, offset, timesteps)
-            for name, was, now in zip(_GLOBAL_NAMES, before, positions(global_generators()), strict=False):
-                if name and was != now:
-                    raise EnvError(f"The env, the agent or the sampler of starts draws from {name}. {OWN_GENERATOR}")
+            if drawn:
+                raise EnvError(f"The env, the agent or the sampler of starts draws from {min(drawn)}. {OWN_GENERATOR}")
 
     def _starts(self, cursor: Cursor) -> np.ndarray | None:
         if self.starts is None:

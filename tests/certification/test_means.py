@@ -161,7 +161,7 @@ def test_stored_files_open_and_have_a_page(version, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "Upgrade safegym"),
+        ({"version": 99}, "Upgrade safegym"),
         ({"format": "safegym certificate"}, "not a safegym mean bound"),
         ({"lower": "low"}, "damaged at lower"),
         ({"lower": -9.9}, "does not follow from the bounds"),

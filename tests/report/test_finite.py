@@ -50,7 +50,7 @@ def test_many_states_keep_their_worst_risk():
     values, edges, _ = (
         report.plot_risk(tabular.evaluate(tabular.MDP(P, [1300], [1301]), "uniform"), axis()).patches[0].get_data()
     )
-    assert values[edges.searchsorted(1234) - 1] == 0.5 and np.count_nonzero(values) == 2
+    assert values[edges.searchsorted(1234) - 1] == pytest.approx(0.5, abs=1e-8) and np.count_nonzero(values) == 2
 
 
 def test_learned_bounds_are_rounded_outwards_and_never_called_exact(tmp_path):

@@ -1,5 +1,7 @@
 """``estimate_risk`` against exact answers, and what it says where it cannot answer."""
 
+import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -125,6 +127,32 @@ class Private(Chain):
 def test_an_env_with_another_generator_is_refused_by_name(env, name):
     with pytest.raises(EnvError, match=name):
         sg.estimate_risk(rest, env, sg.ReachAvoid("x[0] < 9", horizon=2))
+
+
+class RareGust(Chain):
+    def step(self, action):
+        if self.x > 0.2:
+            self.x += random.gauss(0, 1)
+        return super().step(action)
+
+
+def test_the_draws_of_another_thread_are_not_blamed_on_the_env():
+    """An in-process Dask scheduler is such a thread."""
+    spec = sg.ReachAvoid("x[0] < 0.4", horizon=3)
+    alone = sg.estimate_risk(rest, Chain, spec, episodes=4000)
+    stop = threading.Event()
+
+    def draw():
+        while not stop.wait(1e-3):
+            random.random()
+
+    threading.Thread(target=draw).start()
+    try:
+        assert sg.estimate_risk(rest, Chain, spec, episodes=4000).probability == alone.probability
+        with pytest.raises(EnvError, match="Python's random"):
+            sg.estimate_risk(rest, RareGust, spec, episodes=4000)
+    finally:
+        stop.set()
 
 
 @pytest.mark.parametrize(
