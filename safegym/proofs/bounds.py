@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from safegym.proofs.grid.cells import Grid
-from safegym.proofs.starts import StartBoxes
+from safegym.proofs.starts import StartBoxes, shortest_between
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,18 +59,14 @@ class StartBounds:
         is_worst = (self.weights > 0) & (self.risks[0] == self.worst[0])
         cell = np.unravel_index(np.where(is_worst, self.risks[1], -1).argmax(), self.grid.shape)
         ends = [self.grid.ends(axis) for axis in range(len(cell))]
-        return np.array([_short(each.low[index], each.high[index]) for each, index in zip(ends, cell, strict=True)])
+        return np.array(
+            [shortest_between(each.low[index], each.high[index]) for each, index in zip(ends, cell, strict=True)]
+        )
 
     def at(self, states: np.ndarray) -> np.ndarray:
         """``(2, n)`` the bounds of ``(n, d)`` states: 0 and 1 outside the grid."""
         index, is_inside = self.grid.locate(states)
         return np.where(is_inside, np.array([side[index] for side in self.risks], float), [[0.0], [1.0]])
-
-
-def _short(low: float, high: float) -> float:
-    """A number from low to high with few digits, so that the start which is printed is the start which was bounded."""
-    candidates = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18))
-    return next((number for number in candidates if low <= number <= high), float(low))
 
 
 def success_bounds(risks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

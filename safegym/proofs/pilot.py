@@ -61,7 +61,7 @@ def run_pilot(job: Job, starts: StartBoxes) -> Pilot:
     assert again.starts is not None
     is_own = (again.starts[:, None] == suspects).all(axis=2)
     shares = (again.outcome != Outcome.SUCCESS) @ is_own.astype(float) / (is_own.sum(axis=0) + 1)
-    return Pilot(int(first.length.max()), suspects[shares.argmax()])
+    return Pilot(int(first.length.max()), starts.rounded(suspects[shares.argmax()]))
 
 
 def _played(job: Job, starts: Starts, number: int, count: int) -> Episodes:

@@ -67,5 +67,6 @@ def _traced(function: Callable[[Any], Any], size: int) -> Graph:
         kind = "" if isinstance(error, SafeGymError) else f"{type(error).__name__}: "
         raise Unsupported(
             f"cannot be traced ({kind}{error}). Write it with NumPy's arithmetic, matrix products, elementary "
-            "functions, clip, where, minimum, maximum, fixed indices and stacking."
+            "functions, clip, where, minimum, maximum, fixed indices and stacking. Give a network itself, and not a "
+            "function that calls it."
         ) from error

@@ -23,6 +23,9 @@ _SUSPICIOUS_SHARE = 1e-4
 _CLOSE_ENOUGH = 1e-3
 """With no threshold, the work ends once the mean gap is this share of the mean risk, or of the mean success."""
 _NO_GAP = 1e-24
+_MAP_GAP = 0.1
+_MAP_SECONDS = 0.5
+"""After a refutation, the rounds over all the starts go on until their mean gap or their time reaches one of these."""
 
 
 class _OutOfTime(Exception):
@@ -150,7 +153,6 @@ class _Solver:
             return False
         if self.threshold is not None:
             lower, upper = self.findings.worst_success
-            # One round over all the starts gives a refutation its map.
             return lower >= self.threshold or (upper < self.threshold and self._has_map())
         bounds = self.findings.bounds
         least, most = (bounds.weights * bounds.risks).reshape(2, -1).sum(axis=1)
@@ -158,7 +160,8 @@ class _Solver:
 
     def _has_map(self) -> bool:
         self.has_suspect = False
-        return self.everywhere.rounds > 0
+        is_clear = self.findings.bounds.mean_gap <= _MAP_GAP
+        return self.everywhere.rounds > 0 and (is_clear or self.everywhere.seconds >= _MAP_SECONDS)
 
     def _check_time(self) -> None:
         if time.monotonic() > self.deadline:

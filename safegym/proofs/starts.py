@@ -75,10 +75,24 @@ class StartBoxes:
         shares = rng.uniform(-_CORNER_SHARE / 2, 1 + _CORNER_SHARE / 2, self.low[boxes].shape)
         return (self.low[boxes] + shares * (self.high - self.low)[boxes]).clip(self.low[boxes], self.high[boxes])
 
+    def rounded(self, start: np.ndarray) -> np.ndarray:
+        """``(d,)`` a start with few digits, within a thousandth of its box's width from this one."""
+        box = ((self.low <= start) & (start <= self.high)).all(axis=1).argmax()
+        near = (self.high[box] - self.low[box]) / 1000
+        low = np.maximum(start - near, self.low[box])
+        high = np.minimum(start + near, self.high[box])
+        return np.array(list(map(shortest_between, low, high)))
+
     def __str__(self) -> str:
         boxes = zip(self.low[:3], self.high[:3], strict=True)
         texts = [state_text(low) if (low == high).all() else str(Box(low, high)) for low, high in boxes]
         return " or ".join(texts) + (f", and {len(self.low) - 3:,} more" if len(self.low) > 3 else "")
+
+
+def shortest_between(low: float, high: float) -> float:
+    """A number from low to high with few digits, so that the start which is printed is the start which was bounded."""
+    candidates = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18))
+    return next((number for number in candidates if low <= number <= high), float(low))
 
 
 def _corners(value: Any, size: int) -> tuple[np.ndarray, np.ndarray]:

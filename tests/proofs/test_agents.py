@@ -46,6 +46,24 @@ def test_sb3_with_its_normaliser(algorithm, system, tmp_path):
     check(tmp_path / "agent.zip", system, actions, vecnormalize=tmp_path / "statistics.pkl")
 
 
+@pytest.mark.parametrize(("algorithm", "system"), [(PPO, SCALED), (SAC, SCALED), (PPO, DISCRETE)])
+def test_sb3_with_an_activation_that_has_no_numpy_form(algorithm, system):
+    small = {"buffer_size": 10} if algorithm is not PPO else {}
+    network = {"net_arch": [8], "activation_fn": nn.Sigmoid}
+    model = algorithm("MlpPolicy", system.env(STARTS), seed=1, policy_kwargs=network, **small)
+    for weights in model.policy.parameters():
+        nn.init.normal_(weights, std=0.4)
+    check(model, system, model.predict(STARTS, deterministic=True)[0])
+
+
+def test_a_function_may_begin_by_casting_its_argument():
+    def agent(x):
+        x = np.asarray(x, dtype=float)
+        return np.array([x[:, 0], x[:, 1] > 0], np.float32).T @ [0.5, -0.25]
+
+    check(agent, CONTINUOUS, agent(STARTS))
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()

@@ -159,18 +159,23 @@ def _positions(tensor: torch.Tensor) -> np.ndarray:
     return np.asarray(tensor.storage_offset() + sum(index * stride for index, stride in steps))
 
 
-def run_traced(network: Any, name: Any, inputs: Any, output: str) -> Any:
-    """Compute one output of a ``TorchNetwork`` from its one input, which has this ``name``.
+def traced_call(compute: Callable[[], Any], tensor: torch.Tensor, twin: Any) -> Any:
+    """The traced twin of the tensor that ``compute`` returns, given that of the ``tensor`` which it reads.
 
     Raises:
-        Unsupported: If the output depends on an operation that has no bound.
+        Unsupported: If the result depends on an operation that has no bound.
     """
-    tensors = network.tensors({name: np.zeros(inputs.shape)})
     twins = _Twins()
-    twins.write(tensors[name], _cast(inputs, tensors[name].dtype))
+    twins.write(tensor, _cast(twin, tensor.dtype))
     with torch.no_grad(), twins:
-        outputs = network.forward(network.module, tensors)
-    result = twins.read(outputs[output])
-    if is_constant(result) and not isinstance(outputs[output], torch.Tensor):
+        output = compute()
+    result = twins.read(output)
+    if is_constant(result) and not isinstance(output, torch.Tensor):
         raise Unsupported("leaves torch before its output. Return a tensor.")
     return result
+
+
+def run_traced(network: Any, name: Any, inputs: Any, output: str) -> Any:
+    """Compute one output of a ``TorchNetwork`` from its one input, which has this ``name``."""
+    tensors = network.tensors({name: np.zeros(inputs.shape)})
+    return traced_call(lambda: network.forward(network.module, tensors)[output], tensors[name], inputs)

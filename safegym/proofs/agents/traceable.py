@@ -13,6 +13,7 @@ from safegym.frames import Frame, Layout
 from safegym.policies import Memory, Policy
 from safegym.policies.deployed.policy import NetworkPolicy
 from safegym.policies.network import Mlp
+from safegym.policies.sb3.actor import Actor
 from safegym.policies.sb3.agent import SB3Policy
 from safegym.policies.sb3.numpy_actor import BoxActor, ChoiceActor
 from safegym.proofs.symbolic.graph import Unsupported
@@ -40,12 +41,17 @@ def traceable(policy: Policy, layout: Layout) -> Traceable:
     if isinstance(policy, NetworkPolicy):
         return partial(_deployed_action, policy)
     if isinstance(policy, SB3Policy):
-        actor = policy.actor
-        if not isinstance(actor, BoxActor | ChoiceActor):
-            raise Unsupported("is not one of SB3's stock MLPs. Give its torch module, or an export to ONNX.")
-        network: Any = _TraceableMlp(actor.network)
-        policy = replace(policy, actor=replace(actor, network=network))
+        policy = replace(policy, actor=_traceable_actor(policy.actor))
     return partial(_action, policy, layout)
+
+
+def _traceable_actor(actor: Actor) -> Actor:
+    if isinstance(actor, BoxActor | ChoiceActor):
+        network: Any = _TraceableMlp(actor.network)
+        return replace(actor, network=network)
+    from safegym.proofs.agents.sb3_torch import TraceableTorchActor
+
+    return TraceableTorchActor(actor)
 
 
 @dataclass(frozen=True)

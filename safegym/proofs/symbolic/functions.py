@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, reduce, wraps
 from typing import Any
 
@@ -35,7 +36,28 @@ def trace(function: Callable[[Any], Any], size: int) -> Graph:
     Raises:
         Unsupported: If it leaves the subset of NumPy that this module defines.
     """
-    return Graph.of(operand_of(function(state(size))))
+    with _casting_constructors():
+        return Graph.of(operand_of(function(state(size))))
+
+
+@contextmanager
+def _casting_constructors() -> Iterator[None]:
+    """Make ``np.asarray(x, float)`` a cast of a traced array. NumPy offers no hook for its constructors."""
+
+    def casting(original: Callable[..., Any]) -> Callable[..., Any]:
+        def construct(value: Any, dtype: Any = None, *others: Any, **options: Any) -> Any:
+            if dtype is None or np.dtype(dtype).kind != "f" or is_constant(value):
+                return original(value, dtype, *others, **options)
+            return wrapped(_astype(original(value, object, *others, **options), dtype))
+
+        return construct
+
+    originals = {name: getattr(np, name) for name in ("array", "asarray", "asanyarray", "ascontiguousarray")}
+    vars(np).update({name: casting(original) for name, original in originals.items()})
+    try:
+        yield
+    finally:
+        vars(np).update(originals)
 
 
 def _traced(value: Any) -> Any:

@@ -84,8 +84,8 @@ class Number(NDArrayOperatorsMixin):
 
     def __float__(self) -> float:
         raise Unsupported(
-            "turns the state into ordinary numbers, as float(), math.sin, np.asarray(x, float) and writing into "
-            "np.zeros do. Use NumPy's functions on the array itself, and join columns with np.stack."
+            "turns the state into ordinary numbers, as float(), math.sin and writing into np.zeros do. Use NumPy's "
+            "functions on the array itself, and begin with np.zeros_like(x) or join columns with np.stack."
         )
 
     def __int__(self) -> int:
