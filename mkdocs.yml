@@ -37,6 +37,7 @@ nav:
       - recipes.md
       - conditions.md
       - rare.md
+      - proofs.md
       - agents.md
       - deployed.md
       - report.md
@@ -53,6 +54,7 @@ nav:
       - reference/certify.md
       - reference/conditions.md
       - reference/rare.md
+      - reference/proofs.md
       - reference/specs.md
       - formulas.md
       - reference/agents.md
@@ -67,6 +69,7 @@ nav:
   - API:
       - api/certify.md
       - api/rare.md
+      - api/proofs.md
       - api/specs.md
       - api/agents.md
       - api/report.md
@@ -77,6 +80,7 @@ nav:
   - Methods:
       - methods/certificates.md
       - methods/rare.md
+      - methods/proofs.md
       - methods/embedding.md
       - methods/decisions.md
       - methods/tabular.md
@@ -85,6 +89,7 @@ nav:
       - benchmarks/certify.md
       - benchmarks/conditions.md
       - benchmarks/risk.md
+      - benchmarks/proofs.md
       - benchmarks/deployed.md
       - benchmarks/formulas.md
       - benchmarks/tails.md

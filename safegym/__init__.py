@@ -8,7 +8,7 @@ import lazy_loader
 
 from safegym.envs.catalog import register_all
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 register_all()

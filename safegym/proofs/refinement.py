@@ -15,9 +15,9 @@ from safegym.proofs.grid.recursion import backward
 from safegym.proofs.problem import Problem
 from safegym.proofs.starts import StartBoxes
 
-MOST_CELLS = 20_000_000
-"""Of the grids of states of one round. With the next limit, it keeps the memory under 2 GB."""
-_MOST_CELLS_OF_GRID = 4_000_000
+_MOST_CELLS = {1: 20_000_000, 2: 20_000_000, 3: 16_000_000, 4: 13_000_000}
+"""Of the grids of states of one round, by the columns. With the next limit, it keeps the memory under 2 GB."""
+_MOST_CELLS_OF_GRID = 3_000_000
 _FIRST_CELLS = {1: 64, 2: 256, 3: 1000, 4: 4000}
 _SHARED_GRIDS = 12
 """Shared grids take the memory of about this many steps."""
@@ -32,6 +32,16 @@ _TAIL_SHARE = 1e-4
 """The noise's tails that are not followed add about this share of the gap, or of the allowed risk."""
 _SATURATED = 0.2
 _LEAST_TAIL = 1e-30
+_PLANES_TIME = 4.0
+_PLANES_MEMORY = 1.5
+"""Planes multiply the time and the memory of a round by about these."""
+_PLANES_GAP = 0.9
+_PLANES_RETRY = 16
+"""Planes are tried once the mean gap is below the first, and again when the cells have grown by the second."""
+_PLANES_WIDTH = 0.5
+"""In interquartile ranges of the noise."""
+_PLANES_START_SHARE = 0.25
+"""With planes, the starts get this share of their usual cells, which keeps the proof's file about as small."""
 
 
 class Refinement:
@@ -43,7 +53,7 @@ class Refinement:
         sides: The bounds on the risk to improve: 0 for the lower, 1 for the upper.
         allowed: The risk that the threshold allows, if there is one.
         last_step: Episodes are followed this far at first, and farther if that leaves too many open.
-        most_cells: Of one round.
+        memory_share: The share of the memory that it may take.
 
     Attributes:
         seconds: The time of all its rounds.
@@ -58,7 +68,7 @@ class Refinement:
         sides: list[int],
         allowed: float | None,
         last_step: int,
-        most_cells: int = MOST_CELLS,
+        memory_share: float = 1.0,
     ) -> None:
         self.problem = problem
         self.starts = starts
@@ -68,12 +78,14 @@ class Refinement:
         self._sides = sides
         self._allowed = allowed
         self._last_step = min(last_step, problem.spec.horizon)
-        self._most_cells = most_cells
+        self._most_cells = memory_share * _MOST_CELLS[problem.size]
         self._cells = float(_FIRST_CELLS[problem.size] * (_SHARED_GRIDS if problem.shares_grids else 1))
         self._steps = self._last_step + 1
         self._gap = 1.0
         self._duration = 0.0
         self._rounds_at_limit = 0
+        self._has_planes = False
+        self._cells_for_planes = 0.0
         self._demands = _first_demands(problem)
         self._unlearned: tuple[list[Layer], Plan, StartBounds] | None = None
 
@@ -89,12 +101,13 @@ class Refinement:
         """Bound the starts again, on grids that are as much finer as the ``seconds`` that are left allow."""
         began = time.monotonic()
         if self.rounds:
-            self._learn()
             affordable = self._affordable_growth(seconds)
+            self._choose_planes()
+            self._learn()
             # The last round is to get most of the time, so the one before it grows less.
             self._cells *= affordable if affordable < 1.5 * _GROWTH else np.clip(affordable / _GROWTH, 1.5, _GROWTH)
         grids = _SHARED_GRIDS if self.problem.shares_grids else self._steps
-        limit = min(self._most_cells / grids, _MOST_CELLS_OF_GRID, MOST_PER_AXIS**self.problem.size)
+        limit = min(self._cells_allowed / grids, _MOST_CELLS_OF_GRID, MOST_PER_AXIS**self.problem.size)
         self._rounds_at_limit += self._cells >= limit
         self._cells = min(self._cells, limit)
 
@@ -102,8 +115,7 @@ class Refinement:
         faces = joined_faces([self.starts.faces(), self.problem.faces(0)], self.problem.size)
         grid = plan.grid((0, "states"), self.starts.extents(), faces)
         layers = forward(self.problem, grid, self.starts.weights(grid) > 0, plan)
-        backward(layers, check_time)
-        bounds = StartBounds.rounded(self.starts, grid, layers[0].risks)
+        bounds = StartBounds.rounded(self.starts, grid, *backward(layers, check_time))
 
         self._unlearned = layers, plan, bounds
         self._gap = bounds.mean_gap
@@ -114,8 +126,27 @@ class Refinement:
         self.rounds += 1
         return bounds
 
+    @property
+    def _cells_allowed(self) -> float:
+        return self._most_cells / (_PLANES_MEMORY if self._has_planes else 1)
+
     def _affordable_growth(self, seconds: float) -> float:
         return float((0.88 * max(seconds, 0) / max(self._duration, 1e-3)) ** (1 / _TIME_EXPONENT))
+
+    def _choose_planes(self) -> None:
+        """Use planes where they narrow the gap by more than their time would, if it were spent on cells."""
+        if self._unlearned is None:
+            return
+        layers, _, bounds = self._unlearned
+        if self._has_planes:
+            flat_gap = (bounds.weights * (layers[0].risks[1] - layers[0].risks[0])).sum()
+            if flat_gap < bounds.mean_gap * _PLANES_TIME ** (0.8 / self.problem.size):
+                self._has_planes = False
+                self._cells *= _PLANES_TIME
+                self._cells_for_planes = _PLANES_RETRY * self._cells
+        elif self._cells >= self._cells_for_planes and bounds.mean_gap < _PLANES_GAP and _resolves_noise(layers):
+            self._has_planes = True
+            self._cells /= _PLANES_TIME
 
     def _learn(self) -> None:
         """Find the last round's losses. That waits until now, since the final round needs none."""
@@ -144,12 +175,29 @@ class Refinement:
             if self.problem.shares_grids and slot[0]:
                 return cells
             wish = wishes.get(slot, 0) / mean_wish if mean_wish else 1
+            if self._has_planes and slot == (0, "states"):
+                wish *= _PLANES_START_SHARE
             return min(cells * (_EQUAL_SHARE + (1 - _EQUAL_SHARE) * wish), _MOST_CELLS_OF_GRID)
 
         scale = self._gap if self._allowed is None else self._allowed
         tail = max(_TAIL_SHARE * scale / (size * max(self._last_step, 1)), _LEAST_TAIL)
         reaches = [None if noise is None else noise.reach(tail) for noise in self.problem.noises]
-        return Plan(cells_of, self._demands, reaches, self._last_step, int(1.2 * self._most_cells), check_time)
+        return Plan(
+            cells_of,
+            self._demands,
+            reaches,
+            self._last_step,
+            int(1.3 * self._cells_allowed),
+            check_time,
+            self._has_planes,
+        )
+
+
+def _resolves_noise(layers: list[Layer]) -> bool:
+    """Whether most intervals of means are narrower than the noise, so that G is smooth on their scale."""
+    kernels = [kernel for layer in layers for kernel in layer.kernels.values()]
+    widths = [np.median(np.diff(kernel.mean_edges)) / kernel.noise.spread for kernel in kernels]
+    return bool(widths) and bool(np.median(widths) <= _PLANES_WIDTH)
 
 
 def _first_demands(problem: Problem) -> dict[Slot, Demand]:

@@ -158,7 +158,8 @@ class Proof:
             "run": asdict(self.run),
             "starts": [bounds.starts.low.tolist(), bounds.starts.high.tolist()],
             "edges": [edges.tolist() for edges in bounds.grid.edges],
-            "risks": base64.b64encode(bounds.risks.astype("<f4").tobytes()).decode(),
+            "risks": _encoded(bounds.risks),
+            "planes": None if bounds.planes is None else _encoded(bounds.planes),
         }
 
     def save(self, path: PathLike) -> None:
@@ -188,11 +189,12 @@ class Proof:
         data = read_json(path, FORMAT, "prove --json")
         try:
             grid = Grid(tuple(np.array(edges, float) for edges in data["edges"]))
-            risks = np.frombuffer(base64.b64decode(data["risks"]), "<f4").reshape(2, *grid.shape)
+            risks = _decoded(data["risks"], (2, *grid.shape))
+            planes = data["planes"] and _decoded(data["planes"], (2, risks.ndim, *grid.shape))
             proof = Proof(
                 **{name: data[name] for name in _FIGURES},
                 worst_start=np.array(data["worst_start"], float).reshape(len(grid.shape)),
-                start_bounds=StartBounds(StartBoxes(*np.array(data["starts"], float)), grid, risks),
+                start_bounds=StartBounds(StartBoxes(*np.array(data["starts"], float)), grid, risks, planes),
                 names=tuple(data["names"]),
                 run=pydantic.TypeAdapter(RunRecord).validate_python(data["run"]),
             )
@@ -200,3 +202,11 @@ class Proof:
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError, StopIteration) as error:
             raise DataError(f"{path} is damaged: {error!r:.200}. Use the file as it was written.") from error
         return proof
+
+
+def _encoded(array: np.ndarray) -> str:
+    return base64.b64encode(array.astype("<f4").tobytes()).decode()
+
+
+def _decoded(text: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<f4").reshape(shape)

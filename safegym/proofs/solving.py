@@ -11,13 +11,14 @@ from safegym.proofs.bounds import StartBounds, success_bounds
 from safegym.proofs.grid.boxes import compiled_scan
 from safegym.proofs.pilot import Pilot
 from safegym.proofs.problem import Problem
-from safegym.proofs.refinement import MOST_CELLS, Refinement
+from safegym.proofs.refinement import Refinement
 from safegym.proofs.starts import StartBoxes
 from safegym.rollouts.progress import Progress
 
 _SPARE_STEPS = 6
 _SUSPECT_RATIO = {True: 3.0, False: 0.25}
 """The time for the worst start over that for all, by whether an episode from it was seen to fail."""
+_SUSPECT_MEMORY = 0.2
 _SUSPICIOUS_SHARE = 1e-4
 """A start is looked at apart once the lower bound on its risk is this share of what is allowed."""
 _CLOSE_ENOUGH = 1e-3
@@ -62,7 +63,7 @@ class Findings:
         self.rounds += 1
         if bounds.worst[0] >= self.least_risk:
             # In this order, an interruption between the two leaves a true statement.
-            start = bounds.worst_start()
+            start = bounds.worst_start
             self.least_risk = 0.0
             self.start = start
             self.least_risk = bounds.worst[0]
@@ -102,7 +103,7 @@ class _Solver:
         last_step = 2 * pilot.longest + _SPARE_STEPS
         looks_apart = threshold is not None and not starts.is_one_state
         self.everywhere = Refinement(problem, starts, [1] if looks_apart else [0, 1], self.allowed, last_step)
-        self.suspect = Refinement(problem, starts, [0], self.allowed, last_step, MOST_CELLS // 5)
+        self.suspect = Refinement(problem, starts, [0], self.allowed, last_step, _SUSPECT_MEMORY)
         self.looks_apart = looks_apart
         self.has_suspect = False
         self.was_seen_to_fail = pilot.suspect is not None
@@ -131,7 +132,7 @@ class _Solver:
         findings.note(bounds)
         is_suspicious = self.allowed is not None and bounds.worst[0] > _SUSPICIOUS_SHARE * self.allowed
         if self.looks_apart and is_suspicious and not (self.was_seen_to_fail and self.has_suspect):
-            self._suspect(bounds.worst_start())
+            self._suspect(bounds.worst_start)
 
     def _refine_suspect(self, left: float) -> None:
         bounds = self.suspect.run_round(left, self._check_time)
@@ -155,7 +156,7 @@ class _Solver:
             lower, upper = self.findings.worst_success
             return lower >= self.threshold or (upper < self.threshold and self._has_map())
         bounds = self.findings.bounds
-        least, most = (bounds.weights * bounds.risks).reshape(2, -1).sum(axis=1)
+        least, most = (bounds.weights * bounds.at_centres).reshape(2, -1).sum(axis=1)
         return bounds.mean_gap <= _CLOSE_ENOUGH * min(least, 1 - most) + _NO_GAP
 
     def _has_map(self) -> bool:

@@ -1,5 +1,7 @@
 """No true value lies outside a proof's bounds: against closed forms, quadrature and published values."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,6 +11,10 @@ from scipy import stats
 import safegym as sg
 from safegym.envs.controllers import open_loop
 from safegym.proofs import refinement
+from safegym.proofs.grid import planes
+from safegym.proofs.grid.chords import Chords
+from safegym.proofs.grid.layers import Plan
+from safegym.proofs.grid.noise import Kernel, Noise
 from tests.oracles import rare
 
 UNIT = sg.Box([-1], [1])
@@ -21,6 +27,14 @@ NOISES = [
     stats.t(2, scale=0.05),
     stats.beta(2, 5, -0.1, 0.4),
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def planes_in_every_round():
+    """A result is the narrower of the flat bounds and the planes, so this tests both."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(refinement, "Plan", lambda *arguments: replace(Plan(*arguments), has_planes=True))
+        yield
 
 
 def by_quadrature(mean, noise, safe_limits, target, hitting, starts, cells=1600):
@@ -97,6 +111,40 @@ def test_random_linear_systems_against_the_normal_distribution(seed, size, horiz
     assert size > 2 or np.mean(high - low) < 0.25
 
 
+@settings(max_examples=25)
+@given(st.integers(0, 10_000), st.sampled_from([*NOISES, stats.binom(3, 0.4, loc=-1)]), st.sampled_from([1, 10**9]))
+def test_chords_lie_above_the_expectation_of_a_broken_line(seed, noise, evaluations):
+    rng = np.random.default_rng(seed)
+    edges = np.sort(rng.uniform(-1, 1, 12))
+    mean_edges = np.sort(rng.uniform(-1, 1, 60))
+    ends = rng.random((11, 2))
+    kernel = Kernel(Noise(noise), edges, mean_edges, Noise(noise).reach(1e-6))
+    corners = Chords(kernel, evaluations).expect(ends.reshape(1, -1, 1)).ravel()
+
+    means = rng.uniform(mean_edges[0], mean_edges[-1], 100)
+    shares = np.linspace(0, 1, 201)
+    points = edges[:-1, None] + np.diff(edges)[:, None] * shares
+    masses = np.diff(noise.cdf(points - means[:, None, None]))
+    values = ends[:, :1] + np.diff(ends) * shares
+    least, most = (1 + (masses * (end(values[:, :-1], values[:, 1:]) - 1)).sum((1, 2)) for end in (np.fmin, np.fmax))
+    lines = np.interp(means, mean_edges, corners)
+    assert (lines >= least).all()
+    assert evaluations == 1 or np.median(lines - most) < 0.1
+
+
+def test_the_gap_falls_with_the_square_of_the_width(monkeypatch):
+    """Flat bounds would gain a factor of 3."""
+    system = sg.Equations(lambda x, u: x @ np.array([[0.9, 0.1], [0.2, 0.8]]), [stats.norm(0, 0.2)] * 2, UNIT)
+    gaps = []
+    for cells in (500, 4500):
+        monkeypatch.setattr(refinement, "_MOST_CELLS_OF_GRID", cells)
+        monkeypatch.setattr(refinement, "_ROUNDS_AT_LIMIT", 3)
+        monkeypatch.setattr(planes, "_EVALUATIONS_PER_CORNER", 100)
+        spec = sg.ReachAvoid(sg.Box(-1, 1), horizon=5)
+        gaps.append(sg.prove(rare.rest, system, spec, starts=sg.Box(-0.8, 0.8), seconds=600).mean_gap)
+    assert gaps[0] > 6 * gaps[1]
+
+
 def test_the_published_values_of_the_double_integrator(monkeypatch):
     """From SReachTools (Vinod, Gleason and Oishi, 2019), which is right to 0.001."""
     monkeypatch.setattr(refinement, "_MOST_CELLS_OF_GRID", 130_000)
@@ -104,7 +152,7 @@ def test_the_published_values_of_the_double_integrator(monkeypatch):
     published = np.array([0.7507, 0.8346, 0.8371, 0.6199])
     low, high = sg.prove(rare.rest, "safegym/Integrator-v0", starts=starts, seconds=600).bounds(starts)
     assert (low - 0.001 <= published).all() and (published <= high + 0.001).all()
-    assert (high - low < 0.02).all()
+    assert (high - low < 0.005).all()
 
 
 def test_the_published_rendezvous_starts_exactly_on_the_cone(monkeypatch):

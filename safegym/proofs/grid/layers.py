@@ -58,6 +58,7 @@ class Plan:
         last_step: Episodes that are still open here are unknown. It is the horizon at most.
         most_cells: The same happens once the grids of states have this many cells together.
         check_time: Is called often, and may raise.
+        has_planes: Whether the backward pass also bounds the cells by planes.
     """
 
     cells: Callable[[Slot], float]
@@ -66,6 +67,7 @@ class Plan:
     last_step: int
     most_cells: int
     check_time: Callable[[], None]
+    has_planes: bool = False
 
     def grid(self, slot: Slot, extents: list[Range], faces: list[np.ndarray], fixed: Grid | None = None) -> Grid:
         """A slot's grid. A column with no noise takes the edges of ``fixed``, since there a mean is the next state."""
@@ -88,6 +90,8 @@ class Layer:
         means: The grid of their means, if there are any.
         boxes: The cells of ``means`` that each can reach.
         kernels: For each column with noise, from ``means`` to the next layer's grid.
+        successors: Those of the open cells, if the round has planes.
+        indices: ``(2, d, n)`` the first and the last index of each of the ``boxes``, in the same case.
         risks: ``(2, *grid.shape)`` the bounds on R, in float32 after step 0.
         expected: The same for G on ``means``.
         places: ``(2, n)`` the cell of ``means`` that gives each open cell its lower, and its upper bound.
@@ -103,6 +107,8 @@ class Layer:
     means: Grid | None = None
     boxes: Boxes | None = None
     kernels: dict[int, Kernel] = field(default_factory=dict)
+    successors: Successors | None = None
+    indices: Any = None
     risks: Any = None
     expected: Any = None
     places: Any = None
@@ -223,6 +229,9 @@ def _link(model: Model, layer: Layer, found: Successors, means: Grid, following:
     boxes = boxes if is_inside.all() else boxes[:, :, is_inside]
     layer.means = means
     layer.boxes = Boxes(boxes, means.shape)
+    if plan.has_planes:
+        layer.successors = found.of_cells(is_inside)
+        layer.indices = boxes
     for axis, (noise, reach) in enumerate(zip(model.noises, plan.reaches, strict=True)):
         if noise is not None and reach is not None:
             layer.kernels[axis] = Kernel(noise, following.edges[axis], means.edges[axis], reach)

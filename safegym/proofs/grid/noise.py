@@ -12,9 +12,12 @@ digits.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from safegym.proofs.grid.staircase import Staircase
 
 _ROWS = 48
 """Intervals of means that share one block of the kernel, which covers only the cells that they reach."""
@@ -29,6 +32,9 @@ _QUADRATURE_ERROR = 1e-7
 _SHIFT_ERROR = 1e-12
 _MOST_KEPT = 2**24
 """The most entries of a kernel's matrix that are kept for the next step."""
+_STAIRS = 2**17
+_STAIRS_REACH = 8
+"""The staircases have this many steps, which reach this far in arcsinh of the interquartile range."""
 _NEGLIGIBLE = 1e-100
 """Each bound is loosened by this much, so that nothing underflows."""
 
@@ -60,6 +66,7 @@ class Noise:
 
     Attributes:
         scale: The size of its usual values.
+        spread: Its interquartile range, or where that is 0, its scale.
     """
 
     def __init__(self, distribution: Any) -> None:
@@ -73,6 +80,7 @@ class Noise:
         self._errors = _absolute_errors(distribution)
         usual = [self._quantile(1e-3), self._tail_quantile(1e-3), *self._support[np.isfinite(self._support)]]
         self.scale = float(np.abs(usual).max())
+        self.spread = float(self._tail_quantile(0.25) - self._quantile(0.25)) or self.scale or 1.0
 
     def slack(self, means: np.ndarray) -> np.ndarray:
         """How far to widen a mean, to cover the rounding of m + w, and of the arguments of the distribution."""
@@ -87,6 +95,15 @@ class Noise:
             ends.append(next(float(value) for value in candidates if np.isfinite(value)))
         margin = _SHIFT_ERROR * self.scale + 1e-300
         return ends[0] - margin, ends[1] + margin
+
+    @cached_property
+    def staircases(self) -> tuple[Staircase, Staircase]:
+        """Below and above P(w > z). Their steps are narrowest near the median."""
+        points = np.unique(self._median + self.spread * np.sinh(np.linspace(-_STAIRS_REACH, _STAIRS_REACH, _STAIRS)))
+        tails, is_right, errors = self.tails(points)
+        beyond = 1 - is_right - tails
+        below = Staircase(points, np.append(np.fmax(beyond - errors, 0), 0), is_above=False)
+        return below, Staircase(points, np.append(1, np.fmin(beyond + errors, 1)), is_above=True)
 
     def tails(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """P(w ≤ z) left of the median, and −P(w > z) right of it; 1 for the right; and bounds on their errors."""
@@ -115,17 +132,21 @@ class Kernel:
     """
 
     def __init__(self, noise: Noise, edges: np.ndarray, mean_edges: np.ndarray, reach: tuple[float, float]) -> None:
-        self._noise = noise
-        self._edges = edges
-        self._mean_edges = mean_edges
+        self.noise = noise
+        self.edges = edges
+        self.mean_edges = mean_edges
         self._reach = reach
         self._kept: list[_Block] | None = None
 
+    @property
+    def entries(self) -> int:
+        """The pairs of an interval and a cell in all its blocks."""
+        return sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in self.spans())
+
     def keep(self) -> None:
         """Compute the matrices once, for many steps, unless they are too large."""
-        spans = self._spans()
-        if sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in spans) <= _MOST_KEPT:
-            self._kept = [self._block(*span) for span in spans]
+        if self.entries <= _MOST_KEPT:
+            self._kept = [self._block(*span) for span in self.spans()]
 
     def expect(self, bounds: np.ndarray) -> np.ndarray:
         """Bound E F(m + w), for F in [0, 1] that is unknown outside the cells.
@@ -139,7 +160,7 @@ class Kernel:
         lower, upper = bounds
         falls = np.maximum(lower[:-1] - lower[1:], 0)
         rises = np.maximum(upper[1:] - upper[:-1], 0)
-        result = np.empty((2, len(self._mean_edges) - 1, lower.shape[1]))
+        result = np.empty((2, len(self.mean_edges) - 1, lower.shape[1]))
         for block in self._blocks():
             inner = slice(block.columns.start, block.columns.stop - 1)
             least = np.matmul(block.least, lower[block.columns], out=result[0, block.rows])
@@ -152,7 +173,7 @@ class Kernel:
 
     def spread(self, masses: np.ndarray) -> np.ndarray:
         """``(c, n, k)`` roughly where the ``(c, r, k)`` masses on the intervals land among the cells."""
-        result = np.zeros((len(masses), len(self._edges) - 1, masses.shape[2]))
+        result = np.zeros((len(masses), len(self.edges) - 1, masses.shape[2]))
         for block in self._blocks():
             # The mean of the two ends of each interval: D_e moves from the cell before an edge to the one after.
             moved = np.diff(block.passing, axis=1, prepend=0, append=0)
@@ -160,24 +181,22 @@ class Kernel:
         return result
 
     def _blocks(self) -> Iterable[_Block]:
-        return self._kept or (self._block(*span) for span in self._spans())
+        return self._kept or (self._block(*span) for span in self.spans())
 
-    def _spans(self) -> list[tuple[slice, slice]]:
+    def spans(self) -> list[tuple[slice, slice]]:
         """The intervals of each block, and the cells that they reach."""
-        cells = len(self._edges) - 1
+        cells = len(self.edges) - 1
         spans = []
-        for first in range(0, len(self._mean_edges) - 1, _ROWS):
-            last = min(first + _ROWS, len(self._mean_edges) - 1)
-            start = min(max(self._edges.searchsorted(self._mean_edges[first] + self._reach[0]) - 1, 0), cells - 1)
-            stop = min(
-                max(self._edges.searchsorted(self._mean_edges[last] + self._reach[1], "right"), start + 1), cells
-            )
+        for first in range(0, len(self.mean_edges) - 1, _ROWS):
+            last = min(first + _ROWS, len(self.mean_edges) - 1)
+            start = min(max(self.edges.searchsorted(self.mean_edges[first] + self._reach[0]) - 1, 0), cells - 1)
+            stop = min(max(self.edges.searchsorted(self.mean_edges[last] + self._reach[1], "right"), start + 1), cells)
             spans.append((slice(first, last), slice(start, stop)))
         return spans
 
     def _block(self, rows: slice, columns: slice) -> _Block:
-        points = self._edges[columns.start : columns.stop + 1] - self._mean_edges[rows.start : rows.stop + 1, None]
-        tails, is_right, errors = self._noise.tails(points)
+        points = self.edges[columns.start : columns.stop + 1] - self.mean_edges[rows.start : rows.stop + 1, None]
+        tails, is_right, errors = self.noise.tails(points)
         # P(w ≤ z) is is_right + tails. Their differences are taken apart, so that a right tail keeps its digits.
         masses = np.diff(is_right[:-1]) + np.diff(tails[:-1])
         doubt = errors[:-1, :-1] + errors[:-1, 1:] + _SUM_ERROR * np.abs(masses)

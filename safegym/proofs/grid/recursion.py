@@ -12,16 +12,22 @@ import numpy as np
 
 from safegym.proofs.grid.cells import on_axis, shrinking_first
 from safegym.proofs.grid.layers import Layer
+from safegym.proofs.grid.planes import PlanePass
 
 _KEPT_STEPS = 8
 """Of the steps that share their grids, about this many keep their bounds for ``losses``, and stand for the others."""
 
 
-def backward(layers: list[Layer], check_time: Callable[[], None]) -> None:
-    """Give each layer its ``risks``, ``expected`` and ``places``."""
+def backward(layers: list[Layer], check_time: Callable[[], None]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Give each layer its flat ``risks``, ``expected`` and ``places``.
+
+    Returns:
+        For the first layer, ``(2, *shape)`` flat bounds on the risk, and its planes if the layers allow any.
+    """
     stride = -(-len(layers) // _KEPT_STEPS)
     later: Any = None
     kept = layers[-1]
+    tilted = PlanePass(layers, check_time) if layers[0].successors is not None else None
     for step, layer in reversed(list(enumerate(layers))):
         check_time()
         risks = np.zeros((2, layer.grid.size))
@@ -43,6 +49,9 @@ def backward(layers: list[Layer], check_time: Callable[[], None]) -> None:
         np.copyto(later[1], 0, where=layer.must_succeed)
         np.copyto(later[1], 1, where=layer.may_fail)
 
+        if tilted is not None:
+            tilted.step(layer, later)
+
         if kept.slot != layer.slot or kept.places is None or (step - 1) % stride == 0:
             kept = layer
             kept.risks = later.astype(np.float32) if step else later
@@ -51,3 +60,4 @@ def backward(layers: list[Layer], check_time: Callable[[], None]) -> None:
         layer.risks = kept.risks
         layer.expected = kept.expected
         layer.places = kept.places
+    return later, None if tilted is None else tilted.risk_planes()

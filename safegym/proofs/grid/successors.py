@@ -19,7 +19,7 @@ from safegym.proofs.symbolic.rules import Range
 _FIRST_BLOCKS = 150
 _LEAST_IMPORTANCE = 1e-6
 _TOLERANCE = 0.2
-_CELLS_AT_ONCE = 2**16
+_CELLS_AT_ONCE = 2**14
 
 
 class Successors(NamedTuple):
@@ -53,29 +53,36 @@ class Successors(NamedTuple):
         ends = zip(self.form.low, self.form.high, strict=True)
         return [Range(low[is_known].min(), high[is_known].max()) for low, high in ends]
 
+    def on_cells(self, part: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The planes of some of the cells.
+
+        Returns:
+            ``(d, n)`` the successor of each centre; ``(d, d, n)`` its change from there to the cell's upper face on
+            each axis; and ``(d, n)`` the errors.
+        """
+        owners = self.owners[part]
+        middles = self.form.centre.take(owners, axis=1)
+        rises = self.form.jacobian.take(owners, axis=2)
+        for axis, indices in enumerate(self.cells[:, part]):
+            centres, halves = centres_of(*self.grid.ends(axis))
+            middles += rises[:, axis] * (centres[indices] - self.centres[axis][owners])
+            rises[:, axis] *= halves[indices]
+        return middles, rises, self.form.error.take(owners, axis=1)
+
     def boxes(self, means: Grid, slacks: Sequence[Callable[[np.ndarray], np.ndarray] | None]) -> np.ndarray:
         """``(2, d, n)`` for each cell, the first and the last interval of ``means`` that it reaches on each axis.
 
         Each column's successors are first widened by its function in ``slacks``, if it has one.
         """
-        form = self.form
-        axes = range(len(self.cells))
-        own = [centres_of(*self.grid.ends(axis)) for axis in axes]
         result = np.empty((2, *self.cells.shape), np.int16)
         for first in range(0, len(self.owners), _CELLS_AT_ONCE):
             part = slice(first, first + _CELLS_AT_ONCE)
             owners = self.owners[part]
-            offsets = [own[axis][0][self.cells[axis, part]] - self.centres[axis][owners] for axis in axes]
-            halves = [own[axis][1][self.cells[axis, part]] for axis in axes]
+            middles, rises, errors = self.on_cells(part)
+            radii = errors + np.abs(rises).sum(axis=1)
             for column, slack in enumerate(slacks):
-                middle = form.centre[column][owners]
-                radius = form.error[column][owners]
-                for axis in axes:
-                    slope = form.jacobian[column, axis][owners]
-                    middle += slope * offsets[axis]
-                    radius += np.abs(slope) * halves[axis]
-                low = np.maximum(middle - radius, form.low[column][owners])
-                high = np.minimum(middle + radius, form.high[column][owners])
+                low = np.maximum(middles[column] - radii[column], self.form.low[column][owners])
+                high = np.minimum(middles[column] + radii[column], self.form.high[column][owners])
                 if slack is not None:
                     low -= slack(low)
                     high += slack(high)
