@@ -5,9 +5,11 @@ FOLDER is a checkout of LAVA-LAB/logRASM, whose policies are read from ``ckpt_pr
 
 import argparse
 import itertools
-import resource
+import multiprocessing
+import re
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -144,14 +146,37 @@ def lograsm(folder, names, seeds, seconds):
     print(f"\n{counts}; median {np.median(times):.1f} s")
 
 
-def gaps(name, agent, env, spec, seconds, starts=None):
+def peak_gigabytes():
+    """Of this process alone: ``getrusage`` would include the peak of its parent."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+
+
+def gaps(*arguments):
+    """Each case runs in a new process, so that its time has the first call and its memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(print_gaps, *arguments).result()
+
+
+def print_gaps(name, agent, env, spec, seconds, starts=None):
     began = time.monotonic()
     proof = sg.prove(agent, env, spec, starts=starts, seconds=seconds)
     taken = time.monotonic() - began
+    peak = peak_gigabytes()
     plain = sg.certify(agent, env, spec, starts=proof.worst_start, episodes=100_000, estimate=False, n_jobs=1)
     worst = f"{proof.lower:.4f} to {proof.upper:.4f} | {plain.successes / plain.episodes:.4f}"
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"| {name} | {proof.mean_gap:.2g} | {worst} | {proof.cells:,} | {taken:.0f} | {peak:.1f} |", flush=True)
+
+
+def published_values():
+    """SReachTools' values for the double integrator with no input (Vinod, Gleason and Oishi, 2019)."""
+    published = {(0.5, 0.5): 0.7507, (0.8, 0): 0.8346, (0, 0.8): 0.8371, (-0.9, 0.9): 0.6199}
+    proof = sg.prove(no_input, "safegym/Integrator-v0", starts=list(published), seconds=10)
+    for (start, value), low, high in zip(published.items(), *proof.bounds(list(published)), strict=True):
+        print(f"| Integrator, no input, {start} | {high - low:.2g} | {low:.4f} to {high:.4f} | {value} | | | |")
+
+
+def no_input(states):
+    return 0 * states[:, :1]
 
 
 def main():
@@ -172,7 +197,7 @@ def main():
         return lograsm(arguments.lograsm, arguments.tasks or list(SYSTEMS), arguments.seeds, arguments.seconds)
     print("| Case | Mean gap | Worst start | Simulated there | Cells | Seconds | Peak GB |\n|---" + "|--:" * 6 + "|")
     if arguments.quick:
-        return gaps("Integrator, no input", lambda x: 0 * x[:, :1], "safegym/Integrator-v0", None, 3)
+        return gaps("Integrator, no input", no_input, "safegym/Integrator-v0", None, 3)
     arguments.agents.mkdir(exist_ok=True)
     tasks = arguments.tasks or ["integrator", "cwh"]
     if "integrator" in tasks:
@@ -183,6 +208,7 @@ def main():
         parking = sg.ReachAvoid(SAFE, "hypot(position, velocity) <= 0.3", 20)
         gaps("Integrator, PPO, park within 20 steps", agent, env, parking, 10)
         gaps("Integrator, PPO, stay safe for 20 steps", agent, env, sg.ReachAvoid(SAFE, horizon=20), 10)
+        published_values()
     if "cwh" in tasks:
         env = "safegym/CWH-v0"
         if not (arguments.agents / "cwh").exists():

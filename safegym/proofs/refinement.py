@@ -37,7 +37,7 @@ _PLANES_MEMORY = 1.5
 """Planes multiply the time and the memory of a round by about these."""
 _PLANES_GAP = 0.9
 _PLANES_RETRY = 16
-"""Planes are tried once the mean gap is below the first, and again when the cells have grown by the second."""
+"""Planes are tried once the gap is below the first, and again when the cells have grown by the second."""
 _PLANES_WIDTH = 0.5
 """In interquartile ranges of the noise."""
 _PLANES_START_SHARE = 0.25
@@ -138,13 +138,14 @@ class Refinement:
         if self._unlearned is None:
             return
         layers, _, bounds = self._unlearned
+        gap = bounds.worst[1] if self._sides == [1] else bounds.mean_gap
         if self._has_planes:
             flat_gap = (bounds.weights * (layers[0].risks[1] - layers[0].risks[0])).sum()
             if flat_gap < bounds.mean_gap * _PLANES_TIME ** (0.8 / self.problem.size):
                 self._has_planes = False
                 self._cells *= _PLANES_TIME
                 self._cells_for_planes = _PLANES_RETRY * self._cells
-        elif self._cells >= self._cells_for_planes and bounds.mean_gap < _PLANES_GAP and _resolves_noise(layers):
+        elif self._cells >= self._cells_for_planes and gap < _PLANES_GAP and _resolves_noise(layers):
             self._has_planes = True
             self._cells /= _PLANES_TIME
 

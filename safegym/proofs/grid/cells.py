@@ -16,7 +16,7 @@ MOST_PER_AXIS = 8000
 _EVEN_SHARE = 0.12
 _KEPT_SHARE = 0.3
 """Of an axis's cells, these shares are spread evenly, and as they were. The rest go where the last gap arose."""
-_INERTIA = 0.3
+_INERTIA = 0.5
 """The weight of the last grid's proportions in those of the next."""
 _MOST_IMBALANCE = 100
 """The most by which one axis is taken to matter more than another."""
