@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from safegym.arguments import checks_option_names, level
+from safegym.certification import stored
 from safegym.certification.certificate import Certificate
 from safegym.certification.certify import certify
 from safegym.certification.rounding import at_least, at_most, percent
@@ -19,6 +20,7 @@ from safegym.errors import ArgumentError
 from safegym.rollouts.sources.setters import Setter
 from safegym.specs import Specification
 from safegym.storage.archive import Format
+from safegym.storage.files import PathLike
 
 FORMAT = Format("safegym comparison", 1)
 _TRIAL: dict[str, Any] = {"episodes": 1, "estimate": False, "n_jobs": 1, "executor": None, "purpose": "trial run"}
@@ -59,15 +61,36 @@ class Comparison:
         first = self.ranking[0]
         return first if len(self.beats(first)) == len(self.certificates) - 1 else None
 
+    @property
+    def headline(self) -> str:
+        """The finding in one sentence."""
+        return f"{self.best} is the safest." if self.best else "No agent is shown to be safer than all the others."
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Those of all the certificates, each once."""
+        return tuple(dict.fromkeys(note for cert in self.certificates.values() for note in cert.notes))
+
     def to_dict(self) -> dict[str, Any]:
         """The ranking and every certificate, as the JSON data that ``safegym compare --json`` writes."""
         agents = [{"name": name, "beats": self.beats(name), **c.to_dict()} for name, c in self.certificates.items()]
         result = {"confidence": self.confidence, "best": self.best, "ranking": self.ranking, "agents": agents}
         return {**FORMAT.stamp(), **result}
 
+    def save(self, path: PathLike) -> None:
+        """Write the comparison as versioned JSON.
+
+        Args:
+            path: The file, which is replaced if it exists.
+
+        Raises:
+            SafeGymError: If the file cannot be written.
+        """
+        stored.write(self.to_dict(), path)
+
     def __repr__(self) -> str:
         width = max(map(len, self.certificates))
-        lines = [f"{self.best} is the safest." if self.best else "No agent is shown to be safer than all the others."]
+        lines = [self.headline]
         for name, cert in self.certificates.items():
             verdict = f"  {cert.verdict}" if cert.verdict else ""
             beaten = f"  safer than {', '.join(self.beats(name))}" if self.beats(name) else ""
@@ -79,8 +102,7 @@ class Comparison:
             lines += [f"For {name}, {line}." for line in untested_lines(cert)]
         if (run := self.certificates[self.ranking[0]].run).conditions:
             lines.append(f"Under: {'; '.join(under_lines(run))}.")
-        notes = dict.fromkeys(note for cert in self.certificates.values() for note in cert.notes)
-        return "\n".join([*lines, f"All bounds hold together with {percent(self.confidence)} confidence.", *notes])
+        return "\n".join([*lines, f"All bounds hold together with {percent(self.confidence)} confidence.", *self.notes])
 
 
 @checks_option_names(checkpoint="A checkpoint holds one agent's run. Leave it out, or call certify for each agent.")

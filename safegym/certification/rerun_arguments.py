@@ -36,6 +36,11 @@ def rerun_arguments(certificate: Certificate | PathLike, changes: dict[str, Any]
         ArgumentError: If the seed does not fix the episodes, or ``changes`` lacks a part that the file cannot hold.
         EnvError: If the file names a wrapper that cannot be imported, or that is not a wrapper class.
     """
+    if not isinstance(certificate, Certificate | str | os.PathLike):
+        raise ArgumentError(
+            f"A {type(certificate).__name__} is not a certificate. Give the certificate or its file. To replay one of "
+            "its counterexamples, write replay(certificate, counterexample.episode)."
+        )
     cert = certificate if isinstance(certificate, Certificate) else Certificate.load(certificate)
     run = cert.run
     changes = {key: value for key, value in changes.items() if value is not None}

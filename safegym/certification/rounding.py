@@ -32,7 +32,7 @@ def at_most(bound: float, threshold: float | None = None) -> str:
     Returns:
         The bound rounded up, to between 4 and 12 decimals.
     """
-    return _rounded(bound, threshold, ROUND_CEILING)
+    return _rounded(1.0 if bound > 1 - 10**-_MOST_DIGITS else bound, threshold, ROUND_CEILING)
 
 
 def percent(share: float) -> str:

@@ -109,11 +109,12 @@ def compare(
     confidence: o.Confidence = 0.95,
     episodes: Annotated[int, Option(metavar="N", help="For each agent.")] = 1000,
     json_file: o.Json = None,
+    report: o.Report = None,
     loading: groups.Loading,
     running: groups.Running,
 ) -> None:
     """Rank several agents, with bounds that hold together. The exit status is that of the highest ranked."""
-    with working(json_file, reads=[*agents, loading["vecnormalize"]]):
+    with working(json_file, report, reads=[*agents, loading["vecnormalize"]]):
         result = safegym.compare(
             {name: parsing.agent(name) for name in agents},
             spec=parsing.spec(spec, setting),
@@ -122,7 +123,7 @@ def compare(
             threshold=threshold,
             **setting | loading | running,
         )
-    emit(result, json_file)
+    emit(result, json_file, report)
     raise typer.Exit(EXIT_STATUS[result.certificates[result.ranking[0]].verdict])
 
 

@@ -41,7 +41,7 @@ def _spec(
 
 
 def _environment(
-    env: Annotated[o.Text, Option(metavar="ID", help="A Gymnasium id, or module:Id for your own.")] = None,
+    env: Annotated[o.Text, Option(metavar="ID", help="A Gymnasium id, module:Id, or module:equations.")] = None,
     env_kwargs: o.EnvKwargs = None,
     wrappers: Annotated[
         o.Texts, Option("--wrapper", metavar="MODULE:CLASS[ JSON]", help="Wrap the environment; innermost first.")
@@ -59,7 +59,7 @@ def _environment(
 ) -> Keywords:
     named = (text.strip().partition(" ") for text in wrappers or ())
     return {
-        "env": env,
+        "env": parsing.env(env),
         "env_kwargs": parsing.keywords(env_kwargs or []),
         "wrappers": [(name, parsing.keywords([rest])) for name, _, rest in named],
         "starts": None if start is None else parsing.starts(start),
@@ -100,10 +100,16 @@ def _running(
 
 def _changes(
     agent: Annotated[o.Text, Option("--agent", metavar="AGENT", help="If it has moved, or was no file.")] = None,
+    env: Annotated[o.Text, Option(metavar="ID", help="If it was no id, as module:equations.")] = None,
     set_state: o.SetState = None,
     trust: o.Trust = False,
 ) -> Keywords:
-    return {"agent": parsing.agent(agent), "set_state": parsing.imported(set_state), "trust": trust}
+    return {
+        "agent": parsing.agent(agent),
+        "env": parsing.env(env),
+        "set_state": parsing.imported(set_state),
+        "trust": trust,
+    }
 
 
 Spec = Annotated[Keywords, _spec]

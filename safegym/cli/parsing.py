@@ -35,6 +35,15 @@ def agent(text: str | None) -> Any:
     return text
 
 
+def env(text: str | None) -> Any:
+    """The ``Equations`` that ``module:name`` names, or else the text itself, as an id."""
+    if text is not None and re.fullmatch(r"[\w.]+:\w+", text):
+        with suppress(Exception):  # Gymnasium imports the same module for the id, and reports its error
+            if isinstance(found := imported(text), safegym.Equations):
+                return found
+    return text
+
+
 def imported(text: str | None) -> Any:
     """The object that ``module:name`` names, or ``None`` for no text.
 
@@ -142,6 +151,8 @@ def _system(setting: dict[str, Any] | None) -> Any:
     """The ``System`` that ``--env`` names, or ``None`` if that is not one of safegym's environments."""
     if not setting or not setting["env"]:
         return None
+    if isinstance(setting["env"], safegym.Equations):
+        return setting["env"]
     from safegym.rollouts import open_env
 
     source = open_env(setting["env"], env_kwargs=setting["env_kwargs"])

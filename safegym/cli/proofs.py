@@ -17,10 +17,7 @@ from safegym.errors import ArgumentError
 def prove(
     agent: Annotated[str, Argument(help=o.AGENT)],
     *,
-    env: Annotated[o.Text, Option(metavar="ID", help="safegym/Integrator-v0 or safegym/CWH-v0.")] = None,
-    equations: Annotated[
-        o.Text, Option(metavar="MODULE:NAME", help="Your safegym.Equations, in place of --env.")
-    ] = None,
+    env: Annotated[str, Option(metavar="ID", help="module:equations, safegym/Integrator-v0 or safegym/CWH-v0.")],
     env_kwargs: o.EnvKwargs = None,
     start: Annotated[
         o.Texts, Option(metavar="STATE|BOX", help="A start, as 0.5,0, or a box of them, as -1:1,0:0.5. Repeat it.")
@@ -33,16 +30,15 @@ def prove(
     loading: groups.Loading,
 ) -> None:
     """Bound the probability of success from every start, where the equations are known. It exits as certify does."""
-    if (env is None) == (equations is None):
-        raise ArgumentError("Give one of --env and --equations.")
     if not loading["deterministic"] or loading["frame_stack"]:
         raise ArgumentError("A proof takes neither --stochastic nor --frame-stack. Use certify.")
     with working(json_file, report, reads=[agent, loading["vecnormalize"]]):
         keywords = parsing.keywords(env_kwargs or [])
+        system = parsing.env(env)
         proof = safegym.prove(
             parsing.agent(agent),
-            env or parsing.imported(equations),
-            parsing.spec(spec, {"env": env, "env_kwargs": keywords}),
+            system,
+            parsing.spec(spec, {"env": system, "env_kwargs": keywords}),
             starts=[parsing.starts(text) for text in start] if start else None,
             threshold=threshold,
             seconds=seconds,

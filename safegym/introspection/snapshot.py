@@ -13,6 +13,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from safegym.frames import Layout
 from safegym.introspection.generators import is_private_generator
 from safegym.introspection.object_graph import CONTAINERS, SCALARS, as_array, is_opaque_iterator, is_own, walk
 from safegym.introspection.ownership import UNSET, is_tensor
@@ -53,10 +54,10 @@ class Snapshot:
         budget = _SMALL_PLACES_COST
 
         def stop_at(item: Any) -> bool:
-            return id(item) in outside_ids or isinstance(item, spaces.Space)
+            return id(item) in outside_ids or isinstance(item, spaces.Space | Layout)
 
         for node in walk(root, limit=MAX_OBJECTS, stop_at=stop_at, own_package=own_package):
-            if isinstance(node.item, SCALARS):
+            if isinstance(node.item, (*SCALARS, Layout)):  # a layout changes only by caching
                 continue
             if id(node.item) in outside_ids:
                 self.reaches_outside = True

@@ -133,7 +133,7 @@ class Proof:
         return [
             ("Success", self.run.claim),
             ("Agent", self.run.agent_name),
-            ("System", self.run.env["layers"][0] if self.run.env.get("id") else self.run.env["name"]),
+            ("System", self.run.env["layers"][0]),
             ("Starts", str(self.start_bounds.starts)),
             ("Worst", f"{worst}; the upper bound is that of {self.worst_start.tolist()}"),
             ("Gap", f"{self.mean_gap:.2g} between a start's bounds, on average"),

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from safegym.certification.agreements.result import Agreement
 from safegym.certification.certificate import Certificate
+from safegym.certification.comparison import Comparison
 from safegym.certification.means.bound import MeanBound
 from safegym.certification.sweeps.result import Sweep
 from safegym.embedding import Safety
@@ -17,6 +18,7 @@ from safegym.errors import ArgumentError
 from safegym.proofs.result import Proof
 from safegym.report.pages.agreements import agreement_page
 from safegym.report.pages.certificates import certificate_page
+from safegym.report.pages.comparisons import comparison_page
 from safegym.report.pages.estimates import safety_page, survey_page
 from safegym.report.pages.finite_mdp import frontier_page, result_page, satisfaction_page
 from safegym.report.pages.means import mean_page
@@ -33,6 +35,7 @@ from safegym.training.result import Training
 def write_report(
     result: Certificate
     | MeanBound
+    | Comparison
     | Sweep
     | Risk
     | Proof
@@ -53,8 +56,8 @@ def write_report(
     """Write a result as one HTML page, which needs no network and no other file.
 
     Args:
-        result: A certificate, a mean bound, a sweep, a risk, a proof, a training, an agreement, a survey, a safety
-            function, or an answer about a finite MDP.
+        result: A certificate, a mean bound, a comparison, a sweep, a risk, a proof, a training, an agreement, a survey,
+            a safety function, or an answer about a finite MDP.
         path: The file to write. An existing one is replaced.
         states: For a bare safety function, the ``(n, d)`` states to evaluate it at; by default, those of its log.
         command: The words of the command that gave the result. The page shows it where it cannot work one out.
@@ -74,6 +77,8 @@ def write_report(
         page = certificate_page(result, command)
     elif isinstance(result, MeanBound):
         page = mean_page(result, command)
+    elif isinstance(result, Comparison):
+        page = comparison_page(result, command)
     elif isinstance(result, Agreement):
         page = agreement_page(result, command)
     elif isinstance(result, Training):
@@ -97,7 +102,8 @@ def write_report(
         page = frontier_page(result, command)
     else:
         raise ArgumentError(
-            f"There is no report for a {type(result).__name__}. Give what certify, certify_mean, survey or evaluate "
-            "returned, or a policy or frontier from tabular. For a saved certificate, give Certificate.load(path)."
+            f"There is no report for a {type(result).__name__}. Give what certify, certify_mean, compare, sweep, "
+            "agreement, estimate_risk, prove, train, survey or evaluate returned, or a policy or frontier from "
+            "tabular. For a saved certificate, give Certificate.load(path)."
         )
     write_text(path, page.html())

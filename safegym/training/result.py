@@ -64,6 +64,10 @@ class Training:
         """The mean return of the chosen checkpoint, in its evaluation during training."""
         return float(self.history.filter(step=self.step)["return"][0])
 
+    def as_policy(self) -> Policy:
+        """Its ``policy``. So the result itself serves as the agent of any call."""
+        return self.policy
+
     def __bool__(self) -> bool:
         return self.certified
 

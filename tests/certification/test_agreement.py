@@ -49,6 +49,19 @@ def test_each_agents_visits_have_their_closed_form():
     assert (result.verdict, bool(result), result.a.largest_gap) == ("refuted", False, 2)
 
 
+def test_two_functions_keep_the_batched_path():
+    sizes = set()
+
+    class Counted(sg.Equations):
+        def step(self, states, actions, rng):
+            sizes.add(len(states))
+            return super().step(states, actions, rng)
+
+    system = Counted(lambda x, u: x + u, [None], sg.Box([-1], [1]))
+    sg.agreement(stay, jump, system, starts=sg.Box(0, 1), horizon=2, episodes=100)
+    assert max(sizes) > 1
+
+
 def test_the_tolerance_and_the_bound_where_nothing_differs():
     result = sg.agreement(stay, jump, Walk, episodes=50, tolerance=2, budget=0.2)
     assert (result.a.differing_steps, result.lower, result.verdict) == (0, 0, "certified")

@@ -1,5 +1,7 @@
 """The claims beside ``certify``: rankings, means, logs, and evaluations during training."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -27,6 +29,17 @@ def test_compare_ranks_with_bounds_that_hold_together():
     assert result.certificates["good"].lower == pytest.approx((0.05 / 6) ** (1 / 600))
     assert all(cert.lower <= (1 - risks[name]) ** 3 <= cert.upper for name, cert in result.certificates.items())
     assert sg.compare([idle, idle], Hazard(), ALIVE, episodes=20).best is None
+
+
+def test_a_comparison_has_a_file_and_a_page(tmp_path):
+    result = sg.compare({"<b>good": clumsy(0), "bad": clumsy(0.5)}, Hazard(), ALIVE, episodes=100, threshold=0.9)
+    result.save(tmp_path / "ranking.json")
+    assert json.loads((tmp_path / "ranking.json").read_text())["ranking"] == ["<b>good", "bad"]
+    sg.write_report(result, tmp_path / "ranking.html")
+    page = (tmp_path / "ranking.html").read_text()
+    assert "&lt;b&gt;good is the safest." in page and "100 of 100" in page and "<b>good" not in page
+    with pytest.raises(sg.SafeGymError, match=r"counterexample\.episode"):
+        sg.replay(result.certificates["bad"].counterexamples[0])
 
 
 def test_the_mean_total_is_bounded_soundly():

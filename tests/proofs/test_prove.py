@@ -71,8 +71,11 @@ def test_a_stored_proof_opens():
 
 
 def test_the_command(command, tmp_path):
-    own = ["tests.oracles.rare:rest", "--equations", f"{__name__}:WALK", "--safe", "height <= 1", "--horizon", 1]
+    own = ["tests.oracles.rare:rest", "--env", f"{__name__}:WALK", "--safe", "height <= 1", "--horizon", 1]
     assert command("prove", *own, "--start", "0:0.3", "--start", 0.8, "--threshold", 0.98).status == 3
+    certified = command("certify", *own, "--start", 0.3, "--threshold", 0.9, "--json", tmp_path / "cert.json")
+    assert certified.status == 0 and "Env       Equations(f, 1 state column)" in certified.out
+    assert command("verify", tmp_path / "cert.json", "--agent", *own[:3]).status == 0
     options = ["--env", "safegym/Integrator-v0", "--start", "-0.1:0.1,-0.1:0.1", "--threshold", 0.99]
     run = command("prove", own[0], *options, "--json", "-", "--report", tmp_path / "proof.html")
     assert (run.status, run.json["verdict"]) == (0, "proved")

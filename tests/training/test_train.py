@@ -56,6 +56,7 @@ def test_it_reaches_the_edge_of_what_is_allowed(dared):
 def test_the_saved_folder_serves_certify_verify_and_sb3(dared, tmp_path):
     dared.save(tmp_path / "agent")
     assert sg.verify(tmp_path / "agent" / "certificate.json", n_jobs=1)
+    assert sg.as_policy(dared)(np.zeros((1, 1))) == pytest.approx(action_of(dared))
     assert sg.load_policy(tmp_path / "agent")(np.zeros((1, 1))) == pytest.approx(action_of(dared))
     loaded = PPO.load(tmp_path / "agent" / "model.zip")
     assert loaded.predict([0.5], deterministic=True)[0] == dared.model.predict([0.5], deterministic=True)[0]

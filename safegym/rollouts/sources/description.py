@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safegym.envs.equations import Equations
 from safegym.envs.system import System
 from safegym.frames import Frame, Layout
 from safegym.frames.layers import class_name, is_checker, is_passive_wrapper, layers, time_limit_of
@@ -145,10 +146,12 @@ def _add_layer(found: EnvDescription, layer: Any, name: str, given: Mapping[str,
         arguments["statistics"] = (statistics.mean, statistics.var)
     shown += [key for key in ("step", "reset") if key in vars(layer)]
     listed = ", ".join(f"{key}={show(key, arguments[key])}" for key in shown)
-    found.layers.append(f"{name}({listed})" if listed else name)
+    label = f"{name}({listed})" if listed else name
+    system = vars(layer).get("system")
+    found.layers.append(repr(system) if isinstance(system, Equations) else label)
     values = {key: None if value is UNSET else _canonical(value) for key, value in arguments.items()}
     values["its code"] = _source_hash(type(layer))
-    if isinstance(system := vars(layer).get("system"), System):
+    if isinstance(system, System):
         values["its system"] = _dynamics_hash(system) + str(_source_hash(type(system))) + system.code_hash()
     found.hashed.append(f"{name} {sorted(values.items())}")
     found.unhashed += [f"{key} of {name}" for key, value in values.items() if value is None]
