@@ -1,7 +1,9 @@
 import gc
 import json
 import os
+import random
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +50,22 @@ def command(capsys, monkeypatch):
         return SimpleNamespace(status=status, out=out, err=err + message, json=data)
 
     return run
+
+
+@pytest.fixture
+def drawing_thread():
+    """Another thread draws from Python's ``random``, as an in-process Dask scheduler does."""
+    stop = threading.Event()
+
+    def draw():
+        while not stop.wait(1e-3):
+            random.random()
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    yield
+    stop.set()
+    thread.join()
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from safegym.introspection.generators import global_generators, positions
 _PYTHON = "Python's random"
 _NAMES = ("np.random", _PYTHON, None, "torch's generator")
 """In the order of ``global_generators``. The third only seeds new generators, as Gymnasium's spaces do unasked."""
+_PYTHON_DRAWS = (random.random, random.getrandbits)
+"""Every draw from Python's ``random`` ends in one of these. To save or restore its state calls neither."""
 
 
 class GlobalDraws:
@@ -37,7 +39,7 @@ class GlobalDraws:
         before = positions(global_generators())
 
         def hook(frame: Any, event: str, function: Any) -> None:
-            if event == "c_call" and getattr(function, "__self__", None) is random._inst:
+            if event == "c_call" and function in _PYTHON_DRAWS:
                 drawn.add(_PYTHON)
 
         # A profiler that the user is running keeps its place.

@@ -157,6 +157,12 @@ def test_an_agent_with_no_bound_is_refused(agent, message):
         sg.prove(agent, CONTINUOUS, SPEC, starts=sg.Box(-1, 1))
 
 
+def test_the_draws_of_another_thread_are_not_blamed_on_the_agent(drawing_thread):
+    check(lambda x: 0.5 * x[:, 0], CONTINUOUS, 0.5 * STARTS[:, 0])
+    with pytest.raises(PolicyError, match="draws"):
+        sg.prove(lambda x: x[:, 0] * (random.gauss() < 100), CONTINUOUS, SPEC, starts=STARTS)
+
+
 def test_a_sampling_agent_is_refused():
     model = PPO("MlpPolicy", CONTINUOUS.env(STARTS))
     with pytest.raises(PolicyError, match="draws random numbers"):

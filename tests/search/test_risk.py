@@ -1,7 +1,6 @@
 """``estimate_risk`` against exact answers, and what it says where it cannot answer."""
 
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -136,23 +135,13 @@ class RareGust(Chain):
         return super().step(action)
 
 
-def test_the_draws_of_another_thread_are_not_blamed_on_the_env():
-    """An in-process Dask scheduler is such a thread."""
+def test_the_draws_of_another_thread_are_not_blamed_on_the_env(request):
     spec = sg.ReachAvoid("x[0] < 0.4", horizon=3)
     alone = sg.estimate_risk(rest, Chain, spec, episodes=4000)
-    stop = threading.Event()
-
-    def draw():
-        while not stop.wait(1e-3):
-            random.random()
-
-    threading.Thread(target=draw).start()
-    try:
-        assert sg.estimate_risk(rest, Chain, spec, episodes=4000).probability == alone.probability
-        with pytest.raises(EnvError, match="Python's random"):
-            sg.estimate_risk(rest, RareGust, spec, episodes=4000)
-    finally:
-        stop.set()
+    request.getfixturevalue("drawing_thread")
+    assert sg.estimate_risk(rest, Chain, spec, episodes=4000).probability == alone.probability
+    with pytest.raises(EnvError, match="Python's random"):
+        sg.estimate_risk(rest, RareGust, spec, episodes=4000)
 
 
 @pytest.mark.parametrize(
