@@ -103,7 +103,8 @@ def test_a_sweep_stops_each_point_once_it_is_decided():
     table = result.table()
     assert table.columns == ["shift", "lower", "upper", "verdict", "episodes"]
     assert table["verdict"].to_list() == ["certified", "certified", "refuted", "certified"]
-    assert ((table["lower"] <= truth(shifts)) & (table["upper"] >= truth(shifts))).all()
+    assert (table["lower"].to_numpy() <= truth(shifts)).all()
+    assert (table["upper"].to_numpy() >= truth(shifts)).all()
     assert table["episodes"].max() < 400
     assert result.holds_up_to == 0
     assert not result

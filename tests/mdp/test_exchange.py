@@ -7,6 +7,7 @@ from scipy import sparse
 import safegym as sg
 from safegym import tabular
 from safegym.mdp import MDP
+from tests.envs.toy_text import CLIFF_WALKING
 
 DRN = """// A coin that is tossed until it shows heads
 @type: MDP
@@ -69,7 +70,7 @@ def test_round_trip(tmp_path, suffix, make):
 
 
 def test_unsafe_transitions_are_kept_or_refused(tmp_path):
-    cliff = MDP.from_env("CliffWalking-v1", env_kwargs={"is_slippery": True})
+    cliff = MDP.from_env(CLIFF_WALKING, env_kwargs={"is_slippery": True})
     for name in ("m.csv", "m.npz"):
         cliff.save(tmp_path / name)
         assert_same(cliff, loaded := MDP.load(tmp_path / name))

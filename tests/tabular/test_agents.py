@@ -59,6 +59,8 @@ def test_predict_switches_to_the_recovery_in_each_episode_apart():
     ],
 )
 def test_certify_and_verify_take_the_json(tmp_path, env, solve):
+    if env not in gym.registry:
+        pytest.skip(f"This release of Gymnasium has no {env}.")
     result = solve(MDP.from_env(env))
     result.save(tmp_path / "best.json")
     spec = sg.ReachAvoid("x[0] >= 0", f"x[0] == {result.mdp.goal.argmax()}", 40)
