@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import safegym as sg
-from safegym.certification.envelopes.region_tests import alpha_left, lowest_cut
+from safegym.certification.envelopes.region_tests import alpha_left, entry_cuts, lowest_cut
 from safegym.certification.estimate import Evidence
 from safegym.certification.running.plan import Plan
 from safegym.specs import Outcome
@@ -198,3 +198,19 @@ def test_the_sequence_stops_at_a_failed_test_and_begins_again_at_an_entry():
     assert lowest_cut(scores, succeeded, np.array([0.9, 0.9]), 0.9, 0.05, anytime=False) == pytest.approx(0.8)
     assert lowest_cut(scores, succeeded, np.array([0.9, 0.5]), 0.9, 0.05, anytime=False) == pytest.approx(0.4)
     assert lowest_cut(scores, succeeded, np.array([0.7, 0.3]), 0.9, 0.05, anytime=False) is None
+
+
+def test_a_few_overconfident_scores_do_not_make_the_tests_begin_at_a_tiny_region():
+    truth = np.concatenate([np.full(100, 0.96), np.linspace(0.9, 0, 400)])
+    scores = np.concatenate([np.ones(12), truth[12:]])
+    powers = []
+    for seed in range(300):
+        succeeded = np.random.default_rng(seed).random(500) < truth
+        succeeded[:12] = True  # the luck that made the map overconfident
+        _, main_cut = entry_cuts(scores, succeeded, testing=3500, threshold=0.9, confidence=0.95)
+        inside = scores >= main_cut
+        trials = 7 * inside.sum()
+        too_few_to_pass = stats.binom.ppf(0.95, trials, 0.9)
+        powers.append(stats.binom.sf(too_few_to_pass, trials, truth[inside].mean()))
+    # The binomial test's exact power is 0.57 for the best twelve starts, and near 1 for the best hundred.
+    assert np.mean(powers) > 0.95

@@ -16,13 +16,13 @@ from safegym.stats.binomial import clopper_pearson_lower
 
 PRIOR_EPISODES = 300
 """When the power of a test is predicted, the calibrated scores weigh as much as this many episodes."""
+_BORROWED_PER_EPISODE = 3
+"""A map learns from neighbouring starts, so it knows a small region only as well as a few times its episodes do."""
 ENTRY_SHARES = np.array([0.1, 0.9])
 """The shares of alpha that enter at the fallback cut and at the main cut."""
 _SLACK_PARTS = 10
 """One part in this many of the verdict's slack pays for the upper bound in ``alpha_left``."""
 _CALIBRATION_STEPS = 50
-_TINY = 1e-9
-"""Keeps a predicted success rate off 0 and 1, where its variance would vanish."""
 
 
 def alpha_left(plan: Plan, successes: int, trials: int, stop: Stop) -> float:
@@ -98,17 +98,25 @@ def entry_cuts(
     edge = min(1e-3, (1 - threshold) / 20)  # well inside the failure rate that the threshold permits
     probabilities = _calibrated(scores, succeeded, edge)
     correction = np.cumsum(succeeded - probabilities) / (counts + PRIOR_EPISODES)
-    rate = (np.cumsum(probabilities) / counts + correction).clip(_TINY, 1 - _TINY)
+    rate = np.cumsum(probabilities) / counts + correction
 
-    # By the normal approximation, the expected successes beyond those that pass the test, in standard deviations.
+    # How far the predicted rate lies above one that passes the test, in standard deviations. The variance of a rate
+    # itself vanishes near 1, where a region of a few episodes with overconfident scores would look sure to pass.
     trials = counts * testing / len(scores)
-    critical = ndtri(confidence) * np.sqrt(trials * threshold * (1 - threshold))
-    surplus = (rate - threshold) * trials - 0.5 - critical
-    z_scores = surplus / np.sqrt(trials * rate * (1 - rate) * (1 + trials / (counts + PRIOR_EPISODES)))
+    continuity = 0.5 / trials
+    surplus = np.sqrt(trials) * (_arcsine(rate - continuity) - _arcsine(threshold)) - ndtri(confidence)
+    borrowed = np.minimum(PRIOR_EPISODES, _BORROWED_PER_EPISODE * counts)
+    prediction_variance = trials / (counts + borrowed)
+    z_scores = surplus / np.sqrt(1 + prediction_variance)
 
     ends_a_tie = np.append(np.diff(scores) < 0, True)  # no cut can separate equal scores
     best = int(np.where(ends_a_tie, z_scores, -np.inf).argmax())
     return scores[[best * 2 // 5, best]]
+
+
+def _arcsine(rate: np.ndarray | float) -> np.ndarray:
+    """2 arcsin √rate. On this scale, the rate of n episodes has a variance of about 1 / n, whatever its mean."""
+    return 2 * np.arcsin(np.sqrt(np.clip(rate, 0, 1)))
 
 
 def _calibrated(scores: np.ndarray, succeeded: np.ndarray, edge: float) -> np.ndarray:
